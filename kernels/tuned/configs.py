@@ -8,6 +8,9 @@ from sonic.core.tiles import TILE
 WEIGHT_SLOT_BYTES = 18 * 1024
 """Room in a stage for one row of tiles: a whole 2:4 tile, or half of a dense one."""
 
+# Were there room for two programs on an SM, some SMs would get two while others idle.
+_OVER_HALF_A_HOPPER_SM_KIB = 116
+
 
 @dataclass(frozen=True)
 class Config:
@@ -28,7 +31,8 @@ class Config:
     @property
     def arena_kib(self) -> int:
         """The shared memory that the kernel lays out itself: the stages, then the barriers."""
-        return self.stages * self.stage_bytes // 1024 + 1
+        used = self.stages * self.stage_bytes // 1024 + 1
+        return max(used, _OVER_HALF_A_HOPPER_SM_KIB) if self.path == "hopper" else used
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,10 @@ CLUSTERS = {"hopper": (1, 2), "ampere": (1,)}
 """How many SMs may share each load of the weight. The kernel learns it at launch."""
 
 CONFIGS = {
-    # Each fills an SM's shared memory. Were there room for two programs, some SMs would get two.
+    # At a narrow batch four stages cover the latency of memory, and eight read it 3% slower.
     "hopper": (
-        Config("hopper", batch_tile=16, band=1, stages=8),
-        Config("hopper", batch_tile=32, band=1, stages=8),
+        Config("hopper", batch_tile=16, band=1, stages=4),
+        Config("hopper", batch_tile=32, band=1, stages=4),
         Config("hopper", batch_tile=64, band=1, stages=6),
         Config("hopper", batch_tile=64, band=2, stages=4),
         Config("hopper", batch_tile=128, band=1, stages=4),
