@@ -15,6 +15,7 @@ from sonic.planner.floors import Floor
 from sonic.planner.grid import Axis, Grid
 from sonic.planner.layout import token_width
 from sonic.planner.moving import moving_seconds
+from sonic.planner.overlap import LEAST_CONTENTION, chunk_rows_to_try, turn_seconds
 from sonic.planner.phases import Phase, handovers, phases
 from sonic.planner.placement import Placement
 from sonic.planner.pricing import exchange_seconds, packing_seconds
@@ -43,6 +44,7 @@ class Estimates:
         self._close: dict[Candidate, Rank] = {}
         self._sent: dict[_Shape, list[tuple[Phase, float, float]]] = {}
         self._floor = cache(Floor.of)
+        self._may_overlap = bool(chunk_rows_to_try(problem.batch.largest))
 
     def ranked(
         self, candidates: Sequence[Candidate], promising: Callable[[Rank], bool]
@@ -84,8 +86,10 @@ class Estimates:
 
     def _rank(self, candidate: Candidate, traffic_s: float) -> Rank:
         missing_bytes, compute_s = self._compute(candidate)
-        seconds = _SLACK * (compute_s + traffic_s)
-        return self._problem.goal.rank(missing_bytes, seconds, candidate.grid.size)
+        seconds = compute_s + traffic_s
+        if self._may_overlap:
+            seconds = turn_seconds(compute_s, traffic_s, LEAST_CONTENTION)
+        return self._problem.goal.rank(missing_bytes, _SLACK * seconds, candidate.grid.size)
 
     def _compute(self, candidate: Candidate) -> tuple[float, float]:
         """The bytes that are missing, and the seconds."""

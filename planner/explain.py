@@ -16,6 +16,8 @@ def explain(plan: Plan) -> str:
     capacities = {device.memory_bytes for device, _ in plan.placement.devices}
     room = f" of {format_bytes(max(capacities))}" if len(capacities) == 1 else ""
     at_batch = "" if plan.op.is_elementwise else f" at batch {plan.batch.largest}"
+    if len(chunks := plan.chunks) > 1:
+        at_batch += f", for each of {len(chunks)} chunks of {chunks[0]} that overlap"
     remarks = _choice(plan), _reason(plan), _doubt(plan), _moving(plan), _expense(plan)
     sections = [
         f"{_subject(plan)} on {plan.machine.name} ({plan.machine.inventory}), {plan.layout.ends}",
@@ -112,6 +114,7 @@ def _division(plan: Plan, outcome: Outcome) -> str:
         dict.fromkeys(f"{c.module}.{c.link.path} ({c.link.kind})" for c in crossed)
     )
     time = format_seconds(outcome.communication_seconds)
+    time += " more" if outcome.chunks > 1 else ""
     return f"{computes} and spends {time} communicating over {links}{moves}"
 
 

@@ -11,7 +11,8 @@ from sonic.core.census import Ints
 from sonic.core.dtypes import DType
 from sonic.core.operations import Operation
 from sonic.planner.copies import copy_offsets
-from sonic.planner.grid import Grid
+from sonic.planner.grid import Axis, Grid
+from sonic.planner.overlap import chunk_sizes
 from sonic.planner.phases import Handover, Phase, Tensor, handovers, phases, result_dtype
 from sonic.planner.steps import (
     Block,
@@ -46,6 +47,8 @@ class Layout:
     row_order: tuple[int, ...] | None = field(default=None, repr=False)
     """The caller's number for each row, if the shards' ranges index another order."""
     col_order: tuple[int, ...] | None = field(default=None, repr=False)
+    chunk_rows: int | None = None
+    """The fewest rows of `x` in a chunk, if chunks overlap their traffic with others' compute."""
 
     @cached_property
     def pes(self) -> Ints:
@@ -65,6 +68,33 @@ class Layout:
         if self.ends[tensor == "y"] is Data.SHARDED:
             return [(shard.pe, shard.part(tensor)) for shard in self.shards]
         return [(self.shards[0].pe, Span(0, self.shape[tensor == "x"]))]
+
+    def chunks(self, batch: int) -> list[int]:
+        """The sizes of the parts of a batch that each go through `steps`."""
+        return chunk_sizes(batch, self.chunk_rows)
+
+    def transposed(self) -> "Layout":
+        """The same shards multiplying by the weight's transpose, which gives the gradient of `x`.
+
+        For an elementwise operation, they turn the gradient of `y` into that of one operand.
+        """
+        ends = Ends(self.ends.y, self.ends.x)
+        shards = tuple(replace(s, x_part=s.y_part, y_part=s.x_part) for s in self.shards)
+        if self.op.is_elementwise:
+            return replace(self, ends=ends, shards=shards, op=Operation.RELU)
+        across = {Axis.ROWS: Axis.COLS, Axis.COLS: Axis.ROWS}
+        return replace(
+            self,
+            shape=self.shape[::-1],
+            ends=ends,
+            grid=Grid(tuple((across.get(axis, axis), parts) for axis, parts in self.grid.splits)),
+            shards=tuple(
+                replace(s, rows=s.cols, cols=s.rows, touched=s.written, written=s.touched)
+                for s in shards
+            ),
+            row_order=self.col_order,
+            col_order=self.row_order,
+        )
 
     def steps(self, batch: int, pes: int) -> tuple[Step, ...]:
         """The steps of one copy of the grid, and what serves those of `pes` that are outside it."""
@@ -111,8 +141,10 @@ class Layout:
         return attrgetter(phase.tensor)
 
     def _handover(self, handover: Handover, batch: int) -> Collective:
-        width = token_width(self.shape, self.op, handover.tensor)
-        pes, whole = tuple(handover.pes.tolist()), Block(Span(0, batch), Span(0, width))
+        height, width = batch, token_width(self.shape, self.op, handover.tensor)
+        if handover.tensor == "x" and self.op.is_elementwise:
+            height, width = self.op.inputs, self.shape[0]
+        pes, whole = tuple(handover.pes.tolist()), Block(Span(0, height), Span(0, width))
         group = Group(pes, (whole,) * len(pes))
         return Collective(handover.op, handover.tensor, self.dtype, (group,))
 

@@ -7,8 +7,7 @@ from sonic.planner.grid import Grid
 from sonic.planner.layout import Layout
 from sonic.planner.moving import moving_seconds
 from sonic.planner.placement import Placement
-from sonic.planner.pricing import price, shard_blocks
-from sonic.planner.steps import Compute
+from sonic.planner.pricing import price_call, shard_blocks
 from sonic.planner.usage import BatchMix, Goal, Rank
 
 
@@ -22,11 +21,14 @@ class Outcome:
     reordered: bool
     compute_seconds: float
     communication_seconds: float
+    """What is not hidden behind compute."""
     moving_seconds: float
     """One call's share of first moving the weight."""
     memory_bytes: int
     """Weight and activations on the fullest PE."""
     missing_bytes: int
+    chunks: int = 1
+    """That overlap, at the largest planned batch."""
 
     @property
     def seconds(self) -> float:
@@ -51,12 +53,9 @@ def outcome_of(
 ) -> Outcome:
     compute_s = communication_s = 0.0
     for size, share in batch.shares:
-        steps = layout.steps(size, len(placement.machine.pes))
-        for step, seconds in zip(steps, price(steps, placement, layout.dtype), strict=True):
-            if isinstance(step, Compute):
-                compute_s += share * seconds
-            else:
-                communication_s += share * seconds
+        busy_s, added_s = price_call(layout, size, placement)
+        compute_s += share * busy_s
+        communication_s += share * added_s
     return Outcome(
         grid=layout.grid,
         pes=None if placement.is_first else tuple(placement.pes.tolist()),
@@ -67,6 +66,7 @@ def outcome_of(
         moving_seconds=setup_seconds(layout, placement) / goal.uses if goal.uses else 0.0,
         memory_bytes=memory_bytes,
         missing_bytes=missing_bytes,
+        chunks=len(layout.chunks(batch.largest)),
     )
 
 

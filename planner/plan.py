@@ -13,7 +13,7 @@ from sonic.planner.confidence import Confidence
 from sonic.planner.layout import Layout
 from sonic.planner.outcome import Outcome, outcome_of, setup_seconds
 from sonic.planner.placement import Placement
-from sonic.planner.pricing import price
+from sonic.planner.pricing import price_call
 from sonic.planner.steps import Shard, Step
 from sonic.planner.usage import BatchMix, Data, Goal
 from sonic.planner.workload import whole_number
@@ -70,10 +70,16 @@ class Plan:
         """One for each PE used, in order. Their `batch` is a part of the largest planned batch."""
         return self.layout.shards
 
+    @property
+    def chunks(self) -> list[int]:
+        """The parts of the largest planned batch. One is multiplied while others travel."""
+        return self.layout.chunks(self.batch.largest)
+
     @cached_property
     def steps(self) -> tuple[Step, ...]:
-        """What happens in one call at the largest planned batch."""
-        return self.layout.steps(self.batch.largest, len(self.machine.pes))
+        """What happens in one call at the largest planned batch, to each chunk in order."""
+        of = {size: self.layout.steps(size, len(self.machine.pes)) for size in set(self.chunks)}
+        return tuple(step for size in self.chunks for step in of[size])
 
     @cached_property
     def placement(self) -> Placement:
@@ -110,8 +116,7 @@ class Plan:
     def seconds_at(self, batch: int) -> float:
         """The predicted time of this same placement at another batch."""
         size = whole_number(batch, "batch", least=0)
-        steps = self.layout.steps(1 if self.op.is_elementwise else size, len(self.machine.pes))
-        return sum(price(steps, self.placement, self.dtype))
+        return sum(price_call(self.layout, 1 if self.op.is_elementwise else size, self.placement))
 
     def explain(self) -> str:
         """The choice, the reason for it, its steps and the runners-up."""

@@ -70,6 +70,7 @@ class _Alternative(Section):
     moving_seconds: _Amount
     memory_bytes: _Bytes
     missing_bytes: _Bytes
+    chunks: _Length = 1
 
 
 class _PlanFile(Section):
@@ -90,6 +91,7 @@ class _PlanFile(Section):
     shards: list[_Shard]
     row_order: _Indices | None
     col_order: _Indices | None
+    chunk_rows: _Length | None = None
     steps: list[dict[str, Any]]
     memory_bytes: _Bytes
     alternatives: list[_Alternative]
@@ -117,6 +119,7 @@ def plan_to_data(plan: Plan) -> dict[str, Any]:
         "shards": [_shard_data(shard) for shard in plan.shards],
         "row_order": _listed(plan.row_order),
         "col_order": _listed(plan.col_order),
+        "chunk_rows": plan.layout.chunk_rows,
         "steps": [_step_data(step) for step in plan.steps],
         "memory_bytes": plan.memory_bytes,
         "alternatives": [
@@ -152,6 +155,7 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
         op=file.op,
         row_order=file.row_order,
         col_order=file.col_order,
+        chunk_rows=file.chunk_rows,
     )
     if fault := first_fault(layout, batch.largest, len(machine.pes)):
         raise document.error((fault.key,), f"{fault.message} {_REPLAN}")

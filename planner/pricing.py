@@ -6,18 +6,39 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sonic.core.census import Blocks
-from sonic.core.cost import Storage, elementwise_seconds, kernel_seconds
+from sonic.core.cost import Storage, elementwise_seconds, kernel_seconds, priced_path
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
 from sonic.core.tiles import Format
 from sonic.planner.collectives import collective_seconds
+from sonic.planner.layout import Layout
+from sonic.planner.overlap import LEAST_CONTENTION, turn_seconds, turns
 from sonic.planner.placement import Placement
 from sonic.planner.steps import Collective, Compute, Exchange, Op, Shard, Step
+from sonic.planner.usage import Data
 
 
 def price(steps: Sequence[Step], placement: Placement, dtype: DType) -> list[float]:
     """The seconds of each step, for a weight of `dtype`. Each waits for all of the one before."""
     return [_seconds(step, placement, dtype) for step in steps]
+
+
+def price_call(layout: Layout, batch: int, placement: Placement) -> tuple[float, float]:
+    """The seconds that a call computes, and those that communication adds to them."""
+    sizes, pes = layout.chunks(batch), len(placement.machine.pes)
+    steps = {size: layout.steps(size, pes) for size in set(sizes)}
+    seconds = {size: price(own, placement, layout.dtype) for size, own in steps.items()}
+    computes = [isinstance(step, Compute) for step in steps[sizes[0]]]
+    contention = _contention(layout, placement) if len(sizes) > 1 else 0.0
+    compute_s = added_s = 0.0
+    for turn in turns(len(sizes), len(computes)):
+        busy_s = sum(seconds[sizes[chunk]][step] for chunk, step in turn if computes[step])
+        sent_s = sum(seconds[sizes[chunk]][step] for chunk, step in turn if not computes[step])
+        compute_s += busy_s
+        added_s += turn_seconds(busy_s, sent_s, contention) - busy_s
+    if len(sizes) > 1:
+        added_s += sum(_joining_seconds(layout, size, placement) for size in sizes)
+    return compute_s, added_s
 
 
 def exchange_seconds(
@@ -39,6 +60,21 @@ def shard_blocks(shards: Sequence[Shard]) -> Blocks:
     rows, cols = np.array([shard.shape for shard in shards]).T
     tiles = {f: np.array([shard.tiles.get(f, 0.0) for shard in shards]) for f in Format}
     return Blocks(rows, cols, tiles)
+
+
+def _contention(layout: Layout, placement: Placement) -> float:
+    """A tuned kernel has a fixed task for every SM, and so waits for those that NCCL holds."""
+    is_tuned = any(priced_path(device, layout.dtype).is_sparse for device, _ in placement.devices)
+    has_mosaic = any(shard.storage is Storage.MOSAIC for shard in layout.shards)
+    return 1.0 if is_tuned and has_mosaic else LEAST_CONTENTION
+
+
+def _joining_seconds(layout: Layout, chunk: int, placement: Placement) -> float:
+    """The pass that copies a finished chunk to its place in `y`."""
+    width = layout.shape[0]
+    if layout.ends.y is Data.SHARDED:
+        width = max(shard.part("y").length for shard in layout.shards)
+    return packing_seconds(Op.GATHER, chunk * width * layout.dtype.nbytes, placement)
 
 
 def _seconds(step: Step, placement: Placement, dtype: DType) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from sonic.core.errors import SonicError
@@ -14,6 +14,7 @@ from sonic.planner.fit import Fit
 from sonic.planner.grid import Grid
 from sonic.planner.layout import Layout
 from sonic.planner.outcome import Outcome, outcome_of
+from sonic.planner.overlap import chunk_rows_to_try
 from sonic.planner.plan import Plan
 from sonic.planner.problem import Problem
 from sonic.planner.shards import lay_out
@@ -115,8 +116,19 @@ def _price(problem: Problem, candidate: Candidate, forced: bool) -> _Priced:
 
 
 def _price_layout(problem: Problem, candidate: Candidate, layout: Layout, fit: Fit) -> _Priced:
-    outcome = outcome_of(layout, candidate.placement, problem.batch, problem.goal, *_memory(fit))
-    return _Priced(layout, outcome, outcome.rank(problem.goal))
+    """In ever more chunks, for as long as that gains time."""
+
+    def priced(one: Layout) -> _Priced:
+        outcome = outcome_of(one, candidate.placement, problem.batch, problem.goal, *_memory(fit))
+        return _Priced(one, outcome, outcome.rank(problem.goal))
+
+    best = priced(layout)
+    if best.outcome.communication_seconds and not fit.missing_bytes:
+        for rows in chunk_rows_to_try(problem.batch.largest):
+            if (finer := priced(replace(layout, chunk_rows=rows))).rank >= best.rank:
+                break
+            best = finer
+    return best
 
 
 def _memory(fit: Fit) -> tuple[int, int]:

@@ -17,13 +17,17 @@ def split_name(outcome: Outcome) -> str:
         notes[0] += f" on {_pe_list(outcome.pes)}"
     if outcome.sparse_traffic:
         notes.append("reordered" if outcome.reordered else "sparse traffic")
+    if outcome.chunks > 1:
+        notes.append(f"{outcome.chunks} chunks")
     return ", ".join(notes)
 
 
 def steps_table(plan: Plan) -> str:
-    times = price(plan.steps, plan.placement, plan.dtype)
+    """Those of the first chunk."""
+    steps = plan.steps[: len(plan.steps) // len(plan.chunks)]
+    times = price(steps, plan.placement, plan.dtype)
     return format_table(
-        [(*_step(step), format_seconds(time)) for step, time in zip(plan.steps, times, strict=True)]
+        [(*_step(step), format_seconds(time)) for step, time in zip(steps, times, strict=True)]
     )
 
 
