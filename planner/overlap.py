@@ -21,7 +21,7 @@ def chunk_sizes(batch: int, chunk_rows: int | None) -> list[int]:
 
 
 def chunk_rows_to_try(batch: int) -> list[int]:
-    """Each chunk reads the whole weight again, which under a tile of rows takes most of its time."""
+    """Each chunk reads the whole weight again, and under a tile of rows does little else."""
     counts = (1 << power for power in range(1, MOST_CHUNKS.bit_length()))
     return [batch // count for count in counts if batch // count >= TILE]
 

@@ -14,6 +14,7 @@ _HOMES = {
     "Workload": "sonic.planner.workload",
     "build": "sonic.runtime.builder",
     "load_matrix": "sonic.readers.matrix",
+    "open_matrix": "sonic.readers.matrix_file",
     "pack": "sonic.kernels.mosaic",
     "plan": "sonic.planning",
     "prune": "sonic.pruning",
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from sonic.pruning import prune as prune
     from sonic.pruning import prune_ as prune_
     from sonic.readers.matrix import load_matrix as load_matrix
+    from sonic.readers.matrix_file import open_matrix as open_matrix
     from sonic.runtime.builder import build as build
     from sonic.runtime.runner import run as run
     from sonic.topologies.machine import Machine as Machine

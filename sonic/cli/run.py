@@ -1,13 +1,19 @@
 """`sonic run`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from sonic.cli import options
-from sonic.cli.source import read_source
+from sonic.cli.source import elementwise, read_source
+from sonic.core.operations import Operation
 from sonic.planning import plan
 from sonic.topologies.machine import LOCAL, Machine
+
+if TYPE_CHECKING:
+    from sonic.planner.workload import Workload
+    from sonic.readers.matrix_file import MatrixFile
+    from sonic.runtime.weights import WeightLike
 
 Ranks = Annotated[
     int | None, Option(min=1, help="Start this many processes, on the CPU if GPUs are too few.")
@@ -19,6 +25,7 @@ def command(
     file: options.File = None,
     shape: options.Shape = None,
     sparsity: options.Sparsity = None,
+    op: options.OpName = "matmul",
     dtype: options.DTypeName = None,
     machine: options.MachineName = LOCAL,
     batch: options.Batch = "16",
@@ -42,16 +49,19 @@ def command(
     where = options.adjusted(here or Machine.load(machine), settings, select)
     mix, ends = options.parse_batch(batch), options.parse_data(data)
     within = options.parse_deadline(deadline)
-    source = read_source(file, shape, sparsity, dtype)
-    chosen = plan(
-        source.stand_in, where, batch=mix, data=ends, shards=shards, uses=uses, deadline=within
-    )
+    source, unread = None, None if shape or sparsity or dtype else _left_in_its_file(file)
+    if op != Operation.MATMUL:
+        work: WeightLike | Workload = elementwise(op, file, shape, sparsity, dtype)
+    else:
+        work = unread or (source := read_source(file, shape, sparsity, dtype)).stand_in
+    chosen = plan(work, where, batch=mix, data=ends, shards=shards, uses=uses, deadline=within)
 
     from sonic.runtime.distributed import is_rank, rank_and_ranks
     from sonic.runtime.runner import run
 
     # Ranks draw on the host, where they are sure to get the same values.
-    weight = source.tensor(on_gpu=where.pes[0].kind == "gpu" and not is_rank())
+    on_gpu = where.pes[0].kind == "gpu" and not is_rank()
+    weight = source.tensor(on_gpu=on_gpu) if source else unread
     result = run(chosen, weight, ranks=ranks, kernel=kernel)
     speaks = not is_rank() or rank_and_ranks()[0] == 0
     if speaks and as_json:
@@ -60,3 +70,12 @@ def command(
         print(f"{chosen.explain()}\n\n{result}")
     if not result.correct:
         raise Exit(1)
+
+
+def _left_in_its_file(file: str | None) -> "MatrixFile | None":
+    """A weight of which each rank can read just its own shard."""
+    if file is None:
+        return None
+    from sonic.readers.matrix_file import can_open, open_matrix
+
+    return open_matrix(file) if can_open(file) else None

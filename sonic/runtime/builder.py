@@ -1,27 +1,33 @@
 """`sonic.build`: from a plan and a weight to a layer."""
 
+import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from sonic.core.errors import SonicError, warn
 from sonic.core.formatting import counted
 from sonic.planner.plan import Plan
-from sonic.planner.steps import Compute, groups_of
 from sonic.planner.usage import Data
-from sonic.runtime import distributed
+from sonic.runtime.agreement import Facts, agree, plan_facts
 from sonic.runtime.devices import DeviceLike, choose_devices
+from sonic.runtime.distributed import GroupLike, Team, connect, team_of
+from sonic.runtime.dtensors import is_dtensor
+from sonic.runtime.elementwise import ElementwiseLayer
+from sonic.runtime.executor import groups_needed, own_shard
 from sonic.runtime.layers import Layer, WholeLayer
-from sonic.runtime.sharded import ShardedLayer, teams
+from sonic.runtime.sharded import ShardedLayer
 from sonic.runtime.slicing import Slicer
 from sonic.runtime.weights import WeightLike, check_operands
 
 
 def build(
     plan: Plan,
-    weight: WeightLike,
+    weight: "WeightLike | None" = None,
     bias: Tensor | None = None,
     *,
     device: DeviceLike | None = None,
     kernel: str | None = None,
+    group: "GroupLike | None" = None,
 ) -> Layer:
     """Makes the `nn.Module` that computes `x @ weight.T + bias` as planned.
 
@@ -30,36 +36,71 @@ def build(
 
     Args:
         weight: [out, in], of the planned shape and dtype. The layer keeps no reference to it.
+            An elementwise plan has none.
         bias: [out].
         device: where to run, in place of the plan's kind of device.
         kernel: a code path to force, such as "portable".
+        group: the process group or `DeviceMesh` whose i-th rank is PE i, in place of all ranks.
     """
+    team = team_of(group)
+    if device is None and isinstance(group, DeviceMesh):
+        device = group.device_type
+    if team is None:
+        return _build_here(plan, weight, bias, device, kernel, None)
+
+    # A rank that stopped here on its own would leave the others waiting in their first collective.
+    facts = _facts(plan, weight, bias)
+    try:
+        layer = _build_here(plan, weight, bias, device, kernel, team)
+    except (SonicError, torch.OutOfMemoryError) as refusal:
+        agree(team, facts, refusal)
+        raise
+    agree(team, facts | {"the kind of device": layer.device.type})
+    if groups := groups_needed(plan.layout, team):
+        connect(groups, layer.device, team)
+    return layer
+
+
+def _build_here(
+    plan: Plan,
+    weight: object,
+    bias: Tensor | None,
+    device: DeviceLike | None,
+    kernel: str | None,
+    team: Team | None,
+) -> Layer:
+    """Sends nothing."""
     source, layout = check_operands(plan, weight, bias), plan.layout
-    slicer, is_rank = Slicer(layout, source, bias, kernel), distributed.is_rank()
-    rank, ranks = distributed.rank_and_ranks() if is_rank else (0, layout.reach)
-    if ranks < layout.reach:
-        raise _too_few_ranks(plan, ranks)
-    pes = [rank] if is_rank else [shard.pe for shard in plan.shards]
-    devices = choose_devices(plan, source.device, device, pes=pes)
+    if team is not None and len(team) < layout.reach:
+        raise _too_few_ranks(plan, len(team))
+    pes = [team.pe] if team else [shard.pe for shard in plan.shards]
+    weight_device = torch.device("cpu") if source is None else source.device
+    devices = choose_devices(plan, weight_device, device, pes=pes)
     if devices.caveat:
         warn(devices.caveat)
+    if source is None:
+        if kernel not in (None, "torch"):
+            raise SonicError(f'kernel "{kernel}" does not run {plan.op}. Leave out kernel=.')
+        return ElementwiseLayer(plan, team, devices)
 
-    needs_no_peer = ranks == 1 or layout.ends.repeats or (rank == 0 and layout.ends.are(Data.ONE))
-    if layout.reach == 1 and needs_no_peer:
-        return WholeLayer(plan, slicer.linear(plan.shards[0], devices.home))
-    late = slicer.late_bias(devices.home)
-    if not is_rank:
-        shards = {s.pe: slicer.linear(s, devices.by_pe[s.pe]) for s in plan.shards}
-        return ShardedLayer(plan, shards, late, devices.home, emulated=devices.emulated)
+    slicer = Slicer(layout, source, bias.to_local() if is_dtensor(bias) else bias, kernel)
+    is_alone = team is None or len(team) == 1 or layout.ends.repeats
+    layer: Layer
+    if layout.reach == 1 and (is_alone or (pes == [0] and layout.ends.are(Data.ONE))):
+        layer = WholeLayer(plan, team, slicer.linear(plan.shards[0], devices.home))
+    else:
+        own = plan.shards if team is None else filter(None, [own_shard(layout, team)])
+        shards = {shard.pe: slicer.linear(shard, devices.by_pe[shard.pe]) for shard in own}
+        layer = ShardedLayer(plan, team, devices, shards, slicer.late_bias(devices.home))
+    layer.weight_wants_gradient = any(getattr(t, "requires_grad", False) for t in (weight, bias))
+    return layer
 
-    steps = layout.steps_of_every_copy(plan.batch.largest, ranks)
-    groups = [pes for step in steps for pes in groups_of(step)]
-    if groups or Data.SHARDED in layout.ends:
-        for_gradients = teams(layout, ranks) if layout.ends.repeats else []
-        distributed.connect(groups + for_gradients, devices.home)
-    everyones = next(step.shards for step in steps if isinstance(step, Compute))
-    own = {s.pe: slicer.linear(s, devices.home) for s in everyones if s.pe == rank}
-    return ShardedLayer(plan, own, late, devices.home, rank=rank, ranks=ranks)
+
+def _facts(plan: object, weight: object, bias: object) -> Facts:
+    facts = {"the bias": "none" if bias is None else "one given"}
+    if (shape := getattr(weight, "shape", None)) is not None:
+        facts = {"the weight's shape": str(tuple(shape))} | facts
+    return facts | (plan_facts(plan.layout) if isinstance(plan, Plan) else {})
 
 
 def _too_few_ranks(plan: Plan, ranks: int) -> SonicError:

@@ -1,24 +1,54 @@
-"""Carries out one group's collective among ranks, on torch.distributed."""
+"""The job's process group, the team of ranks that a layer runs on, and their smaller groups."""
 
 import atexit
+import gc
 import os
+import sys
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch.distributed import Store  # type: ignore[attr-defined]
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.rendezvous import rendezvous as find_store
 
 from sonic.core.errors import SonicError
-from sonic.measure.ranks import on_one_buffer
-from sonic.planner.steps import Group, Op
-from sonic.runtime.transport import Held, assemble, gathered_width, split_features
+from sonic.runtime.meeting import first_line, meet, named, next_room, timeout_s
 
 Ranks = tuple[int, ...]
+GroupLike: TypeAlias = "dist.ProcessGroup | DeviceMesh"
 
 # Kept apart from the layers, so that layers share communicators and can be copied.
-_subgroups: WeakKeyDictionary[object, dict[Ranks, Any]] = WeakKeyDictionary()
+_groups: WeakKeyDictionary[object, dict[object, Any]] = WeakKeyDictionary()
+"""For each job: the caller's groups by name, and Sonic's own by backend and ranks."""
+
+
+@dataclass(frozen=True)
+class Team:
+    """The ranks that stand for a machine's PEs, in order, as this one of them sees it."""
+
+    ranks: Ranks
+    pe: int
+    name: str | None = None
+    """Of the caller's process group for just these ranks."""
+    backend: str | None = None
+    """If it is not the job's."""
+
+    def __len__(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def rank(self) -> int:
+        return self.ranks[self.pe]
+
+    def key(self, pes: Iterable[int]) -> str | tuple[str | None, Ranks]:
+        ranks = tuple(self.ranks[pe] for pe in sorted(pes))
+        return self.name if self.name and ranks == self.ranks else (self.backend, ranks)
 
 
 def is_rank() -> bool:
@@ -32,101 +62,141 @@ def rank_and_ranks() -> tuple[int, int]:
     return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
-def lacks_cpu_backend() -> bool:
+def whole_job() -> Team:
+    rank, ranks = rank_and_ranks()
+    return Team(tuple(range(ranks)), rank)
+
+
+def team_of(group: "GroupLike | None") -> Team | None:
+    """None for a process that is alone."""
+    if group is None:
+        return whole_job() if is_rank() else None
+    if not (is_rank() and isinstance(group, DeviceMesh | dist.ProcessGroup)):
+        raise SonicError(
+            f"group is {group!r}. Give a DeviceMesh or a process group that has this rank in it."
+        )
+    ranks = ranks_of(group)
+    if dist.get_rank() not in ranks or list(ranks) != sorted(ranks):
+        raise SonicError(
+            f"group has {named(ranks)}, and this is rank {dist.get_rank()}. "
+            "Give one that has this rank in it, and whose ranks ascend."
+        )
+    if (
+        given := group.get_group(0) if isinstance(group, DeviceMesh) else group
+    ) is dist.group.WORLD:
+        return whole_job()
+    name = given.group_name if given.size() == len(ranks) else None
+    if name is not None:
+        _known()[name] = given
+    backend = str(dist.get_backend(given))
+    own_backend = None if backend == dist.get_backend() else backend
+    return Team(ranks, ranks.index(dist.get_rank()), name, own_backend)
+
+
+def ranks_of(group: GroupLike) -> Ranks:
+    if isinstance(group, DeviceMesh):
+        return tuple(group.mesh.flatten().tolist())
+    return tuple(dist.get_process_group_ranks(group))
+
+
+def store() -> Store:
+    """The job's key-value store, which is there before any process group is."""
+    return _rendezvous("env://") if dist.group.WORLD is None else dist.group.WORLD.get_group_store()
+
+
+def lacks_cpu_backend(team: Team | None = None) -> bool:
     """Whether there is a process group, and it carries only tensors that are on a GPU."""
+    if team and team.backend:
+        return "gloo" not in team.backend
     return dist.is_initialized() and "cpu:" not in dist.get_backend_config()
 
 
-def connect(groups: Iterable[Ranks], device: torch.device) -> None:
-    """Makes the groups that do not exist yet. Every rank must pass the same, in the same order."""
+def connect(groups: Iterable[Ranks], device: torch.device, team: Team | None = None) -> None:
+    """Makes those groups of PEs that do not exist yet. All the team's ranks must pass the same."""
     if not dist.is_initialized():
         start_process_group(device)
         atexit.register(_leave)
-    if device.type == "cpu" and lacks_cpu_backend():
+    team, known = team or whole_job(), _known()
+    if device.type == "cpu" and lacks_cpu_backend(team):
         raise SonicError(
-            f"the layer is on the CPU, and the process group's backend is {dist.get_backend()}. "
+            "the layer is on the CPU, and the process group's backend is "
+            f"{team.backend or dist.get_backend()}. "
             'Start the group with backend="gloo", or build on a GPU.'
         )
-    known = _subgroups.setdefault(dist.group.WORLD, {})
-    for ranks in (tuple(sorted(group)) for group in groups):
-        if ranks not in known and len(ranks) < dist.get_world_size():
-            known[ranks] = dist.new_group(list(ranks))
+    missing: list[Any] = [key for key in dict.fromkeys(map(team.key, groups)) if key not in known]
+    if missing and len(team) < dist.get_world_size():
+        missing = _with_other_teams(missing)
+    for key in missing:
+        backend, ranks = key
+        known[key] = dist.new_group(list(ranks), timedelta(seconds=timeout_s()), backend)
 
 
 def start_process_group(device: torch.device, rendezvous: str = "env://") -> None:
-    rank, ranks = rank_and_ranks()
+    (rank, ranks), shared = rank_and_ranks(), _rendezvous(rendezvous)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, rendezvous, rank=rank, world_size=ranks)
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=next_room(shared, "job", rank),
+        rank=rank,
+        world_size=ranks,
+        timeout=timedelta(seconds=timeout_s()),
+    )
 
 
-def process_group(ranks: Ranks) -> dist.ProcessGroup | None:
-    """The group that `connect` made for these ranks. None stands for all of them."""
-    ranks = tuple(sorted(ranks))
-    known = _subgroups.get(dist.group.WORLD) if dist.is_initialized() else None
-    if known is None or not (ranks in known or ranks == tuple(range(dist.get_world_size()))):
+def process_group(team: Team, pes: Iterable[int]) -> dist.ProcessGroup | None:
+    """The group that `connect` made for these PEs. None stands for the whole job."""
+    if not dist.is_initialized() or (key := team.key(pes)) not in _known():
         raise SonicError("the layer's process group has been destroyed. Build the layer again.")
-    return known.get(ranks)
+    found: dist.ProcessGroup | None = _known()[key]
+    return found
 
 
-def exchange_between_ranks(like: Tensor, op: Op, group: Group, held: Held) -> Held:
-    """What this rank holds after the collective. `like` has the device and type that travel."""
-    peers, rank, root = process_group(group.pes), dist.get_rank(), group.pes[0]
-    shape = group.blocks[group.pes.index(rank)].shape
-    if not group.slot:
-        if op in (Op.GATHER, Op.ALL_GATHER):
-            shape = max(block.batch.stop for block in group.blocks), gathered_width(group.blocks)
-        keeps = rank != root if op is Op.SEND_RECV else rank == root or op.reaches_all
-        return {rank: like.new_empty(shape)} if keeps else {}
-
-    if op is Op.SCATTER:
-        slot = like.new_empty(group.slot)
-        pieces = [_pad(held[root][b.slices], group) for b in group.blocks] if rank == root else None
-        dist.scatter(slot, pieces, src=root, group=peers)
-        return {rank: _unpad(slot, shape)}
-    if op in (Op.BROADCAST, Op.SEND_RECV):
-        tensor = held[root].detach().contiguous() if rank == root else like.new_empty(shape)
-        dist.broadcast(tensor, src=root, group=peers)
-        return {} if op is Op.SEND_RECV and rank == root else {rank: tensor}
-    if op is Op.REDUCE_SCATTER:
-        slot = like.new_empty(group.slot)
-        padded = torch.cat([_pad(piece, group) for piece in split_features(held[rank], group)])
-        on_one_buffer(op)(slot, padded, group=peers)
-        return {rank: _unpad(slot, shape)}
-    mine = held[rank].detach().contiguous()
-    if op is Op.ALL_REDUCE:
-        dist.all_reduce(mine, group=peers)
-        return {rank: mine}
-    if op is Op.REDUCE:
-        dist.reduce(mine, dst=root, group=peers)
-        return {rank: mine} if rank == root else {}
-    if op is Op.GATHER and rank != root:
-        dist.gather(_pad(mine, group), dst=root, group=peers)
-        return {}
-    slots = like.new_empty(len(group.pes), group.slot)
-    if op is Op.GATHER:
-        dist.gather(_pad(mine, group), list(slots), dst=root, group=peers)
-    else:
-        on_one_buffer(Op.ALL_GATHER)(slots.view(-1), _pad(mine, group), group=peers)
-    blocks = group.blocks
-    pieces = [_unpad(slot, block.shape) for slot, block in zip(slots, blocks, strict=True)]
-    return {rank: assemble(blocks, pieces)}
+def _known() -> dict[object, Any]:
+    if (world := dist.group.WORLD) not in _groups:
+        _groups[world] = {(None, whole_job().ranks): None}
+    return _groups[world]
 
 
-def _pad(piece: Tensor, group: Group) -> Tensor:
-    """Neither NCCL nor gloo scatters or gathers pieces of unequal size."""
-    if piece.numel() == group.slot:
-        return piece.detach().contiguous().view(-1)
-    slot = piece.new_zeros(group.slot)
-    _unpad(slot, (piece.shape[0], piece.shape[1])).copy_(piece.detach())
-    return slot
+@cache
+def _rendezvous(url: str) -> Store:
+    """Ranks that count themselves differently would wait for ever to start a process group."""
+    (rank, ranks), limit = rank_and_ranks(), timedelta(seconds=timeout_s())
+    try:
+        shared: Store = next(find_store(url, rank, ranks, timeout=limit))[0]
+    except dist.DistError as error:
+        raise SonicError(
+            f"rank {rank} cannot reach the others: {first_line(error)} "
+            "Check that all were started, with the same address and port."
+        ) from error
+    sizes = meet(shared, "to start", range(ranks), rank, ranks, remedy="Start every rank.")
+    if other := next((pair for pair in sizes.items() if pair[1] != ranks), None):
+        raise SonicError(
+            f"ranks disagree on the world size: rank {rank} has {ranks}, and rank {other[0]} has "
+            f"{other[1]}. Start them all with the same WORLD_SIZE."
+        )
+    return shared
 
 
-def _unpad(slot: Tensor, shape: tuple[int, int]) -> Tensor:
-    return slot[: shape[0] * shape[1]].view(shape)
+def _with_other_teams(missing: list[Any]) -> list[Any]:
+    """torch names a group by counting those before it, so every rank must make every group."""
+    job = whole_job()
+    wanted = meet(
+        store(),
+        "to make process groups",
+        job.ranks,
+        job.rank,
+        missing,
+        remedy="This plan communicates within parts of its group, and torch makes those only with "
+        "every rank of the job. Have the others build it at the same point, on their own groups.",
+        must_match=False,
+    )
+    every = ((backend, tuple(ranks)) for keys in wanted.values() for backend, ranks in keys)
+    return list(dict.fromkeys(every))
 
 
 def _leave() -> None:
-    if dist.is_initialized():
+    """NCCL's shutdown waits for every graph that it is in, and for ranks that may have failed."""
+    has_graphs = any(type(thing) is torch.cuda.CUDAGraph for thing in gc.get_objects())
+    if dist.is_initialized() and not (has_graphs or hasattr(sys, "last_value")):
         dist.destroy_process_group()

@@ -1,60 +1,60 @@
-"""Gradients for `x` across ranks, where autograd cannot see through the collectives.
+"""Gradients where autograd cannot follow: through collectives, and into a constant weight.
 
-Under `data="all"` every rank has the same `y`, and so the same gradient for it. Each takes the
-block that its shard wrote, and the shards' gradients for `x` are then summed.
+A gradient lies where its tensor does. That of a tensor on all ranks is the same on all of them.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from sonic.core.errors import SonicError
-from sonic.planner.steps import Block
-from sonic.runtime.distributed import Ranks, process_group
+
+NO_WEIGHT_GRADIENTS = (
+    "a Sonic layer's weight and bias are constants, and get no gradients. "
+    "Build it from weight.detach() and bias.detach(), or train a dense layer."
+)
 
 
-class SumGradient(torch.autograd.Function):
-    """Passes `x` on, and sums its gradient over `ranks`."""
+def is_tracked(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+class AcrossRanks(torch.autograd.Function):
+    """Gives `forward()`, and from its gradient has `backward` give those of `inputs`.
+
+    Where `forward` gives None, a result of no features stands in, so that this rank can still
+    join the backward pass. Where `backward` does, the input was not used.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ranks: Ranks) -> Tensor:
-        ctx.ranks = ranks
-        return x.view_as(x)
+    def forward(
+        ctx: Any,
+        forward: Callable[[], Tensor | None],
+        backward: Callable[[Tensor], Sequence[Tensor | None]],
+        *inputs: Tensor,
+    ) -> Tensor:
+        ctx.gradients, ctx.shapes = backward, [tensor.shape for tensor in inputs]
+        y = forward()
+        # Detached, since autograd forbids changing a view in place if it was made in here.
+        return inputs[0].new_empty(len(inputs[0]), 0) if y is None else y.detach()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        wide = torch.promote_types(gradient.dtype, torch.float32)
-        total = gradient.to(wide, copy=True).contiguous()
-        if total.numel():
-            dist.all_reduce(total, group=process_group(ctx.ranks))
-        return total.to(gradient.dtype), None
-
-
-class TraceToShard(torch.autograd.Function):
-    """Gives `y`, and hands one `block` of its gradient to the local result that went into it."""
-
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, y: Tensor, block: Block) -> Tensor:
-        ctx.block, ctx.dtype = block, local.dtype
-        return y.clone()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient[ctx.block.slices].to(ctx.dtype), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        found = zip(ctx.gradients(gradient), ctx.shapes, strict=True)
+        return None, None, *(gradient.new_zeros(shape) if g is None else g for g, shape in found)
 
 
 class RefuseGradient(torch.autograd.Function):
-    """Gives `y`. Ranks hold unlike parts of it, or none, and have no backward steps."""
+    """Gives `y`, as if it depended on a weight that requires a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, y: Tensor) -> Tensor:
-        return y.clone()
+    def forward(ctx: Any, y: Tensor, weight: Tensor) -> Tensor:
+        return y.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> NoReturn:
-        raise SonicError('across ranks, this plan gives no gradient for x. Plan with data="all".')
+        raise SonicError(NO_WEIGHT_GRADIENTS)

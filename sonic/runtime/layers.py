@@ -1,22 +1,34 @@
 """What every layer from `sonic.build` offers, and the layer of an unsharded plan."""
 
 from abc import ABC, abstractmethod
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from sonic.core.errors import SonicError
+from sonic.core.errors import SonicError, warn
 from sonic.kernels.linear import ShardLinear
 from sonic.planner.plan import Plan
+from sonic.planner.usage import Data
+from sonic.runtime import dtensors
+from sonic.runtime.distributed import Team
+from sonic.runtime.gradients import NO_WEIGHT_GRADIENTS, RefuseGradient
+from sonic.runtime.parts import Parts
 
 
 class Layer(nn.Module, ABC):
-    """`x @ weight.T + bias`, for `x` of [..., in], computed as a plan says."""
+    """`x @ weight.T + bias`, for `x` of [..., in], computed as a plan says.
 
-    def __init__(self, plan: Plan, *, emulated: bool = False) -> None:
+    It stands for every PE, or with a `team`, for this rank's.
+    """
+
+    def __init__(self, plan: Plan, team: Team | None, *, emulated: bool = False) -> None:
         super().__init__()
-        self.plan, self.emulated = plan, emulated
-        self.out_features, self.in_features = plan.shape
+        self.plan, self.emulated, self._team = plan, emulated, team
+        self._x_parts, self._y_parts = Parts(plan.layout, "x", team), Parts(plan.layout, "y", team)
+        self.out_features, self.in_features = self._y_parts.length, self._x_parts.length
+        self.weight_wants_gradient = False
+        """Whether it was built from a weight or a bias that requires a gradient."""
 
     @property
     def kernel(self) -> str:
@@ -36,26 +48,40 @@ class Layer(nn.Module, ABC):
     @property
     def in_indices(self) -> Tensor:
         """The features of `x` that this process passes, in order: all, unless `x` is sharded."""
-        return torch.arange(self.in_features, device=self.device)
+        return self._x_parts.indices(self.device)
 
     @property
     def out_indices(self) -> Tensor:
         """The same for the features of `y` that it gets."""
-        return torch.arange(self.out_features, device=self.device)
+        return self._y_parts.indices(self.device)
+
+    def forward(self, x: Tensor) -> Tensor | None:
+        """Where `x` is on PE 0, other ranks use only its shape. Where `y` is, they get None."""
+        if type(x) is not Tensor and dtensors.is_dtensor(x):
+            y = self.forward(dtensors.unwrap(x, self._team, self._x_parts, self._y_parts))
+            assert y is not None
+            return dtensors.wrap(y, x.device_mesh, self._y_parts)
+        y = self._multiply(x)
+        if self.weight_wants_gradient and y is not None and torch.is_grad_enabled():
+            return y if torch.compiler.is_compiling() else _without_weight_gradient(y)
+        return y
 
     def scatter(self, x: Tensor) -> Tensor:
         """This process's part of a whole `x`, which is `x[..., in_indices]`. Nothing is sent."""
         check_width("scatter", x, self.in_features, "the weight's columns")
-        return x[..., self.in_indices.to(x.device)]
+        return self._x_parts.taken(x)
 
     def gather(self, y: Tensor) -> Tensor:
         """All of `y` from this process's part of it. Among ranks, every rank must call it."""
-        return y
+        if self._y_parts.data is not Data.SHARDED:
+            return y
+        check_width("gather", y, self._y_parts.width, "out_indices")
+        return self._y_parts.gathered(y)
 
     def matmul(self, columns: Tensor) -> Tensor | None:
         """`weight @ columns`, for a matrix of [in, batch] or a vector, plus any bias."""
         shape = tuple(columns.shape) if isinstance(columns, Tensor) else None
-        width = self._in_width
+        width = self.in_features if dtensors.is_dtensor(columns) else self._x_parts.width
         if shape is None or len(shape) not in (1, 2) or shape[0] != width:
             found = f"a {type(columns).__name__}" if shape is None else f"shape {shape}"
             raise SonicError(
@@ -65,12 +91,18 @@ class Layer(nn.Module, ABC):
         y: Tensor | None = self(columns.t())
         return None if y is None else y.t()
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad:
+            raise SonicError(NO_WEIGHT_GRADIENTS)
+        self.weight_wants_gradient = False
+        return self
+
     def extra_repr(self) -> str:
         return f"{self.plan.layout.grid} on {self.plan.machine.name}"
 
-    @property
-    def _in_width(self) -> int:
-        return self.in_features
+    @abstractmethod
+    def _multiply(self, x: Tensor) -> Tensor | None:
+        """For a plain tensor."""
 
     def _shards(self) -> list[ShardLinear]:
         return [module for module in self.modules() if isinstance(module, ShardLinear)]
@@ -79,22 +111,33 @@ class Layer(nn.Module, ABC):
 class WholeLayer(Layer):
     """An unsharded plan: one step, with nothing between the caller and the kernel."""
 
-    def __init__(self, plan: Plan, shard: ShardLinear) -> None:
-        super().__init__(plan)
+    def __init__(self, plan: Plan, team: Team | None, shard: ShardLinear) -> None:
+        super().__init__(plan, team)
         self.shard = shard
 
     @property
     def device(self) -> torch.device:
         return self.shard.device
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _multiply(self, x: Tensor) -> Tensor:
         return self.shard.forward(x)
 
 
 def check_width(taker: str, tensor: object, width: int, features: str) -> None:
+    if dtensors.is_dtensor(tensor):
+        raise SonicError(f"{taker} was given a DTensor, which has its own means. Use redistribute.")
     shape = tuple(tensor.shape) if isinstance(tensor, Tensor) else None
     if shape is None or shape[-1:] != (width,):
         found = f"a {type(tensor).__name__}" if shape is None else f"shape {shape}"
         raise SonicError(
             f"{taker} was given {found}. Give a tensor whose last dimension is {width}: {features}."
         )
+
+
+def _without_weight_gradient(y: Tensor) -> Tensor:
+    """A backward pass that has no `x` to serve can only be meant for the weight."""
+    if y.requires_grad:
+        y.register_hook(lambda _: warn(f"Only x gets a gradient: {NO_WEIGHT_GRADIENTS}"))
+        return y
+    refusing: Tensor = RefuseGradient.apply(y, torch.empty(0, requires_grad=True))
+    return refusing

@@ -1,5 +1,9 @@
 """The features of `x` or of `y` that one process holds."""
 
+import math
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -7,7 +11,9 @@ from sonic.planner.layout import Layout
 from sonic.planner.phases import Tensor as Name
 from sonic.planner.steps import Block, Group, Op, Span
 from sonic.planner.usage import Data
-from sonic.runtime.distributed import exchange_between_ranks
+from sonic.runtime.collectives import exchange_between_ranks
+from sonic.runtime.distributed import Team
+from sonic.runtime.gradients import AcrossRanks, is_tracked
 from sonic.runtime.transport import Held
 
 _CPU = torch.device("cpu")
@@ -16,58 +22,91 @@ _CPU = torch.device("cpu")
 class Parts:
     """A rank holds its shard's part of a sharded tensor. A single process holds it whole."""
 
-    def __init__(self, layout: Layout, name: Name, rank: int | None) -> None:
+    def __init__(self, layout: Layout, name: Name, team: Team | None) -> None:
         is_x = name == "x"
-        self.is_sharded = layout.ends[not is_x] is Data.SHARDED
-        length, self._rank = layout.shape[is_x], rank
-        order = layout.col_order if is_x else layout.row_order
-        self._is_reordered = order is not None
-        self._orders = {_CPU: torch.arange(length) if order is None else torch.tensor(order)}
-        self._spans = {s.pe: s.part(name) for s in layout.shards} if self.is_sharded else {}
-        self._own = Span(0, length)
-        if self.is_sharded and rank is not None:
-            self._own = self._spans.get(rank, Span(0, 0))
+        self.data = layout.ends[not is_x]
+        self.length = layout.shape[is_x and not layout.op.is_elementwise]
+        is_sharded, order = self.data is Data.SHARDED, [layout.row_order, layout.col_order][is_x]
+        self.is_reordered = order is not None
+        self._orders = {} if order is None else {_CPU: torch.tensor(order)}
+        self._spans = {s.pe: s.part(name) for s in layout.shards} if is_sharded else {}
+        self._team = team if is_sharded else None
+        self._own = self.span(self._team.pe) if self._team else Span(0, self.length)
 
     @property
     def width(self) -> int:
         return self._own.length
 
+    def span(self, pe: int) -> Span:
+        return self._spans.get(pe, Span(0, 0))
+
     def indices(self, device: torch.device) -> Tensor:
         """In the caller's numbering."""
-        if self._rank is None:
-            return torch.arange(self.width, device=device)
-        return self._order_on(device)[self._own.slice].clone()
+        if self._team and self.is_reordered:
+            return self._order_on(device)[self._own.slice].clone()
+        return torch.arange(*self._own, device=device)
 
     def split(self, local: Tensor) -> Held:
-        if self._rank is not None:
-            return {self._rank: local}
-        if self._is_reordered:
+        if self._team:
+            return {self._team.pe: local}
+        if self.is_reordered:
             local = local[:, self._order_on(local.device)]
         return {pe: local[:, span.slice] for pe, span in self._spans.items()}
 
     def joined(self, held: Held, like: Tensor) -> Tensor:
         """The reverse of `split`. `like` has the batch and the device."""
-        if self._rank is not None:
-            return held.get(self._rank, like.new_empty(len(like), 0))
+        if self._team:
+            return held.get(self._team.pe, like.new_empty(len(like), 0))
         pes = sorted(self._spans, key=self._spans.__getitem__)
         return self._in_callers_order(torch.cat([held[pe].to(like.device) for pe in pes], dim=1))
 
-    def gathered(self, local: Tensor, ranks: int) -> Tensor:
+    def taken(self, whole: Tensor) -> Tensor:
+        """A copy of this process's part of a tensor that every rank has. Nothing is sent."""
+        if not self._team:
+            return whole.clone()
+        if is_tracked(whole):
+            return _traced(whole, self._taken, self._gathered)
+        return self._taken(whole)
+
+    def gathered(self, local: Tensor) -> Tensor:
         """The whole tensor in the caller's order. Among ranks, all must call it."""
-        if self._rank is None:
+        if not self._team:
             return local
-        batch, pes = Span(0, len(local)), tuple(range(ranks))
-        blocks = tuple(Block(batch, self._spans.get(pe, Span(0, 0))) for pe in pes)
-        held = exchange_between_ranks(local, Op.ALL_GATHER, Group(pes, blocks), self.split(local))
-        return self._in_callers_order(held[self._rank])
+        if is_tracked(local):
+            return _traced(local, self._gathered, self._taken)
+        return self._gathered(local)
+
+    def _taken(self, whole: Tensor) -> Tensor:
+        if self.is_reordered:
+            return whole[..., self._order_on(whole.device)[self._own.slice]]
+        return whole[..., self._own.slice].clone(memory_format=torch.contiguous_format)
+
+    def _gathered(self, local: Tensor) -> Tensor:
+        assert self._team is not None
+        flat, pes = as_rows(local), tuple(range(len(self._team)))
+        group = Group(pes, tuple(Block(Span(0, len(flat)), self.span(pe)) for pe in pes))
+        held = exchange_between_ranks(self._team, flat, Op.ALL_GATHER, group, self.split(flat))
+        return self._in_callers_order(held[self._team.pe]).view(*local.shape[:-1], self.length)
 
     def _in_callers_order(self, whole: Tensor) -> Tensor:
-        if not self._is_reordered:
+        if not self.is_reordered:
             return whole
         return torch.empty_like(whole).index_copy(1, self._order_on(whole.device), whole)
 
     def _order_on(self, device: torch.device) -> Tensor:
         """Copied to a device once, so that later calls can be captured in a CUDA graph."""
         if device not in self._orders:
-            self._orders[device] = self._orders[_CPU].to(device)
+            with torch.inference_mode(False):
+                self._orders[device] = self._orders[_CPU].to(device)
         return self._orders[device]
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _traced(
+    tensor: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]
+) -> Tensor:
+    result: Tensor = AcrossRanks.apply(partial(forward, tensor), lambda g: [backward(g)], tensor)
+    return result

@@ -16,8 +16,9 @@ from sonic.planner.plan import Plan
 from sonic.planner.workload import whole_number
 from sonic.runtime import distributed, worker
 from sonic.runtime.launcher import launch
-from sonic.runtime.trial import Trial, try_out
-from sonic.runtime.weights import WeightLike, check_operands, unpacked
+from sonic.runtime.partial_weights import LocalBlock
+from sonic.runtime.trial import Matrix, Trial, try_out
+from sonic.runtime.weights import Source, WeightLike, check_operands, unpacked
 
 _MOST_RANKS = 64
 
@@ -54,7 +55,7 @@ class RunResult(Trial):
 
 def run(
     plan: Plan,
-    weight: WeightLike,
+    weight: "WeightLike | None" = None,
     bias: Tensor | None = None,
     *,
     ranks: int | None = None,
@@ -70,7 +71,7 @@ def run(
         kernel: a code path to force.
     """
     source, count = check_operands(plan, weight, bias), plan.layout.reach
-    matrix = source.to_sparse() if isinstance(source, Entries) else unpacked(source)
+    matrix = None if source is None else _checkable(source)
     on_gpus = plan.machine.pes[0].kind == "gpu"
     gpus = torch.cuda.device_count() if on_gpus and torch.cuda.is_available() else 0
     if ranks is not None:
@@ -102,6 +103,13 @@ def run(
     return result
 
 
+def _checkable(source: Source) -> Matrix:
+    matrix = source.to_sparse() if isinstance(source, Entries) else unpacked(source)
+    if isinstance(matrix, LocalBlock):
+        raise SonicError("run checks against the whole weight. Pass weight.full_tensor().")
+    return matrix
+
+
 def _check_ranks(ranks: int, plan: Plan) -> None:
     if not plan.layout.reach <= whole_number(ranks, "ranks") <= _MOST_RANKS:
         raise SonicError(
@@ -111,7 +119,12 @@ def _check_ranks(ranks: int, plan: Plan) -> None:
 
 
 def _in_new_ranks(
-    plan: Plan, weight: Tensor, bias: Tensor | None, ranks: int, device: str, kernel: str | None
+    plan: Plan,
+    weight: Matrix | None,
+    bias: Tensor | None,
+    ranks: int,
+    device: str,
+    kernel: str | None,
 ) -> Trial:
     with tempfile.TemporaryDirectory(prefix="sonic-") as name:
         worker.write_job(folder := Path(name), plan, weight, bias)

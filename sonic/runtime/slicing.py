@@ -8,12 +8,14 @@ from torch import Tensor
 
 from sonic.core.census import Ints
 from sonic.core.errors import SonicError
-from sonic.kernels.entries import Entries, entries_of
+from sonic.kernels.entries import Entries
 from sonic.kernels.linear import ShardLinear
+from sonic.kernels.mosaic import Mosaic
 from sonic.planner.layout import Layout
 from sonic.planner.phases import result_dtype
 from sonic.planner.steps import Shard
-from sonic.runtime.weights import Source, torch_dtype, unpacked
+from sonic.runtime.partial_weights import PartialWeight
+from sonic.runtime.weights import Source, nonzeros_of, torch_dtype, unpacked
 
 
 class Slicer:
@@ -21,7 +23,7 @@ class Slicer:
         self, layout: Layout, weight: Source, bias: Tensor | None, kernel: str | None
     ) -> None:
         self._layout, self._bias, self._kernel = layout, bias, kernel
-        self._weight = entries_of(weight) if layout.has_sparse_traffic else weight
+        self._weight = nonzeros_of(weight) if layout.has_sparse_traffic else weight
         if layout.has_sparse_traffic:
             self._check_nothing_is_dropped()
 
@@ -45,8 +47,9 @@ class Slicer:
         dtype = torch_dtype(result_dtype(self._layout.grid, self._layout.dtype))
         return self._ordered_bias.detach().to(device, dtype, copy=True)
 
-    def _block(self, shard: Shard) -> Source:
-        if shard.shape == self._layout.shape and self._layout.row_order is None:
+    def _block(self, shard: Shard) -> Tensor | Mosaic | Entries:
+        is_all = shard.shape == self._layout.shape and self._layout.row_order is None
+        if is_all and not isinstance(self._weight, PartialWeight):
             return self._weight
         if not isinstance(self._weight, Entries):
             return self._dense[shard.rows.slice, shard.cols.slice]
@@ -75,7 +78,7 @@ class Slicer:
             )
 
     @cached_property
-    def _dense(self) -> Tensor:
+    def _dense(self) -> Tensor | PartialWeight:
         return unpacked(self._weight)
 
     @cached_property

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from sonic.planner.layout import Layout
 from sonic.planner.steps import Exchange, Span
-from sonic.runtime.distributed import process_group
+from sonic.runtime.collectives import call
+from sonic.runtime.distributed import Team
 from sonic.runtime.transport import Held
 
 _Messages = dict[tuple[int, int], Tensor]
@@ -16,14 +17,14 @@ _Messages = dict[tuple[int, int], Tensor]
 
 
 class SparseExchange(nn.Module):
-    """Carries out an `Exchange` for all its PEs, or for one `rank`."""
+    """Carries out an `Exchange` for all its PEs, or for this rank of a `team`."""
 
     def __init__(
-        self, layout: Layout, step: Exchange, bias: Tensor | None, rank: int | None
+        self, layout: Layout, step: Exchange, bias: Tensor | None, team: Team | None
     ) -> None:
         super().__init__()
-        self._sums, self._pes, self._rank = step.tensor == "y", step.pes, rank
-        self._own = [pe for pe in step.pes if rank in (None, pe)]
+        self._sums, self._pes, self._team = step.tensor == "y", step.pes, team
+        self._own = [pe for pe in step.pes if team is None or team.pe == pe]
         self._spans = {(t.owner, t.user): t.span for t in step.transfers}
         self._offsets = {
             (t.owner, t.user): torch.from_numpy(t.offsets)
@@ -47,7 +48,7 @@ class SparseExchange(nn.Module):
                 sent[user, owner] = held[user][:, span.slice].T
             elif not self._sums and owner in self._own:
                 sent[owner, user] = held[owner].T[self._where(owner, user, held[owner].device)]
-        got = sent if self._rank is None else self._between_ranks(sent, batch, like, self._rank)
+        got = sent if self._team is None else self._between_ranks(sent, batch, like, self._team)
         if self._sums:
             owners = (pe for pe in self._own if pe in self._parts)
             return {pe: self._summed(pe, got, batch, like.to(devices[pe])) for pe in owners}
@@ -66,25 +67,27 @@ class SparseExchange(nn.Module):
             total.index_add_(1, self._where(owner, user, like.device), got[user, owner].to(like).T)
         return total
 
-    def _between_ranks(self, sent: _Messages, batch: int, like: Tensor, rank: int) -> _Messages:
+    def _between_ranks(self, sent: _Messages, batch: int, like: Tensor, team: Team) -> _Messages:
         def length(source: int, target: int) -> int:
             pair = (target, source) if self._sums else (source, target)
             return 0 if source == target else self._spans.get(pair, Span(0, 0)).length
 
+        rank = team.pe
         outgoing = [length(rank, pe) for pe in self._pes]
         incoming = [length(pe, rank) for pe in self._pes]
-        pieces = [sent[rank, pe].detach() for pe in self._pes if length(rank, pe)]
+        pieces = [sent[rank, pe].detach().to(like.dtype) for pe in self._pes if length(rank, pe)]
         given, got = (
             torch.cat([like.new_empty(0, batch), *pieces]),
             like.new_empty(sum(incoming), batch),
         )
         if batch:
-            dist.all_to_all_single(got, given, incoming, outgoing, group=process_group(self._pes))
+            call(team, self._pes, dist.all_to_all_single, got, given, incoming, outgoing)
         arrived = zip(self._pes, got.split(incoming), strict=True)
         return {(pe, rank): piece for pe, piece in arrived} | sent
 
     def _where(self, owner: int, user: int, device: torch.device) -> Tensor:
         """Copied to a device once, so that later calls can be captured in a CUDA graph."""
         if (owner, user, device) not in self._placed:
-            self._placed[owner, user, device] = self._offsets[owner, user].to(device)
+            with torch.inference_mode(False):
+                self._placed[owner, user, device] = self._offsets[owner, user].to(device)
         return self._placed[owner, user, device]

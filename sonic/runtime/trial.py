@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -10,16 +11,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sonic.core.operations import Operation
 from sonic.measure.ranks import largest
 from sonic.measure.timer import copies_to_outrun_cache, time_calls
 from sonic.planner.plan import Plan
+from sonic.readers.matrix_file import MatrixFile
 from sonic.runtime import distributed
 from sonic.runtime.builder import build
 from sonic.runtime.devices import DeviceLike
+from sonic.runtime.elementwise import FUNCTIONS
 from sonic.runtime.layers import Layer
+from sonic.runtime.weights import torch_dtype
+
+Matrix = Tensor | MatrixFile
 
 _SLAB_ELEMENTS = 1 << 24
 _CALLS_A_ROUND = 16
+
+_Pairs = Iterator[tuple[Tensor, Tensor]]
+"""Pieces of a result, each beside the same in float64."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +42,11 @@ class Trial:
 
 
 def try_out(
-    plan: Plan, weight: Tensor, bias: Tensor | None, device: DeviceLike | None, kernel: str | None
+    plan: Plan,
+    weight: Matrix | None,
+    bias: Tensor | None,
+    device: DeviceLike | None,
+    kernel: str | None,
 ) -> Trial:
     """Among ranks, each must call this, and each gets the worst figures of any."""
     layer = build(plan, weight, bias, device=device, kernel=kernel)
@@ -42,14 +56,24 @@ def try_out(
         distributed.connect([], home)
     seconds = error = 0.0
     with torch.no_grad():
-        layers = [layer] if layer.emulated else _copies(layer, home, together)
+        layers = [layer] if layer.emulated or weight is None else _copies(layer, home, together)
         for batch, share in plan.batch.shares:
             # Drawn on the host, so that every rank has the same x.
-            x = torch.randn(batch, plan.shape[1], generator=torch.Generator().manual_seed(batch))
-            x = x.to(home, weight.dtype)
-            if (y := layer(part := layer.scatter(x))) is not None:
-                error = max(error, relative_error(layer.gather(y), x, weight, bias))
-            seconds += share * _seconds(layers, part, together)
+            shape = plan.op.inputs if weight is None else batch, layer.in_features
+            x = torch.randn(shape, generator=torch.Generator().manual_seed(batch))
+            if plan.op is Operation.DIV:
+                x[1] += x[1].sign()  # A divisor near zero would overflow fp16.
+            x = x.to(home, torch_dtype(plan.dtype))
+            parts = [layer.scatter(one) for one in (x.unbind() if weight is None else [x])]
+            if (y := layer(*parts)) is not None:
+                y = layer.gather(y)
+                error = max(
+                    error,
+                    _distance(_elements(y, x, plan.op))
+                    if weight is None
+                    else relative_error(y, x, weight, bias),
+                )
+            seconds += share * _seconds(layers, parts, together)
     found = [Trial(seconds, error, layer.kernel, str(home), layer.emulated)]
     if together:
         found = found * dist.get_world_size()
@@ -66,21 +90,32 @@ def try_out(
     )
 
 
-def relative_error(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> float:
-    """The L2 distance of `y` from the float64 product, relative to that product's norm.
+def relative_error(y: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None) -> float:
+    """The L2 distance of `y` from the float64 product, relative to that product's norm."""
+    return _distance(_slabs(y, x, weight, bias))
 
-    Outputs that are truly NaN or infinite are left out, provided that `y` is not finite there.
-    """
-    wide = x.double()
-    height = len(weight) if weight.is_sparse else max(1, _SLAB_ELEMENTS // max(x.shape))
-    distance = norm = 0.0
-    for top in range(0, len(weight), height):
+
+def _slabs(y: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None) -> _Pairs:
+    wide, length = x.double(), weight.shape[0]
+    sparse = weight if isinstance(weight, Tensor) and weight.is_sparse else None
+    height = max(1, _SLAB_ELEMENTS // max(x.shape)) if sparse is None else length
+    for top in range(0, length, height):
         rows = slice(top, top + height)
-        slab = (weight if weight.is_sparse else weight[rows]).to(y.device).double()
+        slab = (weight[rows, :] if sparse is None else sparse).to(y.device).double()
         exact = (slab @ wide.T).T
-        if bias is not None:
-            exact += bias[rows].to(y.device).double()
-        got, finite = y[:, rows].double(), exact.isfinite()
+        yield y[:, rows], exact if bias is None else exact + bias[rows].to(y.device).double()
+
+
+def _elements(y: Tensor, x: Tensor, op: Operation) -> _Pairs:
+    for got, operands in zip(y.split(_SLAB_ELEMENTS), x.split(_SLAB_ELEMENTS, 1), strict=True):
+        yield got, FUNCTIONS[op](*operands.double())
+
+
+def _distance(pairs: _Pairs) -> float:
+    """Outputs that are truly NaN or infinite are left out, provided that `y` is so too."""
+    distance = norm = 0.0
+    for got, exact in pairs:
+        finite = exact.isfinite()
         if not torch.equal(got.isfinite(), finite):
             return math.inf
         distance = math.hypot(distance, (got - exact).where(finite, 0).norm().item())
@@ -98,8 +133,8 @@ def _copies(layer: Layer, device: torch.device, together: bool) -> list[Layer]:
     return [layer, *(copy.deepcopy(layer, {id(layer.plan): layer.plan}) for _ in range(count - 1))]
 
 
-def _seconds(layers: list[Layer], x: Tensor, together: bool) -> float:
-    calls = {"layer": [functools.partial(layer, x) for layer in layers]}
+def _seconds(layers: list[Layer], inputs: list[Tensor], together: bool) -> float:
+    calls, x = {"layer": [functools.partial(layer, *inputs) for layer in layers]}, inputs[0]
     if not together:
         return time_calls(calls, x.device)["layer"].median
     repeats = max(1, _CALLS_A_ROUND // len(layers)) if x.is_cuda else 1

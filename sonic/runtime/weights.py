@@ -1,5 +1,6 @@
 """The forms in which a caller may hand over a weight, and whether one suits a plan."""
 
+import os
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -14,28 +15,56 @@ from sonic.kernels.mosaic import Mosaic
 from sonic.kernels.tiled import to_dense
 from sonic.planner.plan import Plan
 from sonic.planner.workload import Workload, may_skip_features
+from sonic.readers.matrix_file import MatrixFile
+from sonic.runtime.dtensors import is_dtensor
+from sonic.runtime.partial_weights import (
+    LocalBlock,
+    PartialWeight,
+    census_by_bands,
+    entries_by_bands,
+)
 
 if TYPE_CHECKING:
     from scipy.sparse import sparray, spmatrix
 
-WeightLike: TypeAlias = "Tensor | NDArray[Any] | Mosaic | sparray[Any, Any] | spmatrix[Any]"
-Source = Tensor | Mosaic | Entries
+WeightLike: TypeAlias = (
+    "Tensor | NDArray[Any] | Mosaic | MatrixFile | sparray[Any, Any] | spmatrix[Any]"
+)
+Source = Tensor | Mosaic | Entries | PartialWeight
 
 
 def as_source(weight: object) -> Source:
-    return weight if isinstance(weight, Mosaic) else as_matrix(weight)
+    if isinstance(weight, str | os.PathLike):
+        raise SonicError(
+            f"the weight is the path {weight}. Use sonic.open_matrix or sonic.load_matrix on it."
+        )
+    if is_dtensor(weight):
+        return LocalBlock.of(weight)
+    return weight if isinstance(weight, Mosaic | MatrixFile) else as_matrix(weight)
+
+
+def nonzeros_of(weight: Source) -> Entries:
+    return entries_by_bands(weight) if isinstance(weight, PartialWeight) else entries_of(weight)
 
 
 def workload_of(weight: object, *, with_pattern: bool) -> Workload:
     source = as_source(weight)
-    census = take_census(source) if isinstance(source, Tensor) else source.census
-    pattern = entries_of(source).pattern if with_pattern and may_skip_features(census) else None
+    if isinstance(source, LocalBlock) and source.values.shape != source.shape:
+        raise SonicError(
+            "the weight is a DTensor, and no rank has all its values. Plan for its shape with "
+            "Workload.matmul, or for weight.full_tensor()."
+        )
+    if isinstance(source, PartialWeight):
+        census = census_by_bands(source)
+    else:
+        census = take_census(source) if isinstance(source, Tensor) else source.census
+    pattern = nonzeros_of(source).pattern if with_pattern and may_skip_features(census) else None
     return Workload(census, DType.parse(source.dtype), pattern=pattern)
 
 
-def unpacked(weight: Source) -> Tensor:
-    """It is unpacked on the host, since the whole may be too large for any one GPU."""
-    return weight if isinstance(weight, Tensor) else to_dense(weight, torch.device("cpu"))
+def unpacked(weight: Source) -> Tensor | PartialWeight:
+    """What blocks can be cut from. It is on the host, as the whole may be too large for a GPU."""
+    return to_dense(weight, torch.device("cpu")) if isinstance(weight, Mosaic | Entries) else weight
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -43,16 +72,21 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return found
 
 
-def check_operands(plan: object, weight: object, bias: object) -> Source:
-    """Refuses a weight or a bias that the plan was not made for, and returns the weight."""
+def check_operands(plan: object, weight: object, bias: object) -> Source | None:
+    """Refuses a weight or a bias that the plan was not made for, and returns any weight."""
     if not isinstance(plan, Plan):
         raise SonicError(
             f"the plan is a {type(plan).__name__}. Give one from sonic.plan or sonic.Plan.load."
         )
     if plan.op.is_elementwise:
-        raise SonicError(
-            f"the plan is for {plan.op}, and a layer runs a matmul. Plan for a weight."
-        )
+        if weight is not None or bias is not None:
+            raise SonicError(
+                f"the plan is for {plan.op}, which has no weight and no bias. Leave them out, and "
+                "pass the operands to the layer."
+            )
+        return None
+    if weight is None:
+        raise SonicError(f"the plan is for a matmul. Give its weight, of shape {plan.shape}.")
     source = as_source(weight)
     (rows, cols), dtype = source.shape, DType.parse(source.dtype)
     if (rows, cols) != plan.shape or dtype is not plan.dtype:
@@ -67,5 +101,10 @@ def check_operands(plan: object, weight: object, bias: object) -> Source:
         raise SonicError(
             f"the bias has shape {tuple(bias.shape)}, and the weight has {rows} rows. "
             f"Give a bias of shape ({rows},)."
+        )
+    if is_dtensor(bias) and not all(one.is_replicate() for one in bias.placements):
+        raise SonicError(
+            f"the bias is a DTensor with placements {bias.placements}, and every rank needs all "
+            "of it. Pass bias.full_tensor()."
         )
     return source

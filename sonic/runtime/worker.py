@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import threading
+import traceback
 import warnings
 from dataclasses import asdict
 from pathlib import Path
@@ -17,22 +18,24 @@ from torch import Tensor
 
 from sonic.core.errors import SonicError, SonicWarning
 from sonic.planner.plan import Plan
+from sonic.readers.matrix_file import MatrixFile, open_matrix
 from sonic.runtime.distributed import rank_and_ranks, start_process_group
-from sonic.runtime.trial import Trial, try_out
+from sonic.runtime.trial import Matrix, Trial, try_out
 
 _PLAN, _TENSORS, _RESULT = "plan.json", "tensors.safetensors", "result.json"
 
 
-def write_job(folder: Path, plan: Plan, weight: Tensor, bias: Tensor | None) -> None:
+def write_job(folder: Path, plan: Plan, weight: Matrix | None, bias: Tensor | None) -> None:
     plan.save(folder / _PLAN)
-    tensors = {"weight": weight}
-    if weight.is_sparse:
+    tensors = {"weight": weight} if isinstance(weight, Tensor) else {}
+    notes = {"weight": f"{weight.path}:{weight.name}"} if isinstance(weight, MatrixFile) else None
+    if isinstance(weight, Tensor) and weight.is_sparse:
         listed = weight.coalesce()
         tensors = {"weight": listed.values(), "places": listed.indices()}
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     if bias is not None:
         tensors["bias"] = bias.detach().cpu().clone(memory_format=torch.contiguous_format)
-    save_file(tensors, folder / _TENSORS)
+    save_file(tensors, folder / _TENSORS, notes)
 
 
 def read_result(folder: Path) -> tuple[Trial, list[str]]:
@@ -59,12 +62,15 @@ def _work(folder: Path, device_type: str, kernel: str | None) -> None:
     join(folder, device)
     with safe_open(folder / _TENSORS, "pt") as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        path = (file.metadata() or {}).get("weight")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", SonicWarning)
         plan = Plan.load(folder / _PLAN)
-        weight = tensors["weight"]
+        weight = open_matrix(path) if path else tensors.get("weight")
         if (places := tensors.get("places")) is not None:
-            weight = torch.sparse_coo_tensor(places, weight, plan.shape, check_invariants=True)
+            weight = torch.sparse_coo_tensor(
+                places, tensors["weight"], plan.shape, check_invariants=True
+            )
         trial = try_out(plan, weight, tensors.get("bias"), device, kernel)
     said = [[str(w.message) for w in caught if issubclass(w.category, SonicWarning)]] * ranks
     dist.all_gather_object(said, said[0])
@@ -81,3 +87,6 @@ if __name__ == "__main__":
         print(error, flush=True)
         # A normal exit could wait for ranks that are inside a collective.
         os._exit(2)
+    except Exception:  # noqa: BLE001 (shown, and the parent reports it)
+        traceback.print_exc()
+        os._exit(1)

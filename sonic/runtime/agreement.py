@@ -1,0 +1,70 @@
+"""Stops every rank at build time, unless all are about to take the same steps."""
+
+from collections.abc import Mapping
+
+from sonic.core.errors import SonicError
+from sonic.planner.layout import Layout
+from sonic.runtime.distributed import Team, store
+from sonic.runtime.meeting import digest, meet, named
+
+Facts = dict[str, str]
+"""What ranks must have in common, the most telling first."""
+
+_REFUSAL = "refusal"
+_MOST_CUTS_SHOWN = 9
+_MOST_VALUES_SHOWN = 3
+
+
+def plan_facts(layout: Layout) -> Facts:
+    """Machines, batches and storage may differ, since they do not change what is sent."""
+    shards = layout.shards
+    parts = [(s.x_part, s.y_part, s.touched, s.written) for s in shards]
+    return {
+        "the plan's operation": f"{layout.op} of shape {layout.shape} in {layout.dtype}",
+        "the plan's data": str(layout.ends),
+        "the plan's split": str(layout.grid),
+        "the plan's PEs": _listed([shard.pe for shard in shards]),
+        "the plan's row cuts": _listed(sorted({shard.rows.stop for shard in shards})),
+        "the plan's column cuts": _listed(sorted({shard.cols.stop for shard in shards})),
+        "the plan's overlap": f"chunks of {layout.chunk_rows}" if layout.chunk_rows else "none",
+        "the plan's order of features": _digest((layout.row_order, layout.col_order, parts)),
+    }
+
+
+def agree(team: Team, facts: Facts, refusal: Exception | None = None) -> None:
+    """Raises on all the team's ranks if their facts differ, or another has a `refusal` to raise."""
+    notes = {team.rank: facts}
+    if len(team) > 1:
+        notes = meet(
+            store(),
+            "to build a layer",
+            team.ranks,
+            team.rank,
+            facts | ({_REFUSAL: str(refusal)} if refusal else {}),
+            remedy="Every rank must call sonic.build, for the same layers in the same order.",
+        )
+    for topic in facts:
+        _compare(topic, {rank: note[topic] for rank, note in notes.items() if topic in note})
+    for rank, note in notes.items():
+        if _REFUSAL in note and refusal is None:
+            raise SonicError(f"rank {rank} cannot build the layer: {note[_REFUSAL]}")
+
+
+def _compare(topic: str, values: Mapping[int, str]) -> None:
+    holders: dict[str, list[int]] = {}
+    for rank, value in values.items():
+        holders.setdefault(value, []).append(rank)
+    if len(holders) > 1:
+        sides = [f"{value} on {named(ranks)}" for value, ranks in holders.items()]
+        raise SonicError(
+            f"ranks disagree on {topic}: {'; '.join(sides[:_MOST_VALUES_SHOWN])}. Give all the "
+            "same arguments. To be sure of one plan, save it once and load it on every rank."
+        )
+
+
+def _listed(numbers: list[int]) -> str:
+    return str(numbers) if len(numbers) <= _MOST_CUTS_SHOWN else _digest(numbers)
+
+
+def _digest(value: object) -> str:
+    return f"digest {digest(value)}"

@@ -1,0 +1,95 @@
+"""Weights that no process holds whole: one in a file, and one that a DTensor shares out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sonic.core.census import TileCensus
+from sonic.core.errors import SonicError
+from sonic.core.pattern import Pattern
+from sonic.core.tiles import TILE
+from sonic.kernels.entries import Entries, entries_of
+from sonic.kernels.inspector import as_weight, take_census
+from sonic.planner.steps import Span
+from sonic.readers.matrix_file import MatrixFile
+from sonic.runtime.dtensors import local_block
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+_BAND_ELEMENTS = 1 << 23
+
+
+@dataclass(frozen=True, eq=False)
+class LocalBlock:
+    """This rank's part of a DTensor, indexed as the whole is."""
+
+    shape: tuple[int, int]
+    values: Tensor
+    rows: Span
+    cols: Span
+
+    @classmethod
+    def of(cls, weight: "DTensor") -> "LocalBlock":
+        values = as_weight(weight.to_local())
+        return cls((weight.shape[0], weight.shape[1]), values, *local_block(weight))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    def __getitem__(self, block: tuple[slice, slice]) -> Tensor:
+        rows, cols = (Span(*part.indices(n)[:2]) for part, n in zip(block, self.shape, strict=True))
+        if not (rows.length and cols.length):
+            return self.values.new_empty(rows.length, cols.length)
+        pairs = (rows, self.rows), (cols, self.cols)
+        if any(want.start < have.start or want.stop > have.stop for want, have in pairs):
+            raise SonicError(
+                f"this rank needs {_text(rows, cols)} of the weight, and its part of the DTensor "
+                f"is {_text(self.rows, self.cols)}. Pass weight.full_tensor()."
+            )
+        return self.values[tuple(slice(w.start - h.start, w.stop - h.start) for w, h in pairs)]
+
+
+PartialWeight = MatrixFile | LocalBlock
+
+
+def census_by_bands(weight: PartialWeight) -> TileCensus:
+    found = []
+    for top, band in _bands(weight):
+        census = take_census(band)
+        found.append(replace(census, tile_rows=census.tile_rows + top // TILE))
+    joined = {
+        name: np.concatenate([getattr(census, name) for census in found])
+        for name in (field.name for field in fields(TileCensus))
+        if isinstance(getattr(found[0], name), np.ndarray)
+    }
+    return replace(found[0], shape=weight.shape, **joined)
+
+
+def entries_by_bands(weight: PartialWeight) -> Entries:
+    found = [(top, entries_of(band)) for top, band in _bands(weight)]
+    rows = np.concatenate([entries.pattern.rows + top for top, entries in found])
+    cols = np.concatenate([entries.pattern.cols for _, entries in found])
+    values = torch.cat([entries.values for _, entries in found])
+    return Entries(Pattern(weight.shape, rows, cols), values)
+
+
+def _bands(weight: PartialWeight) -> Iterator[tuple[int, Tensor]]:
+    """Whole rows of tiles, each with its first row."""
+    rows, cols = weight.shape
+    height = max(1, _BAND_ELEMENTS // TILE // max(cols, 1)) * TILE
+    for top in range(0, max(rows, 1), height):
+        yield top, weight[top : top + height, :]
+
+
+def _text(rows: Span, cols: Span) -> str:
+    return f"[{rows.start}:{rows.stop}, {cols.start}:{cols.stop}]"
