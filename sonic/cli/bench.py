@@ -1,6 +1,7 @@
 """`sonic bench`."""
 
 import os
+import signal
 import sys
 from collections.abc import Collection
 from dataclasses import asdict
@@ -123,6 +124,44 @@ def planner(
         return
     notes = [f"Skipped {name}: {reason}" for name, reason in skipped.items()]
     print(report.table(checks), "", *notes, f"Results are in {results.folder}.", sep="\n")
+
+
+@app.command()
+def links(
+    quick: Annotated[bool, Option("--quick", help="Two weights, on one pair of rates.")] = False,
+    out: Out = Path("results"),
+    as_json: options.Json = False,
+) -> None:
+    """Time every plan, and DTensor, on two nodes made of network namespaces.
+
+    It needs root, and takes about half an hour.
+    """
+    from sonic.bench.links import cases, hosts
+
+    hosts.check_privileges()
+
+    from sonic.bench.links.measuring import measure
+    from sonic.bench.links.verdicts import report, verdicts
+    from sonic.measure.results import Results
+
+    shapes, rounds = cases.QUICK if quick else cases.SHAPES, 5
+    named = {str(rates): own for rates, own in shapes.items()}
+    results, contests = Results(out, "links", {"rounds": rounds, "shapes": named}), []
+    # Namespaces outlive a process, so a request to end must unwind as Ctrl-C does.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        for rates, own in shapes.items():
+            print(f"timing on {rates.inside} and {rates.between} Mb/s", file=sys.stderr)
+            contests += measure(rates, own, rounds, results)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    checks = [asdict(verdict) | {"met": verdict.met} for verdict in verdicts(contests)]
+    summary = {"folder": str(results.folder), "checks": checks}
+    results.write("summary", summary)
+    if as_json:
+        options.print_json(summary | {"contests": list(map(asdict, contests))})
+    else:
+        print(f"{report(contests)}\n\nResults are in {results.folder}.")
 
 
 def _chosen(only: list[str] | None, known: Collection[str]) -> list[str]:

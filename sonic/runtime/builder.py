@@ -44,7 +44,7 @@ def build(
     """
     team = team_of(group)
     if device is None and isinstance(group, DeviceMesh):
-        device = group.device_type
+        device = torch.cuda.current_device() if group.device_type == "cuda" else group.device_type
     if team is None:
         return _build_here(plan, weight, bias, device, kernel, None)
 

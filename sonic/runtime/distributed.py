@@ -162,8 +162,10 @@ def _known() -> dict[object, Any]:
 def _rendezvous(url: str) -> Store:
     """Ranks that count themselves differently would wait for ever to start a process group."""
     (rank, ranks), limit = rank_and_ranks(), timedelta(seconds=timeout_s())
+    # Told of more ranks than one, the server of a TCP store would itself wait for that many.
+    awaited = 1 if url == "env://" else ranks
     try:
-        shared: Store = next(find_store(url, rank, ranks, timeout=limit))[0]
+        shared: Store = next(find_store(url, rank, awaited, timeout=limit))[0]
     except dist.DistError as error:
         raise SonicError(
             f"rank {rank} cannot reach the others: {first_line(error)} "

@@ -8,92 +8,82 @@ import json
 import math
 import os
 import sys
+import threading
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.nn.functional import gelu
 
 import sonic
-from sonic.planner.usage import Ends
-from sonic.runtime.distributed import process_group
 from sonic.runtime.trial import try_out
 from sonic.runtime.worker import join
 from tests.planner.problems import plan_with, sparse_plan_with
-from tests.runtime.operands import error, mixed_weight, product, random, scattered_weight
+from tests.runtime import among_torch
+from tests.runtime.cases import BATCH, cases_for
+from tests.runtime.operands import error, mixed_weight, random, scattered_weight
+
+OPERATIONS = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "gelu": gelu}
 
 
-@dataclass(frozen=True)
-class Case:
-    splits: dict
-    data: str | tuple = "all"
-    shape: tuple = (520, 650)
-    dtype: torch.dtype = torch.float16
-    pes: tuple | None = None
-    sparse: bool = False
-    """Whether the weight is scattered, and shards exchange only the features that they touch."""
+class Subject:
+    """A case's layer, and the same sum in float64."""
 
-    @property
-    def shards(self):
-        return math.prod(self.splits.values())
+    def __init__(self, case, device):
+        self.case, self.device, self.weight, self.bias = case, device, None, None
+        machine = sonic.Machine.load("dgx-h100").select(range(dist.get_world_size()))
+        options, kernel = {"machine": machine, "batch": BATCH, "data": case.data}, None
+        if case.op != "matmul":
+            work = sonic.Workload.elementwise(case.shape[0], op=case.op, dtype=case.dtype)
+            plan = plan_with(work, case.splits, pes=case.pes, **options | {"batch": 1})
+        else:
+            self.weight = (scattered_weight if case.sparse else mixed_weight)(
+                *case.shape, case.dtype
+            )
+            self.bias = random(case.shape[0], dtype=case.dtype) * 9
+            if case.sparse:
+                plan = sparse_plan_with(self.weight, case.splits, **options)
+            else:
+                plan = plan_with(self.weight, case.splits, pes=case.pes, **options)
+        if device.type == "cuda" and case.is_tuned:
+            kernel = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "ampere"
+        self.plan = replace(plan, layout=replace(plan.layout, chunk_rows=case.chunk_rows))
+        self.layer = sonic.build(self.plan, self.weight, self.bias, device=device, kernel=kernel)
 
-    @property
-    def ranks(self):
-        return self.pes[-1] + 1 if self.pes else self.shards
+    def inputs(self, leading=(BATCH,), seed=2):
+        shape = self.case.shape[:1] if self.weight is None else (*leading, self.case.shape[1])
+        seeds = range(seed, seed + self.plan.op.inputs)
+        return [random(*shape, dtype=self.case.dtype, seed=each) for each in seeds]
 
-    @property
-    def ends(self):
-        return Ends.parse(self.data)
+    def parts(self, inputs):
+        """A rank that is not meant to have x gets NaN."""
+        has_x = self.case.ends.x != "one" or dist.get_rank() == 0
+        return [self.layer.scatter(x.to(self.device) * (1 if has_x else math.nan)) for x in inputs]
 
+    def exact(self, inputs):
+        wide = [x.double() for x in inputs]
+        if self.weight is None:
+            return OPERATIONS[self.case.op](*wide)
+        return wide[0] @ self.weight.double().T + self.bias.double()
 
-CASES = {
-    "unsharded": Case({}),
-    "rows": Case({"rows": 2}),
-    "columns": Case({"cols": 2}),
-    "batch": Case({"batch": 2}),
-    "bf16-columns": Case({"cols": 2}, dtype=torch.bfloat16),
-    "hidden-size-5": Case({"cols": 2}, shape=(3, 5), dtype=torch.float32),
-    "one-unsharded": Case({}, "one"),
-    "one-rows": Case({"rows": 2}, "one"),
-    "one-columns": Case({"cols": 2}, "one"),
-    "rows-3": Case({"rows": 3}),
-    "rows-4": Case({"rows": 4}),
-    "columns-4": Case({"cols": 4}),
-    "2d": Case({"cols": 2, "rows": 2}),
-    "2d-transposed": Case({"rows": 2, "cols": 2}),
-    "one-2d": Case({"rows": 2, "cols": 2}, "one"),
-    "one-batch-columns": Case({"batch": 2, "cols": 2}, "one"),
-    "10-rows-on-4": Case({"rows": 4}, shape=(10, 8), dtype=torch.float32),
-    "2-rows-on-4": Case({"rows": 4}, shape=(2, 8), dtype=torch.float32),
-    "one-2-columns-on-4": Case({"cols": 4}, "one", shape=(8, 2), dtype=torch.float32),
-    "every-other-pe": Case({"rows": 2}, pes=(0, 2)),
-    "one-elsewhere": Case({}, "one", pes=(1,)),
-    "one-columns-elsewhere": Case({"cols": 2}, "one", pes=(1, 3)),
-    "one-to-all-elsewhere": Case({"rows": 2}, ("one", "all"), pes=(1, 2)),
-    "all-to-one": Case({"cols": 2}, ("all", "one")),
-    "sharded-unsharded": Case({}, "sharded"),
-    "sharded-rows": Case({"rows": 2}, "sharded"),
-    "sharded-columns": Case({"cols": 2}, "sharded"),
-    "sharded-2d": Case({"rows": 2, "cols": 2}, "sharded"),
-    "sharded-square": Case({"cols": 3}, "sharded", shape=(520, 520), pes=(0, 2, 3)),
-    "sharded-2-rows-on-4": Case({"cols": 4}, "sharded", shape=(2, 3), dtype=torch.float32),
-    "all-to-sharded": Case({"cols": 2, "rows": 2}, ("all", "sharded")),
-    "sharded-to-all": Case({"cols": 2}, ("sharded", "all")),
-    "sparse-rows": Case({"rows": 2}, "sharded", shape=(600, 600), sparse=True),
-    "sparse-rows-3": Case({"rows": 3}, "sharded", sparse=True),
-    "sparse-columns": Case({"cols": 4}, "sharded", dtype=torch.bfloat16, sparse=True),
-    "sparse-one-rows": Case({"rows": 2}, "one", sparse=True),
-    "sparse-one-columns": Case({"cols": 3}, "one", sparse=True),
-}
-BATCH = 7
+    def error_here(self, y, inputs):
+        return (
+            None if y is None else error(y, self.exact(inputs)[..., self.layer.out_indices.cpu()])
+        )
 
 
 @contextmanager
-def traffic():
-    """Records the bytes that this rank gives to, or gets from, each collective."""
-    sent = []
+def traffic(device):
+    """Records the bytes that this rank gives to, or gets from, each collective, and its lane."""
+
+    def lane():
+        return torch.cuda.current_stream(device) if device.type == "cuda" else threading.get_ident()
+
+    sent, aside, callers = [], [], lane()
     ops = {name: name for name in ("scatter", "broadcast", "reduce", "all_reduce", "gather")}
     ops["all_to_all_single"] = "exchange"
     for op, old in ("all_gather", "into_tensor"), ("reduce_scatter", "tensor"):
@@ -105,101 +95,108 @@ def traffic():
                 is_slot = op in ("scatter", "gather", "reduce_scatter")
                 members = dist.get_world_size(options["group"]) if is_slot else 1
                 sent.append([op, args[0].nbytes * members])
+                aside.append(lane() != callers)
                 return real(*args, **options)
 
             stack.enter_context(mock.patch.object(dist, name, spy))
-        yield sent
+        yield sent, aside
 
 
-def begin(stage):
-    """Names the stage in the log, and ends the rank with its stack if the stage hangs."""
-    print(stage, flush=True)
-    faulthandler.dump_traceback_later(120, exit=True)
-
-
-def observe(case, device, rank, ranks):
-    begin(case)
-    weight = (scattered_weight if case.sparse else mixed_weight)(*case.shape, case.dtype)
-    bias = random(case.shape[0], dtype=case.dtype) * 9
-    machine = sonic.Machine.load("dgx-h100").select(range(ranks))
-    options = {"machine": machine, "batch": BATCH, "data": case.data}
-    if case.sparse:
-        plan = sparse_plan_with(weight, case.splits, **options)
-    else:
-        plan = plan_with(weight, case.splits, pes=case.pes, **options)
-    layer = sonic.build(plan, weight, bias, device=device)
-
-    def call(*leading, gathers=True):
-        x = random(*leading, case.shape[1], dtype=case.dtype, seed=2).to(device)
-        has_x = case.ends.x != "one" or rank == 0
-        if (y := layer(layer.scatter(x if has_x else torch.full_like(x, torch.nan)))) is None:
-            return None
-        exact = product(x, weight, bias)
-        return (
-            error(layer.gather(y), exact)
-            if gathers
-            else error(y, exact[:, layer.out_indices.cpu()])
-        )
-
-    with traffic() as sent:
-        errors = [call(BATCH, gathers=False)]
-    errors += [call(*leading) for leading in [(), (0,), (2, 5)]]
+def observe(case, device, subjects):
+    subjects[id(case)] = subject = Subject(case, device)
+    layer, plan, inputs = subject.layer, subject.plan, subject.inputs()
+    with traffic(device) as (sent, aside):
+        y = layer(*subject.parts(inputs))
+    with torch.inference_mode():
+        again = layer(*subject.parts(inputs))
+    errors = [subject.error_here(y, inputs)]
+    for leading in [(), (0,), (2, 5)]:
+        other = layer(*subject.parts(inputs := subject.inputs(leading)))
+        errors.append(None if other is None else error(layer.gather(other), subject.exact(inputs)))
     return {
         "errors": errors,
+        "repeats": y is None or torch.equal(y, again),
+        "kernel": layer.kernel,
         "sent": sent,
+        "aside": sum(aside),
         "planned": [step for step in plan.to_dict()["steps"] if step["op"] != "compute"],
         "elements": sum(t.numel() for key, t in layer.state_dict().items() if "weight" in key),
         "shard_elements": {shard.pe: math.prod(shard.shape) for shard in plan.shards},
         "indices": [layer.in_indices.tolist(), layer.out_indices.tolist()],
-        "gradient": gradient(layer, weight, device),
+        "gradients": gradients(subject),
     }
 
 
-def gradient(layer, weight, device):
-    """The error of x.grad, or the message that refused it."""
-    x = random(BATCH, weight.shape[1], dtype=weight.dtype).to(device).requires_grad_()
-    upstream = random(BATCH, len(weight), dtype=weight.dtype, seed=3)
-    if (y := layer(layer.scatter(x))) is None:
-        return None
+def gradients(subject):
+    """The error of each input's gradient, which is zero where the input is not used."""
+    inputs = [x.requires_grad_() for x in subject.inputs()]
+    exact = subject.exact(inputs)
+    upstream = random(*exact.shape, dtype=subject.case.dtype, seed=9)
+    wanted = torch.autograd.grad(exact, inputs, upstream.double())
+    on_device = [x.detach().to(subject.device).requires_grad_() for x in inputs]
+    y = subject.layer.gather(subject.layer(*map(subject.layer.scatter, on_device)))
+    y.backward(upstream.to(subject.device) if y.numel() else torch.ones_like(y))
+    is_used = subject.case.ends.x != "one" or dist.get_rank() == 0
+    return [error(x.grad, w.double() * is_used) for x, w in zip(on_device, wanted, strict=True)]
+
+
+def replay(subject):
+    """The errors of a graph replayed on new inputs. It raises if a warm call waits for the GPU."""
+    parts = subject.parts(subject.inputs())
+    torch.cuda.set_sync_debug_mode("error")
     try:
-        y.backward(upstream.to(device)[:, layer.out_indices])
-    except sonic.SonicError as refusal:
-        return str(refusal)
-    return error(x.grad, product(upstream, weight.T))
+        subject.layer(*parts)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    graph, errors = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        y = subject.layer(*parts)
+    for seed in (20, 30):
+        inputs = subject.inputs(seed=seed)
+        for part, fresh in zip(parts, subject.parts(inputs), strict=True):
+            part.copy_(fresh)
+        graph.replay()
+        errors.append(subject.error_here(y, inputs))
+    torch.cuda.synchronize()
+    # NCCL cannot shut down while a graph refers to it.
+    graph.reset()
+    return errors
 
 
-def too_few_ranks(device, ranks):
-    weight = mixed_weight()
-    try:
-        sonic.build(plan_with(weight, {"rows": ranks + 1}), weight, device=device)
-    except sonic.SonicError as refusal:
-        return str(refusal)
-
-
-def unknown_group():
-    try:
-        process_group((0,))
-    except sonic.SonicError as refusal:
-        return str(refusal)
+def trial(device, ranks):
+    # On a GPU, large enough that a few copies outrun the cache.
+    weight = mixed_weight(*((16384, 4096) if device.type == "cuda" else (256, 256)))
+    return vars(try_out(plan_with(weight, {"rows": ranks}), weight, None, device, None))
 
 
 def main(folder, device):
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    begin("joining")
+    limit_s = 60 if device.type == "cuda" else 200
+    faulthandler.dump_traceback_later(limit_s, exit=True)
     # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
     os.environ |= {"NCCL_HOSTID": f"host-{rank}", "NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "WARN"}
     join(folder, device)
-    fitting = {name: case for name, case in CASES.items() if case.ranks <= ranks}
-    seen = {name: observe(case, device, rank, ranks) for name, case in fitting.items()}
-    seen["too few ranks"] = too_few_ranks(device, ranks)
-    seen["unknown group"] = unknown_group()
-    begin("trial")
-    # On a GPU, large enough that a few copies outrun the cache.
-    weight = mixed_weight(*((16384, 4096) if device.type == "cuda" else (256, 256)))
-    seen["trial"] = vars(try_out(plan_with(weight, {"rows": ranks}), weight, None, device, None))
-    (folder / f"seen-{rank}.json").write_text(json.dumps(seen))
+    cases, subjects = cases_for(ranks), {}
+    stages = {name: partial(observe, case, device, subjects) for name, case in cases.items()}
+    if device.type == "cuda":
+        for name, case in cases.items():
+            stages[f"graph of {name}"] = lambda case=case: replay(subjects[id(case)])
+    if ranks == 4:
+        stages |= {name: partial(f, device, folder) for name, f in among_torch.STAGES.items()}
+    if ranks <= 4:
+        stages["trial"] = partial(trial, device, ranks)
+    # Each stage is written at once, so that one that fails or hangs costs only those after it.
+    with (folder / f"seen-{rank}.jsonl").open("w") as file:
+        for name, stage in stages.items():
+            print(name, flush=True)
+            faulthandler.dump_traceback_later(limit_s, exit=True)
+            print(json.dumps([name, stage()]), file=file, flush=True)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), torch.device(sys.argv[2]))
+    try:
+        main(Path(sys.argv[1]), torch.device(sys.argv[2]))
+    except BaseException:  # noqa: BLE001 (a normal exit could wait for the other ranks)
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)

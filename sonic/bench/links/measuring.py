@@ -1,0 +1,30 @@
+"""Sets up the hosts for some link rates, runs the ranks on them and collects what they measured."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from sonic.bench.links import rank
+from sonic.bench.links.cases import Shape
+from sonic.bench.links.hosts import RANKS, Rates, shaped_hosts
+from sonic.bench.links.verdicts import Contest
+from sonic.core.files import write_atomically
+from sonic.measure.results import Results
+from sonic.runtime.launcher import launch
+
+
+def measure(rates: Rates, shapes: Sequence[Shape], rounds: int, results: Results) -> list[Contest]:
+    """Keeps the times and the calibrated machine file among the results."""
+    with tempfile.TemporaryDirectory(prefix="sonic-") as name, shaped_hosts(rates) as on_host:
+        folder = Path(name)
+        (folder / rank.NOMINAL).write_text(rates.machine_text())
+        (folder / rank.JOB).write_text(json.dumps({"shapes": shapes, "rounds": rounds}))
+        launch(["-m", rank.__name__, name], RANKS, folder, prefix=on_host)
+        write_atomically(results.folder / f"{rates}.yaml", (folder / rank.CALIBRATED).read_text())
+        lines = (folder / rank.CONTESTS).read_text().splitlines()
+    contests = [Contest.of(json.loads(line)) for line in lines]
+    for contest in contests:
+        results.append("times", asdict(contest))
+    return contests
