@@ -15,8 +15,8 @@ from sonic.planner.floors import Floor
 from sonic.planner.grid import Axis, Grid
 from sonic.planner.layout import token_width
 from sonic.planner.moving import moving_seconds
-from sonic.planner.overlap import LEAST_CONTENTION, chunk_rows_to_try, turn_seconds
-from sonic.planner.phases import Phase, handovers, phases
+from sonic.planner.overlap import added_seconds, chunk_rows_to_try, contention_on, turn_seconds
+from sonic.planner.phases import Phase, Tensor, handovers, phases
 from sonic.planner.placement import Placement
 from sonic.planner.pricing import exchange_seconds, packing_seconds
 from sonic.planner.problem import Problem
@@ -26,6 +26,8 @@ _SLACK = 0.97
 """An estimate ignores imbalance and padding, so this much of it is hardly ever above the price."""
 
 _Shape = tuple[int, int, int]
+_Sides = tuple[list[float], list[float]]
+"""The seconds of one chunk's steps for `x`, and of those for `y`."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,14 @@ class Estimates:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._means: dict[tuple[Device, _Shape], tuple[float, float]] = {}
-        self._handovers: dict[Placement, float] = {}
+        self._handovers: dict[tuple[Placement, int], _Sides] = {}
         self._close: dict[Candidate, Rank] = {}
         self._sent: dict[_Shape, list[tuple[Phase, float, float]]] = {}
         self._floor = cache(Floor.of)
-        self._may_overlap = bool(chunk_rows_to_try(problem.batch.largest))
+        self._chunks = [
+            problem.batch.largest // n for n in chunk_rows_to_try(problem.batch.largest)
+        ]
+        self._contentions: dict[tuple[Device, _Shape], float] = {}
 
     def ranked(
         self, candidates: Sequence[Candidate], promising: Callable[[Rank], bool]
@@ -64,31 +69,58 @@ class Estimates:
         grid, placement = candidate.grid, candidate.placement
         floor = self._floor(placement.enclosure)
         # Handing x and y over is the same for all grids on these PEs, so it is priced just once.
-        seconds = self._handover_seconds(placement) if placement.pes[0] else 0.0
+        seconds = sum(map(sum, self._handovers_of(placement, 1))) if placement.pes[0] else 0.0
         for phase, nbytes, share in self._buffers(grid):
             seconds += share * floor.seconds(phase.op, nbytes, grid.parts(phase.along))
             if not self._problem.workload.op.is_elementwise:
                 seconds += share * packing_seconds(phase.op, nbytes, placement)
-        return self._rank(candidate, seconds)
+        return self._rank(candidate, seconds, may_overlap=bool(self._chunks))
 
     def _closer(self, candidate: Candidate) -> Rank:
         if candidate not in self._close:
-            grid, placement = candidate.grid, candidate.placement
-            in_place = self._problem.workload.op.is_elementwise
-            seconds = self._handover_seconds(placement) + self._moving_seconds(candidate)
-            for phase, nbytes, share in self._buffers(grid):
-                groups = placement.pes[phase.groups(grid)]
-                seconds += share * exchange_seconds(
-                    phase.op, nbytes, groups, placement, in_place=in_place
-                )
-            self._close[candidate] = self._rank(candidate, seconds)
+            seconds = sum(map(sum, self._sides(candidate, 1)))
+            # Of a mix only the mean time to compute is known, and not how it falls on the turns.
+            is_mix = len(self._problem.batch.calls) > 1
+            busy_s = self._compute(candidate)[1]
+            may_gain = turn_seconds(busy_s, seconds, self._contention(candidate)) < busy_s + seconds
+            for chunks in self._chunks if may_gain and not is_mix else ():
+                if (finer_s := self._added_seconds(candidate, chunks)) >= seconds:
+                    break
+                seconds = finer_s
+            seconds += self._moving_seconds(candidate)
+            may_overlap = is_mix and bool(self._chunks)
+            self._close[candidate] = self._rank(candidate, seconds, may_overlap=may_overlap)
         return self._close[candidate]
 
-    def _rank(self, candidate: Candidate, traffic_s: float) -> Rank:
+    def _sides(self, candidate: Candidate, chunks: int) -> _Sides:
+        grid, placement = candidate.grid, candidate.placement
+        in_place = self._problem.workload.op.is_elementwise
+        before, after = self._handovers_of(placement, chunks)
+        moves: dict[Tensor, list[float]] = {"x": [], "y": []}
+        for phase, nbytes, share in self._buffers(grid):
+            groups = placement.pes[phase.groups(grid)]
+            seconds = exchange_seconds(
+                phase.op, nbytes / chunks, groups, placement, in_place=in_place
+            )
+            moves[phase.tensor].append(share * seconds)
+        return before + moves["x"], moves["y"] + after
+
+    def _added_seconds(self, candidate: Candidate, chunks: int) -> float:
+        """As if a chunk took just its share of the time to compute."""
+        before, after = self._sides(candidate, chunks)
+        steps = [*before, self._compute(candidate)[1] / chunks, *after]
+        return added_seconds([steps] * chunks, len(before), self._contention(candidate))
+
+    def _contention(self, candidate: Candidate) -> float:
+        return min(
+            self._contentions[d, candidate.grid.shape] for d, _ in candidate.placement.devices
+        )
+
+    def _rank(self, candidate: Candidate, traffic_s: float, *, may_overlap: bool) -> Rank:
         missing_bytes, compute_s = self._compute(candidate)
         seconds = compute_s + traffic_s
-        if self._may_overlap:
-            seconds = turn_seconds(compute_s, traffic_s, LEAST_CONTENTION)
+        if may_overlap:
+            seconds = turn_seconds(compute_s, traffic_s, self._contention(candidate))
         return self._problem.goal.rank(missing_bytes, _SLACK * seconds, candidate.grid.size)
 
     def _compute(self, candidate: Candidate) -> tuple[float, float]:
@@ -117,6 +149,10 @@ class Estimates:
                 over = (means.needed_bytes - means.capacity_bytes).ravel().tolist()
                 for shape, *pair in zip(new, over, means.seconds.ravel().tolist(), strict=True):
                     self._means[device, shape] = pair[0], pair[1]
+                dtype = self._problem.workload.dtype
+                either = [contention_on(device, dtype, has_mosaic=m) for m in (True, False)]
+                for shape, is_dense in zip(new, means.dense.ravel().tolist(), strict=True):
+                    self._contentions[device, shape] = either[is_dense]
 
     def _buffers(self, grid: Grid) -> list[tuple[Phase, float, float]]:
         """Each collective at each batch: its bytes, and its share of the calls."""
@@ -131,18 +167,17 @@ class Estimates:
             found += [(phase, n * token_bytes, share) for n, share in self._problem.batch.shares]
         return found
 
-    def _handover_seconds(self, placement: Placement) -> float:
-        if placement not in self._handovers:
+    def _handovers_of(self, placement: Placement, chunks: int) -> _Sides:
+        if (placement, chunks) not in self._handovers:
             problem, workload = self._problem, self._problem.workload
-            seconds = 0.0
+            sides = self._handovers[placement, chunks] = [], []
             for one in handovers(placement.pes, problem.ends, len(problem.machine.pes)):
-                nbytes = (
-                    token_width(workload.shape, workload.op, one.tensor) * workload.dtype.nbytes
-                )
+                width = token_width(workload.shape, workload.op, one.tensor)
                 for size, share in problem.batch.shares:
-                    seconds += share * exchange_seconds(one.op, size * nbytes, [one.pes], placement)
-            self._handovers[placement] = seconds
-        return self._handovers[placement]
+                    nbytes = size / chunks * width * workload.dtype.nbytes
+                    seconds = exchange_seconds(one.op, nbytes, [one.pes], placement)
+                    sides[one.tensor == "y"].append(share * seconds)
+        return self._handovers[placement, chunks]
 
     def _moving_seconds(self, candidate: Candidate) -> float:
         problem, grid = self._problem, candidate.grid

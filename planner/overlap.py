@@ -4,13 +4,16 @@ In a turn one chunk is multiplied while the collectives of others run, one after
 planner prices these turns, and the runtime takes them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from sonic.core.cost import priced_path
+from sonic.core.device import Device
+from sonic.core.dtypes import DType
 from sonic.core.tiles import TILE
 from sonic.planner.steps import Span
 
 MOST_CHUNKS = 8
-LEAST_CONTENTION = 0.25
+_NCCL_SHARE = 0.25
 """The share of a PE that a collective takes while it runs: NCCL uses up to 32 of 132 SMs."""
 
 
@@ -30,6 +33,21 @@ def turns(chunks: int, steps: int) -> Iterator[list[tuple[int, int]]]:
     """For each turn, the chunks that are under way, oldest first, and the step that each takes."""
     for turn in range(chunks + steps - 1):
         yield [(chunk, turn - chunk) for chunk in range(chunks) if 0 <= turn - chunk < steps]
+
+
+def contention_on(device: Device, dtype: DType, *, has_mosaic: bool) -> float:
+    """A tuned kernel has a fixed task for every SM, and so waits for those that NCCL holds."""
+    return 1.0 if has_mosaic and priced_path(device, dtype).is_sparse else _NCCL_SHARE
+
+
+def added_seconds(chunks: Sequence[Sequence[float]], compute: int, contention: float) -> float:
+    """What communication adds, given each chunk's time in each step and which step computes."""
+    added_s = 0.0
+    for turn in turns(len(chunks), len(chunks[0])):
+        busy_s = sum(chunks[chunk][step] for chunk, step in turn if step == compute)
+        sent_s = sum(chunks[chunk][step] for chunk, step in turn if step != compute)
+        added_s += turn_seconds(busy_s, sent_s, contention) - busy_s
+    return added_s
 
 
 def turn_seconds(compute_s: float, communication_s: float, contention: float) -> float:

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sonic.core.census import Blocks
-from sonic.core.cost import Storage, elementwise_seconds, kernel_seconds, priced_path
+from sonic.core.cost import Storage, elementwise_seconds, kernel_seconds
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
 from sonic.core.tiles import Format
 from sonic.planner.collectives import collective_seconds
 from sonic.planner.layout import Layout
-from sonic.planner.overlap import LEAST_CONTENTION, turn_seconds, turns
+from sonic.planner.overlap import added_seconds, contention_on
 from sonic.planner.placement import Placement
 from sonic.planner.steps import Collective, Compute, Exchange, Op, Shard, Step
 from sonic.planner.usage import Data
@@ -28,17 +28,18 @@ def price_call(layout: Layout, batch: int, placement: Placement) -> tuple[float,
     sizes, pes = layout.chunks(batch), len(placement.machine.pes)
     steps = {size: layout.steps(size, pes) for size in set(sizes)}
     seconds = {size: price(own, placement, layout.dtype) for size, own in steps.items()}
-    computes = [isinstance(step, Compute) for step in steps[sizes[0]]]
-    contention = _contention(layout, placement) if len(sizes) > 1 else 0.0
-    compute_s = added_s = 0.0
-    for turn in turns(len(sizes), len(computes)):
-        busy_s = sum(seconds[sizes[chunk]][step] for chunk, step in turn if computes[step])
-        sent_s = sum(seconds[sizes[chunk]][step] for chunk, step in turn if not computes[step])
-        compute_s += busy_s
-        added_s += turn_seconds(busy_s, sent_s, contention) - busy_s
+    compute = [isinstance(step, Compute) for step in steps[sizes[0]]].index(True)
+    contention = contention_of(layout, placement) if len(sizes) > 1 else 0.0
+    compute_s = sum(seconds[size][compute] for size in sizes)
+    added_s = added_seconds([seconds[size] for size in sizes], compute, contention)
     if len(sizes) > 1:
         added_s += sum(_joining_seconds(layout, size, placement) for size in sizes)
     return compute_s, added_s
+
+
+def contention_of(layout: Layout, placement: Placement) -> float:
+    has_mosaic = any(shard.storage is Storage.MOSAIC for shard in layout.shards)
+    return max(contention_on(d, layout.dtype, has_mosaic=has_mosaic) for d, _ in placement.devices)
 
 
 def exchange_seconds(
@@ -60,13 +61,6 @@ def shard_blocks(shards: Sequence[Shard]) -> Blocks:
     rows, cols = np.array([shard.shape for shard in shards]).T
     tiles = {f: np.array([shard.tiles.get(f, 0.0) for shard in shards]) for f in Format}
     return Blocks(rows, cols, tiles)
-
-
-def _contention(layout: Layout, placement: Placement) -> float:
-    """A tuned kernel has a fixed task for every SM, and so waits for those that NCCL holds."""
-    is_tuned = any(priced_path(device, layout.dtype).is_sparse for device, _ in placement.devices)
-    has_mosaic = any(shard.storage is Storage.MOSAIC for shard in layout.shards)
-    return 1.0 if is_tuned and has_mosaic else LEAST_CONTENTION
 
 
 def _joining_seconds(layout: Layout, chunk: int, placement: Placement) -> float:

@@ -14,8 +14,9 @@ from sonic.planner.fit import Fit
 from sonic.planner.grid import Grid
 from sonic.planner.layout import Layout
 from sonic.planner.outcome import Outcome, outcome_of
-from sonic.planner.overlap import chunk_rows_to_try
+from sonic.planner.overlap import chunk_rows_to_try, turn_seconds
 from sonic.planner.plan import Plan
+from sonic.planner.pricing import contention_of
 from sonic.planner.problem import Problem
 from sonic.planner.shards import lay_out
 from sonic.planner.sparse_traffic import SparseLayouts
@@ -123,11 +124,16 @@ def _price_layout(problem: Problem, candidate: Candidate, layout: Layout, fit: F
         return _Priced(one, outcome, outcome.rank(problem.goal))
 
     best = priced(layout)
-    if best.outcome.communication_seconds and not fit.missing_bytes:
-        for rows in chunk_rows_to_try(problem.batch.largest):
-            if (finer := priced(replace(layout, chunk_rows=rows))).rank >= best.rank:
-                break
-            best = finer
+    if fit.missing_bytes or not (sizes := chunk_rows_to_try(problem.batch.largest)):
+        return best
+    busy_s, sent_s = best.outcome.compute_seconds, best.outcome.communication_seconds
+    at_best_s = turn_seconds(busy_s, sent_s, contention_of(layout, candidate.placement))
+    # In a mix, the means may hide one size that would gain.
+    may_gain = at_best_s < best.outcome.seconds or (sent_s and len(problem.batch.calls) > 1)
+    for rows in sizes if may_gain else ():
+        if (finer := priced(replace(layout, chunk_rows=rows))).rank >= best.rank:
+            break
+        best = finer
     return best
 
 

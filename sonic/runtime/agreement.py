@@ -1,11 +1,14 @@
 """Stops every rank at build time, unless all are about to take the same steps."""
 
+import hashlib
 from collections.abc import Mapping
+
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from sonic.core.errors import SonicError
 from sonic.planner.layout import Layout
 from sonic.runtime.distributed import Team, store
-from sonic.runtime.meeting import digest, meet, named
+from sonic.runtime.meeting import meet, named
 
 Facts = dict[str, str]
 """What ranks must have in common, the most telling first."""
@@ -36,7 +39,7 @@ def agree(team: Team, facts: Facts, refusal: Exception | None = None) -> None:
     notes = {team.rank: facts}
     if len(team) > 1:
         notes = meet(
-            store(),
+            PrefixStore(_digest(team.ranks), store()),
             "to build a layer",
             team.ranks,
             team.rank,
@@ -67,4 +70,4 @@ def _listed(numbers: list[int]) -> str:
 
 
 def _digest(value: object) -> str:
-    return f"digest {digest(value)}"
+    return f"digest {hashlib.sha256(repr(value).encode()).hexdigest()[:12]}"

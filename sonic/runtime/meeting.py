@@ -1,6 +1,5 @@
 """Ranks compare notes through their key-value store, which needs no device and cannot hang."""
 
-import hashlib
 import json
 import math
 import os
@@ -50,7 +49,7 @@ def meet(
     If they `must_match` and do not, ranks that are late are left out: some may not even exist.
     """
     try:
-        room = next_room(store, f"{purpose}/{digest(tuple(ranks))}", rank)
+        room = next_room(store, purpose, rank)
         notes = _swap(room, ranks, rank, json.dumps(note), must_match)
     except dist.DistError as error:
         raise SonicError(
@@ -73,10 +72,6 @@ def next_room(store: Store, purpose: str, rank: int) -> Store:
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     series = PrefixStore(f"sonic/{attempt}/{purpose}", store)
     return PrefixStore(str(series.add(f"visits of {rank}", 1)), series)
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
 
 
 def named(ranks: Iterable[int]) -> str:

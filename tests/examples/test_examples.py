@@ -1,9 +1,21 @@
+import os
 import re
-import socket
+import subprocess
+import sys
 
+import numpy as np
 import pytest
+from scipy.io import mmread
 
-from tests.processes import python
+from tests.conftest import ROOT
+from tests.processes import environment, python
+from tests.runtime.jobs import free_port
+
+# Slurm's two commands, as they would act for a job on two nodes that are both this computer.
+SCONTROL = 'test "$*" = "show hostnames node[1-2]" && echo 127.0.0.1 && echo 127.0.0.2'
+SRUN = """shift
+SLURM_NODEID=1 "$@" &
+SLURM_NODEID=0 "$@" && wait $!"""
 
 
 def test_the_demo_plans_for_two_machines_and_runs_here():
@@ -23,21 +35,71 @@ def test_a_pruned_layer_of_a_real_model_runs():
     assert "(correct" in printed
 
 
-def on_two_ranks(script):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    torchrun = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1"
-    return python(*torchrun.split(), "--master-port", port, script, CUDA_VISIBLE_DEVICES="")
+@pytest.fixture
+def shell(tmp_path):
+    """Runs a command line whose torchrun is this Python's, and gives what it printed."""
+    torchrun = f'exec "{sys.executable}" -m torch.distributed.run "$@"'
+    for name, text in {"torchrun": torchrun, "scontrol": SCONTROL, "srun": SRUN}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+
+    def shell(line, **variables):
+        path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+        variables |= {"PATH": path, "PORT": str(free_port()), "CUDA_VISIBLE_DEVICES": ""}
+        done = subprocess.run(
+            ["sh", "-c", line],
+            cwd=ROOT,
+            env=environment(**variables),
+            capture_output=True,
+            text=True,
+            timeout=400,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return shell
 
 
-def test_under_torchrun_each_rank_holds_half_of_the_weight():
-    printed = on_two_ranks("examples/sharded_layer.py")
-    half = 2048 * 1024 * 2 * 9 // 16 // 2
-    assert all(f"rank {rank} holds {half:,} bytes" in printed for rank in (0, 1))
+def each_holds_its_share(printed, ranks):
+    share = 2048 * 1024 * 2 * 9 // 16 // ranks
+    return all(f"rank {rank} holds {share:,} bytes" in printed for rank in range(ranks))
 
 
-def test_a_power_iteration_on_parts_finds_the_eigenvalue():
-    printed = on_two_ranks("examples/power_iteration.py")
-    counts = re.findall(r"(\d+) of 576 entries here; eigenvalue 7.96846, exactly 7.96846", printed)
-    assert len(counts) == 2
-    assert sum(map(int, counts)) == 576
+def test_on_one_host_each_rank_holds_half_of_the_weight(shell):
+    assert each_holds_its_share(
+        shell("examples/one_host.sh examples/sharded_layer.py", RANKS="2"), 2
+    )
+
+
+def test_two_hosts_of_two_ranks_share_the_weight(shell):
+    first, second = (f"examples/two_hosts.sh {n} 127.0.0.1 examples/sharded_layer.py" for n in "01")
+    assert each_holds_its_share(shell(f"{second} & {first} && wait $!", RANKS="2"), 4)
+
+
+def test_the_slurm_script_joins_its_nodes_in_one_job(shell):
+    job = {"SLURM_JOB_NODELIST": "node[1-2]", "SLURM_JOB_NUM_NODES": "2", "RANKS": "1"}
+    assert each_holds_its_share(
+        shell("bash examples/slurm.sbatch examples/sharded_layer.py", **job), 2
+    )
+
+
+def iterate(shell, arguments=""):
+    """The entries that the two ranks hold between them, and the eigenvalue that each found."""
+    printed = shell(f"examples/one_host.sh examples/power_iteration.py {arguments}", RANKS="2")
+    found = np.array(
+        re.findall(r"(\d+) of \d+ entries here; eigenvalue (\d+\.\d{5})", printed), float
+    )
+    return found[:, 0].sum(), found[:, 1].tolist()
+
+
+def test_a_power_iteration_on_parts_finds_the_eigenvalue(shell):
+    assert iterate(shell) == (576, pytest.approx([4 + 4 * np.cos(np.pi / 25)] * 2, abs=1e-5))
+
+
+def test_a_power_iteration_on_pubmed_keeps_step_with_scipy(shell, public_data):
+    matrix = mmread(path := public_data / "matrices" / "pubmed.mtx").tocsr()
+    vector = np.ones(matrix.shape[0])
+    for _ in range(8):
+        vector = matrix @ (vector / np.linalg.norm(vector))
+    expected = pytest.approx([np.linalg.norm(vector)] * 2, rel=1e-5)
+    assert iterate(shell, f"'{path}' --steps 8") == (19717, expected)

@@ -2,6 +2,7 @@ import pytest
 
 import sonic
 from sonic import Machine, SonicError, Workload
+from sonic.planner.pricing import price
 from tests.planner.problems import plan_with
 
 LARGE = Workload.matmul((49152, 12288))
@@ -46,9 +47,11 @@ def test_a_weight_that_fits_only_in_unequal_shares_is_cut_by_memory(of):
 
 def test_copies_of_a_plan_contend_for_a_bus():
     bus = Machine.load("dgx-h100").with_values({"node.link.topology": "bus"})
+    plans = (
+        plan_with(LARGE, {"rows": 2}, machine=m, batch=4096) for m in (bus.select([0, 1]), bus)
+    )
     alone, crowded = (
-        plan_with(LARGE, {"rows": 2}, machine=machine, batch=4096).outcome.communication_seconds
-        for machine in (bus.select([0, 1]), bus)
+        price(plan.layout.steps(4096, 2), plan.placement, plan.dtype)[-1] for plan in plans
     )
     assert 3 * alone < crowded < 4 * alone
 

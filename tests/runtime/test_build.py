@@ -178,3 +178,17 @@ def test_what_does_not_suit_the_plan_is_refused(change, message):
 def test_a_sharded_layer_refuses_a_wrong_x_before_cutting_it(x):
     with pytest.raises(SonicError, match="x "):
         build(mixed_weight(), SPLIT)(x)
+
+
+@pytest.mark.parametrize("splits", [{}, SPLIT], ids=str)
+def test_asking_for_the_weights_gradient_is_an_error_and_never_a_silent_none(splits):
+    weight, x = torch.nn.Parameter(random(8, 4)), random(2, 4)
+    layer = build(weight, splits)
+    with pytest.raises(SonicError, match="get no gradients"):
+        layer.requires_grad_()
+    with pytest.raises(SonicError, match=r"weight\.detach\(\)"):
+        layer(x).add_(1).sum().backward()
+    with pytest.warns(SonicWarning, match="Only x gets a gradient"):
+        layer(x.requires_grad_()).sum().backward()
+    assert error(x.grad, product(torch.ones(2, 8), weight.detach().T)) < 1e-3
+    assert not layer.requires_grad_(False)(x.detach()).requires_grad

@@ -2,7 +2,6 @@ import math
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from sonic.runtime import trial
 from sonic.runtime.launcher import launch
 from tests.planner.problems import plan_with
 from tests.processes import environment
+from tests.runtime.jobs import is_running, wait_until
 from tests.runtime.operands import mixed_weight, product, random
 
 
@@ -54,13 +54,6 @@ def test_fewer_ranks_than_shards_is_refused():
     weight = mixed_weight()
     with pytest.raises(SonicError, match="2 ranks cannot run a plan of 4 shards"):
         sonic.run(plan_with(weight, {"rows": 4}), weight, ranks=2)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_one_failing_rank_stops_the_others_and_is_named(tmp_path):
@@ -120,10 +113,3 @@ def listening_addresses(process):
         for cells in map(str.split, table.read_text().splitlines()[1:]):
             if cells[3] == "0A" and f"socket:[{cells[9]}]" in sockets:
                 yield cells[1].partition(":")[0]
-
-
-def is_running(process):
-    try:
-        return "State:\tZ" not in (process / "status").read_text()
-    except OSError:
-        return False
