@@ -11,13 +11,35 @@ from sonic.core.device import Device
 from sonic.core.dtypes import DType
 from sonic.core.tiles import Format
 from sonic.planner.collectives import collective_seconds
+from sonic.planner.layout import Layout
+from sonic.planner.overlap import added_seconds, contention_on
 from sonic.planner.placement import Placement
 from sonic.planner.steps import Collective, Compute, Exchange, Op, Shard, Step
+from sonic.planner.usage import Data
 
 
 def price(steps: Sequence[Step], placement: Placement, dtype: DType) -> list[float]:
     """The seconds of each step, for a weight of `dtype`. Each waits for all of the one before."""
     return [_seconds(step, placement, dtype) for step in steps]
+
+
+def price_call(layout: Layout, batch: int, placement: Placement) -> tuple[float, float]:
+    """The seconds that a call computes, and those that communication adds to them."""
+    sizes, pes = layout.chunks(batch), len(placement.machine.pes)
+    steps = {size: layout.steps(size, pes) for size in set(sizes)}
+    seconds = {size: price(own, placement, layout.dtype) for size, own in steps.items()}
+    compute = [isinstance(step, Compute) for step in steps[sizes[0]]].index(True)
+    contention = contention_of(layout, placement) if len(sizes) > 1 else 0.0
+    compute_s = sum(seconds[size][compute] for size in sizes)
+    added_s = added_seconds([seconds[size] for size in sizes], compute, contention)
+    if len(sizes) > 1:
+        added_s += sum(_joining_seconds(layout, size, placement) for size in sizes)
+    return compute_s, added_s
+
+
+def contention_of(layout: Layout, placement: Placement) -> float:
+    has_mosaic = any(shard.storage is Storage.MOSAIC for shard in layout.shards)
+    return max(contention_on(d, layout.dtype, has_mosaic=has_mosaic) for d, _ in placement.devices)
 
 
 def exchange_seconds(
@@ -39,6 +61,14 @@ def shard_blocks(shards: Sequence[Shard]) -> Blocks:
     rows, cols = np.array([shard.shape for shard in shards]).T
     tiles = {f: np.array([shard.tiles.get(f, 0.0) for shard in shards]) for f in Format}
     return Blocks(rows, cols, tiles)
+
+
+def _joining_seconds(layout: Layout, chunk: int, placement: Placement) -> float:
+    """The pass that copies a finished chunk to its place in `y`."""
+    width = layout.shape[0]
+    if layout.ends.y is Data.SHARDED:
+        width = max(shard.part("y").length for shard in layout.shards)
+    return packing_seconds(Op.GATHER, chunk * width * layout.dtype.nbytes, placement)
 
 
 def _seconds(step: Step, placement: Placement, dtype: DType) -> float:
