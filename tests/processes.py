@@ -13,9 +13,13 @@ def environment(**variables):
 
 
 def python(*arguments, **variables):
+    return output_of(sys.executable, *arguments, **variables)
+
+
+def output_of(*command, **variables):
     """The standard output of a run that must succeed."""
     done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        list(map(str, command)),
         cwd=ROOT,
         env=environment(**variables),
         capture_output=True,

@@ -1,14 +1,12 @@
 import os
 import re
-import subprocess
 import sys
 
 import numpy as np
 import pytest
 from scipy.io import mmread
 
-from tests.conftest import ROOT
-from tests.processes import environment, python
+from tests.processes import output_of, python
 from tests.runtime.jobs import free_port
 
 # Slurm's two commands, as they would act for a job on two nodes that are both this computer.
@@ -46,16 +44,7 @@ def shell(tmp_path):
     def shell(line, **variables):
         path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
         variables |= {"PATH": path, "PORT": str(free_port()), "CUDA_VISIBLE_DEVICES": ""}
-        done = subprocess.run(
-            ["sh", "-c", line],
-            cwd=ROOT,
-            env=environment(**variables),
-            capture_output=True,
-            text=True,
-            timeout=400,
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
+        return output_of("sh", "-c", line, **variables)
 
     return shell
 

@@ -17,20 +17,20 @@ from sonic.topologies.machine import Machine
 
 Shape = tuple[int, int]
 
-# The work for each byte of y grows with `in`. On ranks of about 10 GFLOP/s, the lists span the
-# turns from one PE to a node, and from a node to both.
+# The work for each byte of y grows with `in`. On ranks of about 14 GFLOP/s, the lists span the
+# turns from one PE to a node, and from a node to both. Far below the first, losers take minutes.
 SHAPES: dict[Rates, list[Shape]] = {
     Rates(200, 50): [
-        (2048, 256), (1024, 384), (4096, 384), (2048, 2048), (1024, 4096), (512, 16384),
+        (16384, 512), (12288, 640), (8192, 768), (2048, 3072), (1024, 4096), (512, 16384),
         (256, 32768),
     ],
     Rates(400, 100): [
-        (1024, 128), (4096, 128), (2048, 192), (2048, 1024), (4096, 2048), (1024, 8192),
+        (32768, 256), (16384, 384), (4096, 1536), (2048, 2048), (4096, 4096), (1024, 8192),
         (512, 16384),
     ],
-    Rates(1600, 200): [
-        (8192, 256), (4096, 512), (2048, 1024), (2048, 2048), (4096, 4096), (1024, 8192),
-        (512, 16384),
+    Rates(800, 200): [
+        (49152, 128), (32768, 192), (8192, 768), (4096, 1024), (2048, 2048), (4096, 4096),
+        (1024, 8192),
     ],
 }  # fmt: skip
 QUICK: dict[Rates, list[Shape]] = {Rates(1600, 400): [(4096, 512), (1024, 8192)]}
