@@ -144,13 +144,13 @@ def links(
     from sonic.bench.links.verdicts import report, verdicts
     from sonic.measure.results import Results
 
-    shapes, rounds = cases.QUICK if quick else cases.SHAPES, 5
-    named = {str(rates): own for rates, own in shapes.items()}
-    results, contests = Results(out, "links", {"rounds": rounds, "shapes": named}), []
+    tried, rounds = cases.QUICK if quick else cases.CASES, 5
+    named = {str(rates): own for rates, own in tried.items()}
+    results, contests = Results(out, "links", {"rounds": rounds, "cases": named}), []
     # Namespaces outlive a process, so a request to end must unwind as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        for rates, own in shapes.items():
+        for rates, own in tried.items():
             print(f"timing on {rates.inside} and {rates.between} Mb/s", file=sys.stderr)
             contests += measure(rates, own, rounds, results)
     finally:

@@ -40,7 +40,7 @@ def test_a_choice_counts_if_within_a_tenth_of_the_best_or_its_spread():
 
 def test_every_grid_is_a_contender_in_every_placement(tmp_path):
     (tmp_path / "machine.yaml").write_text(hosts.Rates(400, 100).machine_text())
-    problem = cases.problem_of((2048, 4096), Machine.load(tmp_path / "machine.yaml"))
+    problem = cases.problem_of(cases.Case(4, 512), Machine.load(tmp_path / "machine.yaml"))
     chosen, *others = cases.every_plan(problem).values()
     assert 0.1 < chosen.seconds <= 1.01 * min(plan.seconds for plan in others)
     # One unsharded; three axes on a node, across nodes, on three and on four; five 2-D grids.

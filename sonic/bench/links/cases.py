@@ -1,10 +1,14 @@
 """The weights, batches and link rates that are tried, and every plan for each."""
 
+import math
 from dataclasses import replace
+from itertools import starmap
+from typing import NamedTuple
 
 from sonic.bench.links.hosts import RANKS, Rates
 from sonic.core.tiles import TILE
 from sonic.planner.candidates import on_pes
+from sonic.planner.grid import Grid
 from sonic.planner.overlap import chunk_rows_to_try
 from sonic.planner.plan import Plan
 from sonic.planner.problem import Problem
@@ -15,38 +19,42 @@ from sonic.planner.usage import BatchMix, Ends
 from sonic.planner.workload import Workload
 from sonic.topologies.machine import Machine
 
-Shape = tuple[int, int]
 
-# The work for each byte of y grows with `in`. On ranks of about 14 GFLOP/s, the lists span the
-# turns from one PE to a node, and from a node to both. Far below the first, losers take minutes.
-SHAPES: dict[Rates, list[Shape]] = {
-    Rates(200, 50): [
-        (16384, 512), (12288, 640), (8192, 768), (2048, 3072), (1024, 4096), (512, 16384),
-        (256, 32768),
-    ],
-    Rates(400, 100): [
-        (32768, 256), (16384, 384), (4096, 1536), (2048, 2048), (4096, 4096), (1024, 8192),
-        (512, 16384),
-    ],
-    Rates(800, 200): [
-        (49152, 128), (32768, 192), (8192, 768), (4096, 1024), (2048, 2048), (4096, 4096),
-        (1024, 8192),
-    ],
-}  # fmt: skip
-QUICK: dict[Rates, list[Shape]] = {Rates(1600, 400): [(4096, 512), (1024, 8192)]}
+class Case(NamedTuple):
+    """A weight is sized by the calibrated machine, so that any computer sees both decisions."""
 
-_LEAST_PREDICTED_S = 0.15
+    turns: float
+    """Its `in`, over that at which halving its compute just pays for gathering `y` in a node."""
+    batch: int
+
+
+# Far below one turn the decision is plain, and the losing plans take minutes.
+_CASES = {
+    (300, 100): [(0.6, 192), (0.7, 128), (0.8, 224), (2, 1024), (4, 128), (12, 256), (24, 128)],
+    (600, 200): [(0.6, 224), (0.7, 192), (0.8, 128), (1.5, 512), (3, 192), (8, 512), (32, 256)],
+    (1600, 200): [(6, 1024), (8, 192), (12, 512), (16, 128), (32, 512), (64, 128), (96, 256)],
+}
+CASES = {Rates(*rates): list(starmap(Case, cases)) for rates, cases in _CASES.items()}
+QUICK = {Rates(1600, 400): [Case(4, 512), Case(40, 128)]}
+
+_LEAST_PREDICTED_S = 0.135
 """So that calls take 100 ms, which is long beside a scheduler's time slice."""
+_PROBE = 4096
 
 
-def problem_of(shape: Shape, machine: Machine) -> Problem:
-    """With the least batch at which the best plan is predicted to take long enough."""
-    work, batch = Workload.matmul(shape, dtype="fp32"), TILE // 2
-    while True:
-        problem = Problem(work, machine, BatchMix.parse(batch), Ends.parse("all"))
-        if search(problem).seconds >= _LEAST_PREDICTED_S:
-            return problem
-        batch += max(TILE // 2, batch // 8 // TILE * TILE)
+def problem_of(case: Case, machine: Machine) -> Problem:
+    """With the fewest rows at which the best plan is predicted to take long enough."""
+
+    def problem(rows: int, cols: int, batch: int) -> Problem:
+        work = Workload.matmul((rows, cols), dtype="fp32")
+        return Problem(work, machine, BatchMix.parse(batch), Ends.parse("all"))
+
+    halved = plan_on(problem(_PROBE, _PROBE, TILE), Grid.of(rows=2)).outcome
+    turn = _PROBE * halved.communication_seconds / halved.compute_seconds
+    rows, cols = 2 * TILE, 32 * math.ceil(case.turns * turn / 32)
+    while search(found := problem(rows, cols, case.batch)).seconds < _LEAST_PREDICTED_S:
+        rows += max(1, rows // 16 // TILE) * TILE
+    return found
 
 
 def every_plan(problem: Problem) -> dict[str, Plan]:

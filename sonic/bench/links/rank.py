@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from sonic.bench.links.cases import Shape, every_plan, problem_of
+from sonic.bench.links.cases import Case, every_plan, problem_of
 from sonic.bench.links.hosts import RANKS
 from sonic.bench.links.verdicts import Contender, Contest
 from sonic.core.errors import SonicError
@@ -58,9 +58,9 @@ def _peers(weight: Tensor, mesh: DeviceMesh) -> dict[str, nn.Module]:
     return found
 
 
-def _contest(shape: Shape, machine: Machine, mesh: DeviceMesh, rounds: int) -> Contest:
-    problem, generator = problem_of(shape, machine), torch.Generator().manual_seed(0)
-    plans, batch = every_plan(problem), problem.batch.largest
+def _contest(case: Case, machine: Machine, mesh: DeviceMesh, rounds: int) -> Contest:
+    problem, generator = problem_of(case, machine), torch.Generator().manual_seed(0)
+    plans, shape, batch = every_plan(problem), problem.workload.shape, case.batch
     weight, x = (torch.randn(rows, shape[1], generator=generator) for rows in (shape[0], batch))
     layers = {name: build(plan, weight) for name, plan in plans.items()} | _peers(weight, mesh)
     checked, outputs = slice(None, None, max(1, batch // _CHECKED_ROWS)), {}
@@ -90,9 +90,9 @@ def _work(folder: Path) -> None:
     job = json.loads((folder / JOB).read_text())
     join(folder, _CPU)
     machine, mesh = _calibrated(folder), init_device_mesh("cpu", (RANKS,))
-    for rows, cols in job["shapes"]:
+    for case in job["cases"]:
         with torch.no_grad():
-            contest = _contest((rows, cols), machine, mesh, job["rounds"])
+            contest = _contest(Case(*case), machine, mesh, job["rounds"])
         if dist.get_rank() == 0:
             with (folder / CONTESTS).open("a") as file:
                 print(json.dumps(asdict(contest)), file=file)
