@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -43,14 +44,23 @@ def survey(machine: Machine) -> list[Times]:
     began = time.monotonic()
     products = [[time_matmuls(device, rank, dtype, barrier) for dtype in dtypes]] * ranks
     dist.all_gather_object(products, products[0])
-    first_of_each = {machine.pes[pe]: products[pe] for pe in reversed(range(ranks))}
+    alike: dict[Device, list[list[MatmulTimes]]] = {}
+    for pe, own in enumerate(products):
+        alike.setdefault(machine.pes[pe], []).append(own)
+    slowest = [_slowest(times) for each in alike.values() for times in zip(*each, strict=True)]
 
     # A pair, and a group at each level, tell the start of a collective from its hops.
     counts = {2, ranks, *(size_of(seat.member) for seat in root.descent(0))}
     counts = {count for count in counts if 1 < count <= ranks}
     left_s = _BUDGET_S - largest(time.monotonic() - began, device)
     collectives = list(time_collectives(device, sorted(counts), left_s))
-    return [] if rank else [*(t for own in first_of_each.values() for t in own), *collectives]
+    return [] if rank else [*slowest, *collectives]
+
+
+def _slowest(of_ranks: Sequence[MatmulTimes]) -> MatmulTimes:
+    """A step ends with its last shard, and of ranks that share a core one gets ahead."""
+    by_shape = zip(*(times.seconds for times in of_ranks), strict=True)
+    return replace(of_ranks[0], seconds=tuple(map(max, by_shape)))
 
 
 def _alone(machine: Machine) -> Iterator[MatmulTimes]:

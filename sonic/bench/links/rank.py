@@ -1,6 +1,7 @@
 """What each rank does on its host: calibrate, then time every plan and DTensor's two splits."""
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
@@ -23,6 +24,7 @@ from sonic.measure.ranks import largest
 from sonic.measure.timer import time_calls
 from sonic.planner.calibration import calibrate
 from sonic.runtime.builder import build
+from sonic.runtime.distributed import rank_and_ranks
 from sonic.runtime.trial import relative_error
 from sonic.runtime.worker import join
 from sonic.surveying import survey
@@ -88,6 +90,9 @@ def _contest(case: Case, machine: Machine, mesh: DeviceMesh, rounds: int) -> Con
 
 def _work(folder: Path) -> None:
     job = json.loads((folder / JOB).read_text())
+    # Left to the scheduler, ranks that wake together may all take turns on one core.
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[rank_and_ranks()[0] % len(cores) :: RANKS])
     join(folder, _CPU)
     machine, mesh = _calibrated(folder), init_device_mesh("cpu", (RANKS,))
     for case in job["cases"]:
