@@ -1,6 +1,7 @@
-"""What four ranks do with meshes, groups, DTensors and files, and when they disagree."""
+"""What ranks do with meshes, groups, DTensors and files, and when they disagree."""
 
 import copy
+import os
 from dataclasses import replace
 from unittest import mock
 
@@ -140,4 +141,20 @@ def file_slices(device, folder):
     return {"read": read, "own": own, "error": error(layer(x), product(x, weight))}
 
 
-STAGES = {f.__name__: f for f in (disagreements, file_slices, groups, dtensors)}
+def teams(device, folder):
+    """Two teams of four, whose plans communicate in pairs."""
+    mesh, found = init_device_mesh(device.type, (2, 2, 2), mesh_dim_names=("team", "a", "b")), {}
+    own, team = mesh["a", "b"], dist.get_rank() // 4
+    weight, x = random(512, 256, seed=team), random(5, 256, seed=7)
+    plan = plan_with(weight, {"cols": 2, "rows": 2}, data=("all", "sharded"))
+    y = sonic.build(plan, weight, group=own)(shared_out(x, own, Replicate(), Replicate()))
+    found["error"] = error(y.full_tensor(), product(x, weight))
+    if team:
+        crossed = plan_with(weight, {"rows": 2}, data="one", pes=(0, 3))
+        with mock.patch.dict(os.environ, SONIC_TIMEOUT="5"):
+            found["alone"] = refusal(lambda: sonic.build(crossed, weight, group=own))
+    dist.barrier()
+    return found
+
+
+STAGES = {4: (disagreements, file_slices, groups, dtensors), 8: (teams,)}

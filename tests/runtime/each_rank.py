@@ -181,8 +181,7 @@ def main(folder, device):
     if device.type == "cuda":
         for name, case in cases.items():
             stages[f"graph of {name}"] = lambda case=case: replay(subjects[id(case)])
-    if ranks == 4:
-        stages |= {name: partial(f, device, folder) for name, f in among_torch.STAGES.items()}
+    stages |= {f.__name__: partial(f, device, folder) for f in among_torch.STAGES.get(ranks, ())}
     if ranks <= 4:
         stages["trial"] = partial(trial, device, ranks)
     # Each stage is written at once, so that one that fails or hangs costs only those after it.

@@ -185,6 +185,12 @@ def test_a_layer_runs_on_a_mesh_or_a_group_and_shares_its_smaller_groups(seen, d
     assert "has this rank in it" in found[0]["outsider"]
 
 
+def test_teams_make_their_smaller_groups_together_or_say_who_is_missing(seen):
+    found = seen("cpu", 8, "teams")
+    assert all(each["error"] < 1e-3 for each in found)
+    assert all("ranks 0, 1, 2 and 3 to make process groups" in each["alone"] for each in found[4:])
+
+
 @every_device
 @pytest.mark.parametrize("name", ["all", "column-wise", "row-wise", "sharded", "sliced", "weight"])
 def test_a_dtensor_goes_in_and_comes_out_with_its_gradient(seen, device, name):
