@@ -17,6 +17,12 @@ from sonic.planner.placement import Placement
 from sonic.planner.steps import Collective, Compute, Exchange, Op, Shard, Step
 from sonic.planner.usage import Data
 
+_CPU_PACKING_ROWS = 20
+"""A CPU's matmul first copies the weight into panels, which takes as long as so many rows of `x`.
+
+A split or a chunk of the batch pays that in full. MKL on an EPYC took 13 to 24, and less for a few.
+"""
+
 
 def price(steps: Sequence[Step], placement: Placement, dtype: DType) -> list[float]:
     """The seconds of each step, for a weight of `dtype`. Each waits for all of the one before."""
@@ -98,6 +104,8 @@ def _slowest_kernel(step: Compute, shards: Sequence[Shard], device: Device, dtyp
     for storage in Storage:
         if alike := [shard for shard in shards if shard.storage is storage]:
             blocks, batches = shard_blocks(alike), np.array([s.batch.length for s in alike])
+            if device.kind == "cpu" and storage is Storage.DENSE:
+                batches = batches + np.clip(4 * (batches - 1), 0, _CPU_PACKING_ROWS)
             if step.op.is_elementwise:
                 seconds = elementwise_seconds(blocks.rows * batches, step.op, dtype, device)
             else:

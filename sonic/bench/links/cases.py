@@ -37,7 +37,7 @@ _CASES = {
 CASES = {Rates(*rates): list(starmap(Case, cases)) for rates, cases in _CASES.items()}
 QUICK = {Rates(1600, 400): [Case(4, 512), Case(40, 128)]}
 
-_LEAST_PREDICTED_S = 0.135
+_LEAST_PREDICTED_S = 0.15
 """So that calls take 100 ms, which is long beside a scheduler's time slice."""
 _PROBE = 4096
 
