@@ -21,11 +21,14 @@ from sonic.core.errors import SonicError
 from sonic.runtime.meeting import first_line, meet, named, next_room, timeout_s
 
 Ranks = tuple[int, ...]
+_Key = tuple[str | None, Ranks]
 GroupLike: TypeAlias = "dist.ProcessGroup | DeviceMesh"
 
 # Kept apart from the layers, so that layers share communicators and can be copied.
 _groups: WeakKeyDictionary[object, dict[object, Any]] = WeakKeyDictionary()
 """For each job: the caller's groups by name, and Sonic's own by backend and ranks."""
+_asked: WeakKeyDictionary[object, dict[Ranks, set[_Key]]] = WeakKeyDictionary()
+"""For each job: the groups that each team of only some ranks has asked for."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Team:
     def rank(self) -> int:
         return self.ranks[self.pe]
 
-    def key(self, pes: Iterable[int]) -> str | tuple[str | None, Ranks]:
+    def key(self, pes: Iterable[int]) -> str | _Key:
         ranks = tuple(self.ranks[pe] for pe in sorted(pes))
         return self.name if self.name and ranks == self.ranks else (self.backend, ranks)
 
@@ -123,12 +126,13 @@ def connect(groups: Iterable[Ranks], device: torch.device, team: Team | None = N
             f"{team.backend or dist.get_backend()}. "
             'Start the group with backend="gloo", or build on a GPU.'
         )
-    missing: list[Any] = [key for key in dict.fromkeys(map(team.key, groups)) if key not in known]
-    if missing and len(team) < dist.get_world_size():
-        missing = _with_other_teams(missing)
-    for key in missing:
-        backend, ranks = key
-        known[key] = dist.new_group(list(ranks), timedelta(seconds=timeout_s()), backend)
+    keys = [key for key in dict.fromkeys(map(team.key, groups)) if not isinstance(key, str)]
+    if len(team) < dist.get_world_size():
+        keys = _with_other_teams(team, keys)
+    for backend, ranks in keys:
+        if (backend, ranks) not in known:
+            limit = timedelta(seconds=timeout_s())
+            known[backend, ranks] = dist.new_group(list(ranks), limit, backend)
 
 
 def start_process_group(device: torch.device, rendezvous: str = "env://") -> None:
@@ -180,20 +184,26 @@ def _rendezvous(url: str) -> Store:
     return shared
 
 
-def _with_other_teams(missing: list[Any]) -> list[Any]:
-    """torch names a group by counting those before it, so every rank must make every group."""
-    job = whole_job()
+def _with_other_teams(team: Team, keys: list[_Key]) -> list[_Key]:
+    """torch names a group by counting those before it, so every rank must make every group.
+
+    A team comes even for groups that another layer has made, since other teams may lack theirs.
+    """
+    job, asked = whole_job(), _asked.setdefault(dist.group.WORLD, {}).setdefault(team.ranks, set())
+    if asked.issuperset(keys):
+        return []
     wanted = meet(
         store(),
         "to make process groups",
         job.ranks,
         job.rank,
-        missing,
+        keys,
         remedy="This plan communicates within parts of its group, and torch makes those only with "
         "every rank of the job. Have the others build it at the same point, on their own groups.",
         must_match=False,
     )
-    every = ((backend, tuple(ranks)) for keys in wanted.values() for backend, ranks in keys)
+    asked.update(keys)
+    every = ((backend, tuple(ranks)) for own in wanted.values() for backend, ranks in own)
     return list(dict.fromkeys(every))
 
 

@@ -29,7 +29,7 @@ class Case(NamedTuple):
 
 
 # Far below one turn the decision is plain, and the losing plans take minutes.
-_CASES = {
+_CASES: dict[tuple[int, int], list[tuple[float, int]]] = {
     (300, 100): [(0.6, 192), (0.7, 128), (0.8, 224), (2, 1024), (4, 128), (12, 256), (24, 128)],
     (600, 200): [(0.6, 224), (0.7, 192), (0.8, 128), (1.5, 512), (3, 192), (8, 512), (32, 256)],
     (1600, 200): [(6, 1024), (8, 192), (12, 512), (16, 128), (32, 512), (64, 128), (96, 256)],
