@@ -41,4 +41,4 @@ $(VENV)/tritons/%: | $(READY)
 memcheck: $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=_matmul \
 		$(BIN)/python -m pytest -m gpu tests/kernels/test_cases.py \
-		-k "(hopper- or ampere-) and (20-4 or 147 or 131 or strides4)"
+		-k "(hopper- or ampere- or portable-) and (20-4 or 147 or 131 or strides4 or 5-8)"

@@ -11,7 +11,7 @@ from sonic.core.census import TileCensus
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.core.tiles import TILE, tiles_along
-from sonic.kernels.formats import FORMATS
+from sonic.kernels.formats import two_four
 
 
 def as_weight(weight: object) -> Tensor:
@@ -67,13 +67,10 @@ def take_census(weight: Tensor, device: torch.device | None = None) -> TileCensu
     found = [torch.zeros(2, 0, dtype=torch.int64, device=device or weight.device)]
     for _, tiles in slabs(weight, device or weight.device):
         nonzero = tiles != 0
-        flags = [module.fits(nonzero) * format.bit for format, module in FORMATS.items()]
         counted = nonzero.view(torch.uint8).sum(2, dtype=torch.uint8).sum(1)
-        found.append(torch.stack((counted, torch.stack(flags).sum(0))))
+        found.append(torch.stack((counted, two_four.fits(nonzero))))
     nonzeros, fits = torch.cat(found, dim=1).cpu().numpy()
     filled = np.flatnonzero(nonzeros)
     rows, cols = weight.shape
-    tile_rows, tile_cols = np.divmod(filled, max(tiles_along(cols), 1))
-    return TileCensus(
-        (rows, cols), tile_rows, tile_cols, nonzeros[filled], fits[filled].astype(np.uint8)
-    )
+    dtype = DType.parse(weight.dtype)
+    return TileCensus.choosing((rows, cols), filled, nonzeros[filled], fits[filled] > 0, dtype)

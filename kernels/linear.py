@@ -13,14 +13,13 @@ from sonic.core.cost import Storage
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.kernels import op
-from sonic.kernels.entries import Entries
+from sonic.kernels.entries import Entries, as_matrix
 from sonic.kernels.inspector import as_weight
 from sonic.kernels.kernel import Target, accumulator
-from sonic.kernels.mosaic import Mosaic, collect
+from sonic.kernels.mosaic import Mosaic, Weight
 from sonic.kernels.product import Product
-from sonic.kernels.tiled import Tiled, to_dense
 
-_CPU = torch.device("cpu")
+_VAST = 1 << 28
 
 
 def check_input(x: Tensor, in_features: int, dtype: torch.dtype, device: torch.device) -> None:
@@ -52,14 +51,15 @@ class ShardLinear(nn.Module):
     """`x @ weight.T + bias`, for `x` of [..., in] and a constant weight of [out, in].
 
     A `partial` result stays in the accumulator's type, to be summed with other shards'.
-    `kernel` forces a code path. The state dict holds a plain weight and bias, on the CPU.
+    `kernel` forces a code path. The state dict holds a plain weight and bias, on the CPU; the
+    weight is sparse only if it is vast and nearly all zeros.
     """
 
     _handle: Tensor
 
     def __init__(
         self,
-        weight: Tensor | Mosaic | Entries,
+        weight: Weight,
         bias: Tensor | None = None,
         *,
         device: torch.device,
@@ -92,16 +92,21 @@ class ShardLinear(nn.Module):
             y = self.product(flat)
         return y if x.ndim == 2 else y.view(*x.shape[:-1], self.out_features)
 
+    def matmul(self, columns: Tensor) -> Tensor:
+        """`weight @ columns + bias`, for [in, batch]."""
+        check_input(x := columns.t(), self.in_features, self.dtype, self.device)
+        return self.forward(x).T if _is_recorded(x) else self.product.matmul(columns)
+
     def extra_repr(self) -> str:
         return f"in={self.in_features}, out={self.out_features}, kernel={self.kernel}"
 
-    def _bind(self, weight: Tiled | Tensor, bias: Tensor | None, device: torch.device) -> None:
+    def _bind(self, weight: Weight, bias: Tensor | None, device: torch.device) -> None:
         device = torch.empty(0, device=device).device
         sums = accumulator(weight.dtype)
         if bias is not None:
             bias = bias.detach().to(device, sums, copy=True).contiguous()
         target = Target(device, sums if self._partial else weight.dtype, bias)
-        rows = len(weight) if isinstance(weight, Tensor) else weight.census.shape[0]
+        rows = weight.shape[0]
         if bias is not None and bias.shape != (rows,):
             raise SonicError(
                 f"the bias has shape {tuple(bias.shape)}, and the weight has {rows} rows. "
@@ -116,8 +121,8 @@ class ShardLinear(nn.Module):
         self.register_buffer("_handle", op.new_handle(product), persistent=False)
 
     def _plain_weight(self) -> Tensor:
-        weight = self.product.kernel.weight
-        return weight.cpu() if isinstance(weight, Tensor) else to_dense(weight, _CPU)
+        weight = self.product.plain()
+        return weight if isinstance(weight, Tensor) else weight.to_sparse()
 
     def _plain_bias(self) -> Tensor | None:
         bias = self.product.target.bias
@@ -130,14 +135,13 @@ class ShardLinear(nn.Module):
             raise SonicError("a Sonic layer needs its values. Keep it off the meta device.")
         if wanted.dtype != self.dtype:
             DType.parse(wanted.dtype)
-            self._bind(self._plain_weight().to(wanted.dtype), self._plain_bias(), wanted.device)
+            weight = as_matrix(self._plain_weight().to(wanted.dtype))
+            self._bind(weight, self._plain_bias(), wanted.device)
         elif wanted.device != self.device:
-            self._bind(self.product.kernel.weight, self._plain_bias(), wanted.device)
+            self._bind(self.product.packed(), self._plain_bias(), wanted.device)
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        weight = self.product.kernel.weight
-        stored = weight if isinstance(weight, Tensor) else collect(weight, _CPU)
         rebuild = functools.partial(
             type(self),
             device=self.device,
@@ -145,10 +149,11 @@ class ShardLinear(nn.Module):
             partial=self._partial,
             kernel=self._forced,
         )
-        return rebuild, (stored, self._plain_bias())
+        return rebuild, (self.product.packed(), self._plain_bias())
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        state[prefix + "weight"] = self._plain_weight()
+        weight = self._plain_weight()
+        state[prefix + "weight"] = weight if weight.numel() > _VAST else weight.to_dense()
         if (bias := self._plain_bias()) is not None:
             state[prefix + "bias"] = bias
 
@@ -176,5 +181,6 @@ class ShardLinear(nn.Module):
         ]
         errors.extend(wrong)
         if usable and not wrong:
-            weight = as_weight(usable["weight"]) if "weight" in usable else self._plain_weight()
-            self._bind(weight.to(self.dtype), usable.get("bias", self._plain_bias()), self.device)
+            weight = usable["weight"] if "weight" in usable else self._plain_weight()
+            bias = usable.get("bias", self._plain_bias())
+            self._bind(as_matrix(weight.to(self.dtype)), bias, self.device)

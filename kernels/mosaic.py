@@ -1,16 +1,20 @@
 """The stored form of a weight: each tile in the cheapest format that holds it exactly."""
 
+import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from sonic.core.census import TileCensus
+from sonic.core.census import Ints, TileCensus
+from sonic.core.pattern import Orders
 from sonic.core.tiles import TILE, Format
-from sonic.kernels.entries import Entries, as_matrix
+from sonic.kernels.entries import Entries, as_matrix, entries_of, is_nearly_empty
 from sonic.kernels.formats import FORMATS, Payload
+from sonic.kernels.formats.scattered import Scattered
 from sonic.kernels.inspector import take_census
+from sonic.kernels.reordering import Reordering, find_reordering
 from sonic.kernels.tiled import Chunk, Inspected, Tiled, chunk_ranges, to_dense
 
 
@@ -22,6 +26,8 @@ class Mosaic:
     dtype: torch.dtype
     device: torch.device
     payloads: Mapping[Format, Payload]
+    orders: Orders | None = None
+    """If it was reordered, the census and the payloads are of `weight[rows][:, cols]`."""
 
     def __repr__(self) -> str:
         return f"Mosaic(shape={self.shape}, dtype={self.dtype}, tiles={self.census.counts})"
@@ -32,38 +38,111 @@ class Mosaic:
 
     @property
     def nbytes(self) -> int:
-        """Bytes of values and positions. A ragged tile at an edge is stored whole."""
-        return sum(array.nbytes for payload in self.payloads.values() for array in payload)
+        """Bytes of values, positions and orders. A ragged tile at an edge is stored whole."""
+        orders = sum(order.nbytes for order in self.orders or ())
+        return orders + sum(array.nbytes for payload in self.payloads.values() for array in payload)
 
     def to_dense(self) -> Tensor:
-        return to_dense(self, self.device)
+        return restored(to_dense(self, self.device), self.orders)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a .safetensors file, atomically."""
+        from sonic.kernels.mosaic_file import write_mosaic
+
+        write_mosaic(self, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Mosaic":
+        """Reads onto the CPU what `save` wrote, on whatever device."""
+        from sonic.kernels.mosaic_file import read_mosaic
+
+        return read_mosaic(path)
 
     def chunks(self, device: torch.device) -> Iterator[Chunk]:
-        for format, part, index in chunk_ranges(self.census, device):
-            yield Chunk(format, index, tuple(a[part].to(device) for a in self.payloads[format]))
+        cursor = _Cursor(self)
+        for format, index in chunk_ranges(self.census, device):
+            yield Chunk(format, index, tuple(a.to(device) for a in cursor.take(format, index)))
+
+    def scattered(self, device: torch.device) -> Scattered:
+        return Scattered(*self.payloads[Format.SCATTERED]).to(device, copy=True)
+
+
+Weight = Tensor | Entries | Mosaic
 
 
 def pack(weight: object) -> Mosaic:
     """Packs an [out, in] matrix, dense or sparse, exactly, on its own device."""
     if isinstance(weight, Mosaic):
         return weight
-    if isinstance(matrix := as_matrix(weight), Entries):
-        return collect(matrix, matrix.device)
-    return collect(Inspected(matrix, take_census(matrix)), matrix.device)
+    matrix = as_matrix(weight)
+    tiled = inspect(matrix)
+    if (found := find_reordering(matrix, tiled.census)) is None:
+        return collect(tiled, matrix.device)
+    return replace(collect(reordered(matrix, found), matrix.device), orders=found.orders)
+
+
+def inspect(matrix: Tensor | Entries, device: torch.device | None = None) -> Tiled:
+    return Inspected(matrix, take_census(matrix, device)) if isinstance(matrix, Tensor) else matrix
+
+
+def with_census(matrix: Tensor | Entries, census: TileCensus) -> Tiled:
+    """`census` is that of the matrix, with any formats that fit."""
+    return (
+        Inspected(matrix, census) if isinstance(matrix, Tensor) else replace(matrix, given=census)
+    )
+
+
+def reordered(matrix: Tensor | Entries, reordering: Reordering) -> Tiled:
+    return with_census(_permuted(matrix, reordering.orders), reordering.census)
+
+
+def plain(weight: Tiled, orders: Orders | None) -> Tensor | Entries:
+    """On the host and in the caller's numbering: dense, unless it is nearly all zeros."""
+    if not is_nearly_empty(weight.census):
+        return restored(to_dense(weight, torch.device("cpu")), orders)
+    entries = entries_of(weight)
+    return entries if orders is None else entries.reordered(orders.inverse())
+
+
+def restored(matrix: Tensor, orders: Orders | None) -> Tensor:
+    if orders is None:
+        return matrix
+    rows, cols = (torch.from_numpy(order).to(matrix.device) for order in orders.inverse())
+    return matrix[rows][:, cols]
 
 
 def collect(weight: Tiled, device: torch.device) -> Mosaic:
     """Copies any form of a weight into a new mosaic on `device`."""
-    no_tiles = torch.empty(0, TILE, TILE, dtype=weight.dtype, device=device)
-    counts = weight.census.counts
-    payloads = {
-        format: tuple(a.new_empty(counts[format], *a.shape[1:]) for a in module.pack(no_tiles))
-        for format, module in FORMATS.items()
-    }
-    filled = dict.fromkeys(Format, 0)
+    census, no_tiles = weight.census, torch.empty(0, TILE, TILE, dtype=weight.dtype, device=device)
+    payloads: dict[Format, Payload] = {Format.SCATTERED: tuple(weight.scattered(device))}
+    for format, module in FORMATS.items():
+        nonzeros = census.nonzeros[census.stored_as(format)]
+        payloads[format] = tuple(
+            a.new_empty(int(nonzeros.sum()) if a.ndim == 1 else len(nonzeros), *a.shape[1:])
+            for a in module.pack(no_tiles)
+        )
+    mosaic = Mosaic(census, weight.dtype, no_tiles.device, payloads)
+    cursor = _Cursor(mosaic)
     for chunk in weight.chunks(device):
-        start = filled[chunk.format]
-        filled[chunk.format] += len(chunk.index)
-        for whole, part in zip(payloads[chunk.format], chunk.payload, strict=True):
-            whole[start : start + len(part)] = part
-    return Mosaic(weight.census, weight.dtype, no_tiles.device, payloads)
+        for room, part in zip(cursor.take(chunk.format, chunk.index), chunk.payload, strict=True):
+            room.copy_(part)
+    return mosaic
+
+
+def _permuted(matrix: Tensor | Entries, orders: Orders) -> Tensor | Entries:
+    if isinstance(matrix, Entries):
+        return matrix.reordered(orders)
+    return restored(matrix, orders.inverse())
+
+
+class _Cursor:
+    """Walks through each format's arrays, a chunk at a time."""
+
+    def __init__(self, mosaic: Mosaic) -> None:
+        self._nonzeros, self._rest = mosaic.census.nonzeros, dict(mosaic.payloads)
+
+    def take(self, format: Format, index: Ints) -> Payload:
+        arrays, entries = self._rest[format], int(self._nonzeros[index].sum())
+        sized = [(array, entries if array.ndim == 1 else len(index)) for array in arrays]
+        self._rest[format] = tuple(array[size:] for array, size in sized)
+        return tuple(array[:size] for array, size in sized)

@@ -1,18 +1,30 @@
 """A weight bound to the best code path that works, stepping down when one fails."""
 
+from dataclasses import replace
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
-from sonic.core.cost import Storage, mosaic_paths
+from sonic.core.cost import Storage
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError, suggest, warn
+from sonic.core.paths import mosaic_paths
+from sonic.core.pattern import Orders, places
+from sonic.core.tiles import Format
+from sonic.kernels.compressed_rows import CompressedRows
 from sonic.kernels.cuda import prepare_aside
 from sonic.kernels.dense import DenseKernel
-from sonic.kernels.inspector import take_census
-from sonic.kernels.kernel import Kernel, KernelFailure, Target, exactly
+from sonic.kernels.entries import Entries
+from sonic.kernels.formats.scattered import Scattered
+from sonic.kernels.kernel import Kernel, KernelFailure, Target, accumulator, exactly
+from sonic.kernels.mosaic import Mosaic, Weight, collect, plain
 from sonic.kernels.reference import TorchKernel, multiply_transposed
-from sonic.kernels.tiled import Inspected, Tiled
+from sonic.kernels.split import Scatter, SplitKernel, WithoutScatter
+from sonic.kernels.storing import stored_form
+from sonic.kernels.tiled import Tiled
 
+_CPU = torch.device("cpu")
 _reported: set[str] = set()
 
 
@@ -20,16 +32,25 @@ class Product:
     """Computes `x @ weight.T + bias` for a two-dimensional `x` that has been checked."""
 
     def __init__(
-        self, weight: Tiled | Tensor, target: Target, storage: Storage, forced: str | None
+        self, weight: Weight, target: Target, storage: Storage, forced: str | None
     ) -> None:
-        self.target = target
+        self.target = self._kernels_target = target
         self.dtype = weight.dtype
-        shape = weight.shape if isinstance(weight, Tensor) else weight.census.shape
-        self.out_features, self.in_features = shape
+        self.out_features, self.in_features = weight.shape
         self._forced = forced is not None
         self._paths = _paths(target.device, weight.dtype, storage, forced)
+        if self._paths == ("dense",):
+            storage = Storage.DENSE
+        elif storage is Storage.DENSE:
+            storage = Storage.MOSAIC
+        stored, self._orders = stored_form(weight, storage, target.device)
+        self._permutation = None
+        if self._orders is not None:
+            self._permutation = _Permutation(self._orders, target.device)
+            if target.bias is not None:
+                self._kernels_target = replace(target, bias=target.bias[self._permutation.rows])
         self._retired: list[Kernel] = []
-        self.kernel = self._first_that_works(weight)
+        self.kernel = self._first_that_works(stored)
         if target.device.type == "cuda":
             # From here on the weight may be read from any stream, and ahead of its turn.
             torch.cuda.current_stream(target.device).synchronize()
@@ -39,31 +60,69 @@ class Product:
             y = x.new_zeros(len(x), self.out_features, dtype=self.target.out_dtype)
             return y if self.target.bias is None else y.copy_(self.target.bias)
         try:
-            return self.kernel(x)
+            if (order := self._permutation) is None:
+                return self.kernel(x)
+            return self.kernel(x.index_select(1, order.cols)).index_select(1, order.row_places)
         except KernelFailure as failure:
-            self._step_down(failure)
+            self._replace_kernel(failure)
+        return self(x)
+
+    def matmul(self, columns: Tensor) -> Tensor:
+        """The same for [in, batch], giving [out, batch]. Kernels read it as it lies."""
+        if not (isinstance(self.kernel, SplitKernel) and columns.numel()):
+            return self(columns.T).T
+        try:
+            if (order := self._permutation) is None:
+                return self.kernel.matmul(columns)
+            return self.kernel.matmul(columns[order.cols])[order.row_places]
+        except KernelFailure as failure:
+            self._replace_kernel(failure)
+        return self.matmul(columns)
+
+    def transposed(self, y: Tensor) -> Tensor:
+        """`y @ weight`, in the weight's type."""
+        weight, order = self.kernel.weight, self._permutation
+        with exactly(y.device):
+            if isinstance(weight, Tensor):
+                return (y @ weight.to(y.dtype)).to(self.dtype)
+            y = y if order is None else y[:, order.rows]
+            x = multiply_transposed(weight, y)
+        if isinstance(self.kernel, SplitKernel) and len(y):
+            x = self._transposed_scatter(y.T, x.T, transposed=True)
+        return (x if order is None else x[:, order.cols.argsort()]).to(self.dtype).contiguous()
+
+    def packed(self) -> Tensor | Mosaic:
+        """A copy of the weight, from which the same product can be made."""
+        weight = self.kernel.weight
+        if isinstance(weight, Tensor):
+            return weight
+        return replace(collect(weight, _CPU), orders=self._orders)
+
+    def plain(self) -> Tensor | Entries:
+        weight = self.kernel.weight
+        return weight.cpu() if isinstance(weight, Tensor) else plain(weight, self._orders)
+
+    @cached_property
+    def _transposed_scatter(self) -> Scatter:
+        """A second copy of the entries, made for the first gradient."""
+        assert isinstance(self.kernel, SplitKernel)
+        entries, shape = self.kernel.scattered(self.target.device), self.kernel.census.shape
+        target = Target(self.target.device, self.dtype, None)
+        return _scatter(self._paths[0], entries.transposed(), shape[::-1], target)
+
+    def _replace_kernel(self, failure: KernelFailure) -> None:
+        self._step_down(failure)
         # A CUDA graph captured earlier may still read the old kernel's memory.
         self._retired.append(self.kernel)
         weight = self.kernel.weight
         self.kernel = prepare_aside(self.target.device, lambda: self._first_that_works(weight))
-        return self(x)
-
-    def transposed(self, y: Tensor) -> Tensor:
-        """`y @ weight`, in the weight's type."""
-        weight = self.kernel.weight
-        with exactly(y.device):
-            if isinstance(weight, Tensor):
-                return (y @ weight.to(y.dtype)).to(self.dtype)
-            return multiply_transposed(weight, y).to(self.dtype).contiguous()
 
     def _first_that_works(self, weight: Tiled | Tensor) -> Kernel:
-        if self._paths[0] == "dense":
-            return DenseKernel(weight, self.target)
-        if isinstance(weight, Tensor):
-            weight = Inspected(weight, take_census(weight, self.target.device))
+        if isinstance(weight, Tensor) or self._paths[0] == "dense":
+            return DenseKernel(weight, self._kernels_target)
         while True:
             try:
-                return _mosaic_kernel(self._paths[0], weight, self.target)
+                return _mosaic_kernel(self._paths[0], weight, self._kernels_target)
             except KernelFailure as failure:
                 self._step_down(failure)
 
@@ -75,6 +134,12 @@ class Product:
         if problem not in _reported:
             _reported.add(problem)
             warn(f"{problem}. Using the {self._paths[0]} kernel, which is slower.")
+
+
+class _Permutation:
+    def __init__(self, orders: Orders, device: torch.device) -> None:
+        arrays = (*orders, places(orders.rows))
+        self.rows, self.cols, self.row_places = (torch.from_numpy(a).to(device) for a in arrays)
 
 
 def _paths(
@@ -96,15 +161,35 @@ def _paths(
 
 
 def _mosaic_kernel(path: str, weight: Tiled, target: Target) -> Kernel:
-    if path == "torch":
-        return TorchKernel(weight, target)
     try:
-        if path == "portable":
-            from sonic.kernels.portable.launcher import PortableKernel
-
-            return PortableKernel.checked(weight, target)
-        from sonic.kernels.tuned.verified import checked_kernel
-
-        return checked_kernel(path, weight, target)
+        if not weight.census.has(Format.SCATTERED):
+            return _tile_kernel(path, weight, target)
+        tiles, others = None, WithoutScatter(weight)
+        if len(others.census.formats):
+            tiles = _tile_kernel(path, others, replace(target, out_dtype=accumulator(weight.dtype)))
+        name = tiles.name if tiles else "torch" if path == "torch" else "portable"
+        scatter = _scatter(path, weight.scattered(target.device), weight.census.shape, target)
+        return SplitKernel(name, weight, target, tiles, scatter)
     except ImportError as error:
         raise KernelFailure(f"needs Triton 3.6 or later ({error})") from error
+
+
+def _tile_kernel(path: str, weight: Tiled, target: Target) -> Kernel:
+    # Triton's `dot` is not dependable in fp64.
+    if path == "torch" or weight.dtype is torch.float64:
+        return TorchKernel(weight, target)
+    if path == "portable":
+        from sonic.kernels.portable.launcher import PortableKernel
+
+        return PortableKernel.checked(weight, target)
+    from sonic.kernels.tuned.verified import checked_kernel
+
+    return checked_kernel(path, weight, target)
+
+
+def _scatter(path: str, entries: Scattered, shape: tuple[int, int], target: Target) -> Scatter:
+    if path == "torch":
+        return CompressedRows(entries, shape, target)
+    from sonic.kernels.portable.scatter import PortableScatter
+
+    return PortableScatter.checked(entries, shape, target)

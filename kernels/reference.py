@@ -30,7 +30,7 @@ class TorchKernel:
 
 
 def multiply(weight: Tiled, x: Tensor) -> Tensor:
-    """`x @ weight.T` in the accumulator's type."""
+    """`x @ weight.T` in the accumulator's type, without any scattered tiles."""
     rows = weight.census.shape[0]
     source = _in_tiles(x)
     y = source.new_zeros(len(x), tiles_along(rows), TILE)

@@ -1,6 +1,6 @@
-"""What every form of a weight offers: its tiles, a bounded chunk at a time.
+"""What every form of a weight offers: its tiles, a bounded chunk at a time, and its scatter.
 
-One form is made from another through these chunks, so no conversion holds a third copy.
+One form is made from another through these, so no conversion holds a third copy.
 """
 
 from collections.abc import Iterator
@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sonic.core.census import Ints, TileCensus
+from sonic.core.census import Flags, Ints, TileCensus
 from sonic.core.tiles import TILE, Format, tiles_along
 from sonic.kernels.formats import FORMATS, Payload
+from sonic.kernels.formats.scattered import Scattered
 from sonic.kernels.inspector import slab_tiles, slabs
 
 
@@ -37,7 +38,11 @@ class Tiled(Protocol):
     @property
     def dtype(self) -> torch.dtype: ...
 
-    def chunks(self, device: torch.device) -> Iterator[Chunk]: ...
+    def chunks(self, device: torch.device) -> Iterator[Chunk]:
+        """Every tile but the scattered ones."""
+
+    def scattered(self, device: torch.device) -> Scattered:
+        """The entries of those, in arrays that the caller may keep."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,26 +57,44 @@ class Inspected:
         return self.weight.dtype
 
     def chunks(self, device: torch.device) -> Iterator[Chunk]:
-        census = self.census
-        places = census.tile_rows * tiles_along(census.shape[1]) + census.tile_cols
-        chosen = {format: census.stored_as(format) for format in Format}
-        for first, tiles in slabs(self.weight, device):
-            start, stop = np.searchsorted(places, (first, first + len(tiles)))
+        for index, tiles in self._tiles(~self.census.stored_as(Format.SCATTERED), device):
             for format, module in FORMATS.items():
-                index = start + np.flatnonzero(chosen[format][start:stop])
-                if len(index):
-                    picked = tiles[torch.from_numpy(places[index] - first).to(device)]
-                    yield Chunk(format, index, module.pack(picked))
+                if len(mine := np.flatnonzero(self.census.formats[index] == format.code)):
+                    picked = tiles if len(mine) == len(index) else tiles[_on(device, mine)]
+                    yield Chunk(format, index[mine], module.pack(picked))
+
+    def scattered(self, device: torch.device) -> Scattered:
+        tiles = self._tiles(self.census.stored_as(Format.SCATTERED), device)
+        return Scattered.of(self.census.shape, *list_tiles(self, tiles)).to(device)
+
+    def _tiles(self, wanted: Flags, device: torch.device) -> Iterator[tuple[Ints, Tensor]]:
+        census, index = self.census, np.flatnonzero(wanted)
+        places = census.tile_rows[index] * tiles_along(census.shape[1]) + census.tile_cols[index]
+        for first, tiles in slabs(self.weight, device) if len(index) else ():
+            start, stop = np.searchsorted(places, (first, first + len(tiles)))
+            if stop > start:
+                yield index[start:stop], tiles[_on(device, places[start:stop] - first)]
 
 
-def chunk_ranges(census: TileCensus, device: torch.device) -> Iterator[tuple[Format, slice, Ints]]:
-    """Cuts each format's tiles into chunks: the format, which of its tiles, their census index."""
+def chunk_ranges(census: TileCensus, device: torch.device) -> Iterator[tuple[Format, Ints]]:
+    """Cuts each format's tiles into chunks, given by their index in the census."""
     step = slab_tiles(device)
-    for format in Format:
+    for format in FORMATS:
         index = np.flatnonzero(census.stored_as(format))
         for start in range(0, len(index), step):
-            part = slice(start, start + step)
-            yield format, part, index[part]
+            yield format, index[start : start + step]
+
+
+def list_tiles(weight: Tiled, tiles: Iterator[tuple[Ints, Tensor]]) -> tuple[Ints, Ints, Tensor]:
+    """The rows, columns and values, on the host, of stacks of tiles with their census index."""
+    places, values = [np.zeros((2, 0), dtype=np.int64)], [torch.zeros(0, dtype=weight.dtype)]
+    for index, stack in tiles:
+        corners = TILE * np.array([weight.census.tile_rows[index], weight.census.tile_cols[index]])
+        tile, *inside = stack.nonzero().T
+        places.append(corners[:, tile.cpu().numpy()] + torch.stack(inside).cpu().numpy())
+        values.append(stack[tile, *inside].cpu())
+    rows, cols = np.concatenate(places, axis=1)
+    return rows, cols, torch.cat(values)
 
 
 def to_dense(weight: Tiled, device: torch.device) -> Tensor:
@@ -80,7 +103,12 @@ def to_dense(weight: Tiled, device: torch.device) -> Tensor:
     down, across = tiles_along(rows), tiles_along(cols)
     grid = torch.zeros(down, TILE, across, TILE, dtype=weight.dtype, device=device)
     for chunk in weight.chunks(device):
-        tile_rows = torch.from_numpy(census.tile_rows[chunk.index]).to(device)
-        tile_cols = torch.from_numpy(census.tile_cols[chunk.index]).to(device)
-        grid[tile_rows, :, tile_cols] = chunk.unpack()
-    return grid.view(down * TILE, across * TILE)[:rows, :cols].contiguous()
+        tile_rows, tile_cols = census.tile_rows[chunk.index], census.tile_cols[chunk.index]
+        grid[_on(device, tile_rows), :, _on(device, tile_cols)] = chunk.unpack()
+    matrix, listed = grid.view(down * TILE, across * TILE), weight.scattered(device)
+    matrix[listed.rows.long(), listed.cols.long()] = listed.values
+    return matrix[:rows, :cols].contiguous()
+
+
+def _on(device: torch.device, index: Ints) -> Tensor:
+    return torch.from_numpy(index).to(device)

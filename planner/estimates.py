@@ -151,7 +151,7 @@ class Estimates:
                     self._means[device, shape] = pair[0], pair[1]
                 dtype = self._problem.workload.dtype
                 either = [contention_on(device, dtype, has_mosaic=m) for m in (True, False)]
-                for shape, is_dense in zip(new, means.dense.ravel().tolist(), strict=True):
+                for shape, is_dense in zip(new, means.is_dense.ravel().tolist(), strict=True):
                     self._contentions[device, shape] = either[is_dense]
 
     def _buffers(self, grid: Grid) -> list[tuple[Phase, float, float]]:
@@ -183,6 +183,7 @@ class Estimates:
         problem, grid = self._problem, candidate.grid
         if not problem.goal.uses or problem.workload.op.is_elementwise:
             return 0.0
-        least = min(weight_bytes(problem.whole, problem.workload.dtype, s).item() for s in Storage)
+        whole, dtype = problem.whole, problem.workload.dtype
+        least = min(weight_bytes(whole, dtype, s).item() for s in (Storage.MOSAIC, Storage.DENSE))
         block_bytes = least / (grid.shape[1] * grid.shape[2])
         return moving_seconds(grid, candidate.placement, block_bytes) / problem.goal.uses

@@ -1,12 +1,12 @@
 """For the blocks of a grid: how each is best stored, how long it takes, and whether it fits."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sonic.core.census import Blocks, Floats, Ints
-from sonic.core.cost import Storage, elementwise_seconds, kernel_seconds, weight_bytes
+from sonic.core.census import Blocks, Flags, Floats, Ints, stacked
+from sonic.core.cost import Storage, at_worst, elementwise_seconds, kernel_seconds, weight_bytes
 from sonic.core.device import Device
 from sonic.planner.grid import Grid
 from sonic.planner.layout import token_width
@@ -14,8 +14,7 @@ from sonic.planner.placement import Placement
 from sonic.planner.problem import Problem
 from sonic.planner.usage import Data
 
-_LEAST_GAIN = 1.05
-"""A mosaic predicted to beat cuBLAS by less may well lose to it."""
+_STORAGES = list(Storage)
 
 _Parts = tuple[int, int, int] | tuple[Ints, Ints, Ints]
 """Along batch, rows and columns: of one grid, or of many."""
@@ -26,11 +25,17 @@ class Fit:
     """Arrays with an entry for each block, for the largest part of the batch."""
 
     blocks: Blocks
-    dense: NDArray[np.bool_]
-    """Where the block is kept as a dense matrix, and not as a mosaic."""
+    """As they are stored; those kept dense, as a mosaic would have them."""
+    storage: Ints
+    """An index into `Storage`."""
     seconds: Floats
     needed_bytes: Floats
     capacity_bytes: Floats
+
+    @property
+    def is_dense(self) -> Flags:
+        found: Flags = self.storage == _STORAGES.index(Storage.DENSE)
+        return found
 
     @property
     def fullest_bytes(self) -> float:
@@ -45,18 +50,19 @@ class Fit:
 
 def fit(problem: Problem, grid: Grid, placement: Placement, blocks: Blocks) -> Fit:
     """For blocks of [row, column]."""
-    seconds = {storage: np.zeros(1) for storage in Storage}
+    forms = _forms(problem, blocks)
+    seconds = {storage: np.zeros(1) for storage in forms}
     capacity = np.full(1, np.inf)
     for device, shards in placement.devices:
         # A block must suit every PE that runs it, for any part of the batch and in any copy.
         runs = shards[grid.pes].any(axis=0) if len(placement.devices) > 1 else True
         capacity = np.minimum(capacity, np.where(runs, device.memory_bytes, np.inf))
-        for storage, mean in _seconds(problem, grid.shape[0], blocks, device).items():
+        for storage, mean in _seconds(problem, grid.shape[0], forms, device).items():
             seconds[storage] = np.maximum(seconds[storage], runs * mean)
     widest = int(blocks.rows.max()), int(blocks.cols.max())
     on_each, on_first = _activation_bytes(problem, grid.shape, blocks, widest)
     on_each[0, 0] += on_first
-    return _choose(problem, blocks, seconds, on_each, capacity)
+    return _choose(problem, forms, seconds, on_each, capacity)
 
 
 def fit_evenly(problem: Problem, grid: Grid, placement: Placement) -> Fit:
@@ -69,22 +75,42 @@ def fit_means(problem: Problem, shapes: Ints, device: Device) -> Fit:
     parts = shapes[:, 0], shapes[:, 1], shapes[:, 2]
     blocks = _mean_blocks(problem, parts)
     on_each, on_first = _activation_bytes(problem, parts, blocks, (blocks.rows, blocks.cols))
-    seconds = _seconds(problem, parts[0], blocks, device)
-    return _choose(problem, blocks, seconds, on_each + on_first, np.full(1, device.memory_bytes))
+    forms = _forms(problem, blocks)
+    seconds = _seconds(problem, parts[0], forms, device)
+    return _choose(problem, forms, seconds, on_each + on_first, np.full(1, device.memory_bytes))
 
 
 def _mean_blocks(problem: Problem, parts: _Parts) -> Blocks:
     whole, (_, row_parts, col_parts) = problem.whole, parts
-    tiles = {format: count / (row_parts * col_parts) for format, count in whole.tiles.items()}
-    return Blocks(whole.rows // row_parts, whole.cols // col_parts, tiles)
+    rows, cols = whole.rows // row_parts, whole.cols // col_parts
+    # Real cuts fall between tiles, so a mean must not be taken for an unaligned width.
+    cols = cols - cols % 16 * ((col_parts > 1) & (cols > 16))
+    return whole.mapped(rows, cols, lambda amount: amount / (row_parts * col_parts))
+
+
+def _forms(problem: Problem, blocks: Blocks) -> dict[Storage, Blocks]:
+    """The storages that could differ, the one to prefer in a tie first."""
+    forms = {Storage.DENSE: blocks, Storage.MOSAIC: blocks}
+    if blocks.nonzeros:
+        forms[Storage.EXPANDED] = blocks.expanded()
+    if problem.reordered is not None and _is_whole(problem, blocks).any():
+        forms[Storage.REORDERED] = problem.reordered.mapped(blocks.rows, blocks.cols, lambda n: n)
+    return forms
+
+
+def _is_whole(problem: Problem, blocks: Blocks) -> Flags:
+    rows, cols = problem.workload.shape
+    found: Flags = (blocks.rows == rows) & (blocks.cols == cols)
+    return found
 
 
 def _seconds(
-    problem: Problem, batch_parts: int | Ints, blocks: Blocks, device: Device
+    problem: Problem, batch_parts: int | Ints, forms: dict[Storage, Blocks], device: Device
 ) -> dict[Storage, Floats]:
     op, dtype = problem.workload.op, problem.workload.dtype
     if op.is_elementwise:
-        return dict.fromkeys(Storage, elementwise_seconds(blocks.rows, op, dtype, device))
+        elements = forms[Storage.DENSE].rows
+        return dict.fromkeys(forms, elementwise_seconds(elements, op, dtype, device))
     return {
         storage: np.sum(
             [
@@ -93,33 +119,45 @@ def _seconds(
             ],
             axis=0,
         )
-        for storage in Storage
+        for storage, blocks in forms.items()
     }
 
 
 def _choose(
     problem: Problem,
-    blocks: Blocks,
+    forms: dict[Storage, Blocks],
     seconds: dict[Storage, Floats],
     activation_bytes: Floats,
     capacity: Floats,
 ) -> Fit:
-    """Gives each block the faster storage that fits, or the smaller one if neither does."""
+    """Gives each block the fastest storage that fits, or the smallest if none does."""
     has_weight, dtype = not problem.workload.op.is_elementwise, problem.workload.dtype
-    needed = {s: has_weight * weight_bytes(blocks, dtype, s) + activation_bytes for s in Storage}
-    both_fit = np.maximum(needed[Storage.DENSE], needed[Storage.MOSAIC]) <= capacity
-    dense = np.where(
-        both_fit,
-        seconds[Storage.DENSE] <= _LEAST_GAIN * seconds[Storage.MOSAIC],
-        needed[Storage.DENSE] <= needed[Storage.MOSAIC],
-    )
-    return Fit(
-        blocks=blocks,
-        dense=dense,
-        seconds=np.where(dense, seconds[Storage.DENSE], seconds[Storage.MOSAIC]),
-        needed_bytes=np.where(dense, needed[Storage.DENSE], needed[Storage.MOSAIC]),
-        capacity_bytes=capacity,
-    )
+    first, times = forms[Storage.DENSE], [seconds[storage] for storage in forms]
+    sizes = [has_weight * weight_bytes(b, dtype, s) + activation_bytes for s, b in forms.items()]
+    if Storage.REORDERED in forms:
+        # The orders were found for the whole weight, and say nothing of a part of it.
+        sizes[-1] = np.where(_is_whole(problem, first), sizes[-1], np.inf)
+    place, feared, needed, time = np.zeros((), dtype=np.int64), times[0], sizes[0], times[0]
+    for other in range(1, len(forms)):
+        both_fit = np.maximum(needed, sizes[other]) <= capacity
+        cautious = at_worst(times[other], problem.batch.largest)
+        # One that saves no bytes could win only by its launch, and only after another of Sonic's.
+        gains = (cautious < feared) & (sizes[other] < sizes[0])
+        wins = np.where(both_fit, gains, sizes[other] < needed)
+        place, feared = np.where(wins, other, place), np.where(wins, cautious, feared)
+        needed, time = np.where(wins, sizes[other], needed), np.where(wins, times[other], time)
+    storage = np.array([_STORAGES.index(storage) for storage in forms])[place]
+    return Fit(_picked(list(forms.values()), place), storage, time, needed, capacity)
+
+
+def _picked(forms: list[Blocks], place: Ints) -> Blocks:
+    """Each block from the form at its `place`."""
+    if len(forms) == 2:
+        return forms[0]
+
+    tallies = zip(*(form.tallies[:2] for form in forms), strict=True)
+    picked = (stacked(tally, partial(np.choose, place)) for tally in tallies)
+    return Blocks(forms[0].rows, forms[0].cols, *picked)
 
 
 def _activation_bytes(

@@ -6,9 +6,9 @@ planner prices these turns, and the runtime takes them.
 
 from collections.abc import Iterator, Sequence
 
-from sonic.core.cost import priced_path
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
+from sonic.core.paths import priced_path
 from sonic.core.tiles import TILE
 from sonic.planner.steps import Span
 

@@ -2,7 +2,8 @@
 
 It is recursive multilevel bisection, as in Karypis and Kumar's METIS: merge neighbours until the
 graph is small, cut that, and improve the cut at each level on the way back. Vertices move in
-batches, so that every pass is a few array operations.
+batches, so that every pass is a few array operations. That is too slow for a large weight, which
+is cut into strips along a breadth-first order instead.
 """
 
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
+from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from sonic.core.census import Floats, Ints
 from sonic.core.pattern import Pattern
@@ -21,6 +23,7 @@ _COARSEST = 96
 _IMBALANCE = 0.012
 """Of one bisection, as a share of its smaller side."""
 _PASSES = 24
+_MOST_BISECTED = 1 << 19
 _EMPTY_ROW = 0.01
 """Beside a nonzero, so that rows without any are spread too."""
 
@@ -55,8 +58,20 @@ class Partitioner:
     def parts(self, shares: Floats) -> tuple[Ints, Ints]:
         """The part of each row and of each column, for parts of these relative sizes."""
         height, width = self._pattern.shape
-        labels = self._split(self._graph, shares, ())
+        is_large = len(self._pattern.rows) > _MOST_BISECTED
+        labels = self._strips(shares) if is_large else self._split(self._graph, shares, ())
         return labels[:height], labels[-width:]
+
+    def _strips(self, shares: Floats) -> Ints:
+        order, labels = self._order, np.empty(len(self._graph), dtype=np.int64)
+        weights = self._graph.weights[order]
+        middles = (weights.cumsum() - weights / 2) / weights.sum()
+        labels[order] = np.searchsorted(shares.cumsum()[:-1] / shares.sum(), middles)
+        return labels
+
+    @cached_property
+    def _order(self) -> Ints:
+        return reverse_cuthill_mckee(self._graph.edges, symmetric_mode=True).astype(np.int64)
 
     @cached_property
     def _graph(self) -> _Graph:

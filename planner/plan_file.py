@@ -54,6 +54,7 @@ class _Shard(Section):
     batch: _Range
     storage: Storage
     tiles: dict[Format, _Amount]
+    nonzeros: dict[Format, _Amount] = Field(default_factory=dict)
     x_part: _Range | None = None
     y_part: _Range | None = None
     touched: _Indices | None = None
@@ -219,6 +220,7 @@ def _shard_data(shard: Shard) -> dict[str, Any]:
         "batch": list(shard.batch),
         "storage": shard.storage.value,
         "tiles": {format.value: count for format, count in shard.tiles.items()},
+        "nonzeros": {format.value: count for format, count in shard.nonzeros.items()},
         **{key: list(value) for key, value in optional.items() if value is not None},
     }
 

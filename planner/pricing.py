@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sonic.core.census import Blocks
+from sonic.core.census import Blocks, stacked
 from sonic.core.cost import Storage, elementwise_seconds, kernel_seconds
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
-from sonic.core.tiles import Format
 from sonic.planner.collectives import collective_seconds
 from sonic.planner.layout import Layout
 from sonic.planner.overlap import added_seconds, contention_on
@@ -44,7 +43,7 @@ def price_call(layout: Layout, batch: int, placement: Placement) -> tuple[float,
 
 
 def contention_of(layout: Layout, placement: Placement) -> float:
-    has_mosaic = any(shard.storage is Storage.MOSAIC for shard in layout.shards)
+    has_mosaic = any(shard.storage is not Storage.DENSE for shard in layout.shards)
     return max(contention_on(d, layout.dtype, has_mosaic=has_mosaic) for d, _ in placement.devices)
 
 
@@ -65,8 +64,8 @@ def packing_seconds(op: Op, nbytes: float, placement: Placement) -> float:
 
 def shard_blocks(shards: Sequence[Shard]) -> Blocks:
     rows, cols = np.array([shard.shape for shard in shards]).T
-    tiles = {f: np.array([shard.tiles.get(f, 0.0) for shard in shards]) for f in Format}
-    return Blocks(rows, cols, tiles)
+    tiles, nonzeros = [shard.tiles for shard in shards], [shard.nonzeros for shard in shards]
+    return Blocks(rows, cols, stacked(tiles, np.array), stacked(nonzeros, np.array))
 
 
 def _joining_seconds(layout: Layout, chunk: int, placement: Placement) -> float:

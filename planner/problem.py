@@ -24,7 +24,12 @@ class Problem:
     @cached_property
     def whole(self) -> Blocks:
         """The weight as one block."""
-        return self.workload.census.blocks(*([0, length] for length in self.workload.shape))
+        return self.workload.census.whole()
+
+    @cached_property
+    def reordered(self) -> Blocks | None:
+        census = self.workload.reordered
+        return None if census is None else census.whole()
 
     def can_run_on(self, placement: Placement) -> bool:
         return all(self.workload.dtype in device.dense_flops for device, _ in placement.devices)

@@ -15,8 +15,12 @@ from sonic.planner.usage import Data
 def lay_out(problem: Problem, candidate: Candidate, cutting: Cutting) -> Layout:
     grid, workload = candidate.grid, problem.workload
     rows, cols = cutting.rows.tolist(), cutting.cols.tolist()
-    tiles = {format: counts.tolist() for format, counts in cutting.fit.blocks.tiles.items()}
-    dense, spans = cutting.fit.dense.tolist(), batch_spans(grid, problem.batch.largest)
+    tiles, nonzeros = (
+        {format: amounts.tolist() for format, amounts in tally.items()}
+        for tally in (cutting.fit.blocks.tiles, cutting.fit.blocks.nonzeros)
+    )
+    storages, chosen = list(Storage), cutting.fit.storage.tolist()
+    spans = batch_spans(grid, problem.batch.largest)
     row_spans, col_spans = ([Span(*pair) for pair in pairwise(cuts)] for cuts in (rows, cols))
     shards, has_weight = [], not workload.op.is_elementwise
     for pe, batch, (_, row, col) in zip(
@@ -27,8 +31,9 @@ def lay_out(problem: Problem, candidate: Candidate, cutting: Cutting) -> Layout:
             rows=row_spans[row],
             cols=col_spans[col],
             batch=batch,
-            storage=Storage.DENSE if dense[row][col] else Storage.MOSAIC,
+            storage=storages[chosen[row][col]],
             tiles={f: counts[row][col] for f, counts in tiles.items() if has_weight},
+            nonzeros={f: counts[row][col] for f, counts in nonzeros.items() if has_weight},
         )
         shards.append(shard)
     layout = Layout(workload.shape, workload.dtype, problem.ends, grid, tuple(shards), workload.op)

@@ -10,9 +10,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from sonic.core.census import Blocks, Ints
+from sonic.core.census import Blocks, Ints, stacked
+from sonic.core.dtypes import DType
 from sonic.core.pattern import Pattern
-from sonic.core.tiles import Format, tiles_along
+from sonic.core.tiles import tiles_along
 from sonic.planner.cuts import Cutting, cuttings
 from sonic.planner.estimates import Candidate
 from sonic.planner.fit import Fit, fit, fit_evenly
@@ -27,6 +28,8 @@ from sonic.planner.usage import Data
 _MOST_SHARDS = 256
 """Every pair of shards has a list of its own."""
 _LITTLE_TRAFFIC = 0.02
+_MANY_ENTRIES = 1 << 20
+"""Beyond this each layout takes seconds, so only the likeliest are tried."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,16 +50,21 @@ class SparseLayouts:
         ends = {Axis.ROWS: problem.ends.x, Axis.COLS: problem.ends.y}
         patterns = {Axis.ROWS: pattern, Axis.COLS: pattern.transposed()}
         self._patterns = {axis: patterns[axis] for axis in ends if ends[axis] is not Data.ALL}
+        self._is_large = len(pattern.rows) > _MANY_ENTRIES
+        if self._is_large:
+            self._patterns = dict(list(self._patterns.items())[:1])
         # Only the parts of a sharded tensor can follow a new order at no cost to each call.
         self._partitioners = {
             axis: Partitioner(patterns[axis])
-            for axis in patterns
+            for axis in self._patterns
             if problem.ends.are(Data.SHARDED) and not (axis is Axis.COLS and _mirrors(pattern))
         }
 
     def counts(self) -> list[int]:
         """Powers of two and the whole machine, and then the small numbers between them."""
         most = min(len(self._problem.machine.pes), _MOST_SHARDS)
+        if self._is_large:
+            return [count for count in dict.fromkeys([min(most, 8), most]) if count > 1]
         counts = [*(1 << power for power in range(1, most.bit_length())), most, 7, 6, 5, 3]
         return [count for count in dict.fromkeys(counts) if 1 < count <= most]
 
@@ -90,7 +98,7 @@ class SparseLayouts:
             pattern = pattern.reordered(division.order, division.other_order)
         used, pieces = zip(*_compacted(pattern, division.cuts), strict=True)
         pieces = pieces if by_rows else tuple(piece.transposed() for piece in pieces)
-        blocks = _blocks(pieces, (-1, 1) if by_rows else (1, -1))
+        blocks = _blocks(pieces, self._problem.workload.dtype, (-1, 1) if by_rows else (1, -1))
         fitted = fit(self._problem, candidate.grid, candidate.placement, blocks)
         cuts = division.cuts, np.array([0, pattern.shape[1]])
         row_cuts, col_cuts = cuts if by_rows else cuts[::-1]
@@ -123,19 +131,29 @@ def _compacted(pattern: Pattern, cuts: Ints) -> Iterator[tuple[tuple[int, ...], 
     for (top, bottom), entries in zip(
         pairwise(cuts.tolist()), np.split(order, stops), strict=False
     ):
-        touched, cols = np.unique(pattern.cols[entries], return_inverse=True)
+        touched, cols = _renumbered(pattern.cols[entries], pattern.shape[1])
         piece = Pattern((bottom - top, len(touched)), pattern.rows[entries] - top, cols)
         yield tuple(touched.tolist()), piece
 
 
-def _blocks(pieces: tuple[Pattern, ...], shape: tuple[int, int]) -> Blocks:
+def _renumbered(cols: Ints, width: int) -> tuple[Ints, Ints]:
+    """The columns that occur, and the place of each entry's among them."""
+    if width > 16 * len(cols):
+        return np.unique(cols, return_inverse=True)
+    occurs = np.zeros(width, dtype=np.bool_)
+    occurs[cols] = True
+    return np.flatnonzero(occurs), occurs.cumsum()[cols] - 1
+
+
+def _blocks(pieces: tuple[Pattern, ...], dtype: DType, shape: tuple[int, int]) -> Blocks:
     rows, cols = np.array([piece.shape for piece in pieces]).T
-    censuses = [piece.census() for piece in pieces]
-    tiles = {
-        format: np.array([float(one.stored_as(format).sum()) for one in censuses]).reshape(shape)
-        for format in Format
-    }
-    return Blocks(rows.reshape(shape), cols.reshape(shape), tiles)
+    each = [piece.census(dtype).whole().tallies for piece in pieces]
+
+    tallies = (
+        stacked(tally, lambda amounts: np.hstack([*map(np.ravel, amounts)]).reshape(shape))
+        for tally in zip(*each, strict=True)
+    )
+    return Blocks(rows.reshape(shape), cols.reshape(shape), *tallies)
 
 
 def _is_local(layout: Layout, pattern: Pattern) -> bool:

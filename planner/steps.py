@@ -63,6 +63,8 @@ class Shard:
     storage: Storage
     tiles: Mapping[Format, float] = field(hash=False, repr=False)
     """How many tiles of each format lie in its part of the weight."""
+    nonzeros: Mapping[Format, float] = field(default_factory=dict, hash=False, repr=False)
+    """In those of its tiles whose size depends on that."""
     x_part: Span | None = None
     """The features of a sharded `x` that its PE starts with."""
     y_part: Span | None = None

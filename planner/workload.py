@@ -29,6 +29,8 @@ class Workload:
     op: Operation = Operation.MATMUL
     pattern: Pattern | None = None
     """Of a weight so sparse that a shard may need only some of `x`."""
+    reordered: TileCensus | None = None
+    """What the weight becomes in other orders of rows and columns, if those gain anything."""
 
     def __post_init__(self) -> None:
         for length in self.shape:
@@ -42,7 +44,8 @@ class Workload:
         if isinstance(shape, str) or not isinstance(shape, Sequence) or len(shape) != 2:
             raise SonicError(f"shape {shape!r} is not (out, in). Give two lengths.")
         rows, cols = _lengths(shape)
-        return cls(AnalyticCensus((rows, cols), parse_sparsity(sparsity)), DType.parse(dtype))
+        pattern, element = parse_sparsity(sparsity), DType.parse(dtype)
+        return cls(AnalyticCensus((rows, cols), pattern, element), element)
 
     @classmethod
     def elementwise(
@@ -53,8 +56,8 @@ class Workload:
             raise SonicError(f'op "{op}" is not elementwise. Use Workload.matmul.')
         lengths = _lengths(shape if isinstance(shape, Sequence) else [shape])
         elements = whole_number(math.prod(lengths), f"the number of elements in {shape}")
-        census = AnalyticCensus((elements, 1), parse_sparsity("dense"))
-        return cls(census, DType.parse(dtype), operation)
+        census = AnalyticCensus((elements, 1), parse_sparsity("dense"), DType.parse(dtype))
+        return cls(census, census.dtype, operation)
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 _HOMES = {
     "Machine": "sonic.topologies.machine",
+    "Mosaic": "sonic.kernels.mosaic",
     "Plan": "sonic.planner.plan",
     "SonicError": "sonic.core.errors",
     "SonicWarning": "sonic.core.errors",
@@ -28,6 +29,7 @@ __all__ = list(_HOMES)
 if TYPE_CHECKING:
     from sonic.core.errors import SonicError as SonicError
     from sonic.core.errors import SonicWarning as SonicWarning
+    from sonic.kernels.mosaic import Mosaic as Mosaic
     from sonic.kernels.mosaic import pack as pack
     from sonic.measure.tuning import tune as tune
     from sonic.planner.plan import Plan as Plan

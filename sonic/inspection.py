@@ -1,12 +1,13 @@
 """What a weight is made of, and what keeping it as a mosaic would gain."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
-from sonic.core.census import TileCensus
-from sonic.core.cost import Storage, kernel_seconds
+from sonic.core.census import Blocks, TileCensus
+from sonic.core.cost import Storage, at_worst, kernel_seconds
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
@@ -14,7 +15,8 @@ from sonic.core.formatting import counted, format_bytes, format_seconds, format_
 from sonic.core.tiles import TILE, Format
 from sonic.kernels.crowding import Crowding, crowding_of
 from sonic.kernels.entries import Entries, as_matrix
-from sonic.kernels.inspector import take_census
+from sonic.kernels.mosaic import inspect
+from sonic.kernels.reordering import find_reordering
 
 _NEAR_MISS = 8
 """Crowded groups, of the 4,096 in a tile."""
@@ -23,6 +25,8 @@ _NEAR_MISS = 8
 @dataclass(frozen=True)
 class Inspection:
     census: TileCensus
+    """As `pack` stores it."""
+    is_reordered: bool
     dtype: DType
     crowding: Crowding
     transposed_is_two_four: bool
@@ -34,13 +38,17 @@ class Inspection:
         matrix = as_matrix(weight)
         if not all(matrix.shape):
             raise SonicError(f"the weight has shape {tuple(matrix.shape)}. Give one with entries.")
+        census = inspect(matrix).census
+        if found := find_reordering(matrix, census):
+            census = found.census
         if isinstance(matrix, Tensor):
-            census, transposed = take_census(matrix), crowding_of(matrix.T)
+            transposed = crowding_of(matrix.T)
         else:
-            census = matrix.census
             transposed = crowding_of(Entries(matrix.pattern.transposed(), matrix.values))
-        dtype = DType.parse(matrix.dtype)
-        return cls(census, dtype, crowding_of(matrix), not transposed.surplus, device, batch)
+        dtype, crowding = DType.parse(matrix.dtype), crowding_of(matrix)
+        return cls(
+            census, found is not None, dtype, crowding, not transposed.surplus, device, batch
+        )
 
     @property
     def nonzeros(self) -> int:
@@ -49,15 +57,27 @@ class Inspection:
     @property
     def nbytes(self) -> dict[str, int]:
         """Of the tiles of each format."""
-        return {f.value: self.census.counts[f] * f.tile_bytes(self.dtype) for f in Format}
+        return {f.value: self.census.nbytes(f, self.dtype) for f in Format}
 
     @property
     def dense_bytes(self) -> int:
         return self.census.shape[0] * self.census.shape[1] * self.dtype.nbytes
 
-    def seconds(self, storage: Storage) -> float:
-        whole = self.census.blocks(*([0, length] for length in self.census.shape))
-        return float(kernel_seconds(whole, self.batch, self.dtype, self.device, storage).item())
+    @cached_property
+    def seconds(self) -> float:
+        """Of the mosaic as it is, or expanded if that is faster at this batch."""
+        whole = self.census.whole()
+        if self.is_reordered:
+            return self._seconds(whole, Storage.REORDERED)
+        expanded_s = self._seconds(whole.expanded(), Storage.EXPANDED)
+        return min(self._seconds(whole, Storage.MOSAIC), expanded_s)
+
+    @cached_property
+    def dense_seconds(self) -> float:
+        return self._seconds(self.census.whole(), Storage.DENSE)
+
+    def _seconds(self, blocks: Blocks, storage: Storage) -> float:
+        return float(kernel_seconds(blocks, self.batch, self.dtype, self.device, storage).item())
 
     def to_dict(self) -> dict[str, Any]:
         crowding, first = self.crowding, self.crowding.first
@@ -66,13 +86,14 @@ class Inspection:
             "dtype": self.dtype.value,
             "nonzeros": self.nonzeros,
             "patterns": crowding.patterns,
+            "reordered": self.is_reordered,
             "tiles": self.census.counts,
             "bytes": self.nbytes,
             "dense_bytes": self.dense_bytes,
             "pe": self.device.name,
             "batch": self.batch,
-            "seconds": self.seconds(Storage.MOSAIC),
-            "dense_seconds": self.seconds(Storage.DENSE),
+            "seconds": self.seconds,
+            "dense_seconds": self.dense_seconds,
             "missed_two_four": {
                 "groups": int(crowding.crowded.sum()),
                 "surplus_nonzeros": crowding.surplus,
@@ -102,19 +123,25 @@ class Inspection:
         return format_table([("format", f"{TILE}×{TILE} tiles", "share", "bytes"), *rows])
 
     def _remarks(self) -> list[str]:
-        stored, mosaic_s = sum(self.nbytes.values()), self.seconds(Storage.MOSAIC)
-        dense_s, crowding = self.seconds(Storage.DENSE), self.crowding
+        stored, mosaic_s = sum(self.nbytes.values()), self.seconds
+        dense_s, crowding = self.dense_seconds, self.crowding
         found = [
             f"A mosaic takes {format_bytes(stored)}, {stored / self.dense_bytes:.0%} of dense.",
             f"At batch {self.batch} on one {self.device.name}, that is predicted to take "
             f"{format_seconds(mosaic_s)} against {format_seconds(dense_s)}: "
             f"{dense_s / mosaic_s:.2f}× the speed of dense.",
         ]
-        if mosaic_s > dense_s:
-            found.append("So a plan keeps it dense, if there is room.")
+        if self.is_reordered:
+            found.insert(
+                0, "These are its tiles once rows and columns are reordered to gather them."
+            )
+        if at_worst(mosaic_s, self.batch) >= dense_s:
+            found.append("That is no sure gain, so a plan keeps it dense if there is room.")
         if crowding.first is None:
             return found
         row, col = crowding.first
+        if self.is_reordered:
+            found.append("In its own order:")
         found += [
             f"{counted(len(crowding.crowded), 'tile')} missed 2:4, through "
             f"{counted(int(crowding.crowded.sum()), 'group')} of four with over two nonzeros. The "

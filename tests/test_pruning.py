@@ -49,12 +49,12 @@ def test_a_share_of_tiles_prunes_those_that_lose_least():
     pruned = sonic.prune(weight, "2:4@50%")
     changed = (pruned != weight).view(2, 128, 3, 128).any(3).any(1)
     assert torch.equal(changed, scales < 5)
-    assert sonic.pack(pruned).census.counts == {"empty": 0, "2:4": 3, "dense": 3}
+    assert sonic.pack(pruned).census.fits_two_four.sum() == 3
 
 
 def test_a_share_of_ragged_tiles_is_counted_in_whole_tiles():
-    counts = sonic.pack(sonic.prune(random(300, 450), "2:4@25%")).census.counts
-    assert counts == {"empty": 0, "2:4": 3, "dense": 9}
+    fits = sonic.pack(sonic.prune(random(300, 450), "2:4@25%")).census.fits_two_four
+    assert (fits.sum(), len(fits)) == (3, 12)
 
 
 @pytest.mark.parametrize("sparsity", ["2:4", "50%"])

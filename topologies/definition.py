@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from sonic.core.cost import priced_path
 from sonic.core.errors import SonicError, suggest
+from sonic.core.paths import priced_path
 from sonic.topologies.language.builder import Build, Builder
 from sonic.topologies.language.cursor import Settings
 from sonic.topologies.language.document import Document

@@ -1,23 +1,27 @@
-"""One module for each way to store a tile. Each works on a stack of tiles: [n, TILE, TILE]."""
+"""One module for each way to store a tile. Those in `FORMATS` work on stacks of [n, TILE, TILE].
+
+Scattered tiles are never filled in, so their entries travel as one list.
+"""
 
 from typing import Protocol
 
 from torch import Tensor
 
 from sonic.core.tiles import Format
-from sonic.kernels.formats import dense, two_four
+from sonic.kernels.formats import bitmap, dense, two_four
 
 Payload = tuple[Tensor, ...]
-"""A format's arrays for some tiles. The first dimension of each counts the tiles."""
+"""A format's arrays for some tiles. A flat one counts nonzeros, and any other counts tiles."""
 
 
 class TileFormat(Protocol):
-    def fits(self, nonzero: Tensor) -> Tensor:
-        """Marks the tiles, given as contiguous boolean masks, that this format holds exactly."""
-
     def pack(self, tiles: Tensor) -> Payload: ...
 
     def unpack(self, payload: Payload) -> Tensor: ...
 
 
-FORMATS: dict[Format, TileFormat] = {Format.TWO_FOUR: two_four, Format.DENSE: dense}
+FORMATS: dict[Format, TileFormat] = {
+    Format.TWO_FOUR: two_four,
+    Format.DENSE: dense,
+    Format.BITMAP: bitmap,
+}

@@ -3,10 +3,6 @@
 from torch import Tensor
 
 
-def fits(nonzero: Tensor) -> Tensor:
-    return nonzero.new_ones(len(nonzero))
-
-
 def pack(tiles: Tensor) -> tuple[Tensor, ...]:
     return (tiles,)
 

@@ -12,6 +12,7 @@ from sonic.core.tiles import TILE
 
 
 def fits(nonzero: Tensor) -> Tensor:
+    """Marks the tiles, given as contiguous boolean masks, that this format holds exactly."""
     # Four booleans read as one word; the product adds its bytes into the top one.
     in_group = nonzero.view(torch.int32) * 0x01010101 >> 24
     return in_group.flatten(1).amax(1) <= 2

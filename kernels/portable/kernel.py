@@ -1,4 +1,4 @@
-"""Multiplies a mosaic in its stored form. 2:4 tiles are expanded in registers."""
+"""Multiplies a mosaic in its stored form. 2:4 and bitmap tiles are expanded in registers."""
 
 import triton
 import triton.language as tl
@@ -16,6 +16,11 @@ def portable_matmul(
     dense_starts: tl.tensor,
     dense_cols: tl.tensor,
     dense_values: tl.tensor,
+    bitmap_starts: tl.tensor,
+    bitmap_cols: tl.tensor,
+    bitmap_masks: tl.tensor,
+    bitmap_values: tl.tensor,
+    bitmap_offsets: tl.tensor,
     batch: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
@@ -50,6 +55,20 @@ def portable_matmul(
         weight = tl.load(dense_values + (tile * 128 + in_tile) * 128 + tl.arange(0, 128)[None, :])
         sums = _add(
             sums, weight, x_rows, present, tl.load(dense_cols + tile), cols, x_col_stride, WIDEN
+        )
+        tile += 1
+
+    tile, stop = tl.load(bitmap_starts + top // 128), tl.load(bitmap_starts + top // 128 + 1)
+    while tile < stop:
+        place = tl.arange(0, 128)[None, :]
+        masks = tl.load(bitmap_masks + (tile * 128 + in_tile) * 16 + place // 8)
+        bits = masks.to(tl.int32) >> place % 8 & 1
+        counts = tl.sum(bits, 1)
+        before = (tl.cumsum(counts, 0) - counts)[:, None] + tl.cumsum(bits, 1) - bits
+        first = tl.load(bitmap_offsets + (tile * 128 + top % 128) // BLOCK_ROWS)
+        weight = tl.load(bitmap_values + first + before, bits != 0, 0.0)
+        sums = _add(
+            sums, weight, x_rows, present, tl.load(bitmap_cols + tile), cols, x_col_stride, WIDEN
         )
         tile += 1
 

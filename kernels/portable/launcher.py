@@ -1,23 +1,21 @@
-"""Checks and launches the portable kernel."""
-
-import contextlib
+"""Checks and launches the portable kernel for tiles."""
 
 import numpy as np
 import torch
 import triton
 from torch import Tensor
 
-from sonic.core.tiles import Format, tiles_along
-from sonic.kernels.kernel import KernelFailure, Target
+from sonic.core.tiles import TILE, Format, tiles_along
+from sonic.kernels.formats import FORMATS
+from sonic.kernels.formats.bitmap import count_bits
+from sonic.kernels.kernel import Target
 from sonic.kernels.mosaic import collect
+from sonic.kernels.portable.checking import check_once, current
 from sonic.kernels.portable.kernel import portable_matmul
-from sonic.kernels.selfcheck import Probe
 from sonic.kernels.tiled import Tiled
 
 _BLOCK_ROWS = 64
 _SMALL_BATCH, _LARGE_BATCH = 16, 64
-
-_verified: set[tuple[torch.dtype, torch.dtype, torch.device]] = set()
 
 
 class PortableKernel:
@@ -28,7 +26,7 @@ class PortableKernel:
         self.tensors = tuple(a for payload in self.weight.payloads.values() for a in payload)
         census = weight.census
         self._arrays: list[Tensor] = []
-        for format in (Format.TWO_FOUR, Format.DENSE):
+        for format in FORMATS:
             mine = census.stored_as(format)
             starts = np.searchsorted(
                 census.tile_rows[mine], range(tiles_along(census.shape[0]) + 1)
@@ -37,21 +35,15 @@ class PortableKernel:
                 torch.from_numpy(a).to(target.device) for a in (starts, census.tile_cols[mine])
             )
             self._arrays += [*index, *self.weight.payloads[format]]
+        mask = self.weight.payloads[Format.BITMAP][0]
+        counts = count_bits(mask.view(-1, _BLOCK_ROWS * TILE // 8))
+        self._arrays.append(counts.cumsum(0) - counts)
         self._widen = weight.dtype is torch.bfloat16 and not _multiplies_bf16(target.device)
 
     @classmethod
     def checked(cls, weight: Tiled, target: Target) -> "PortableKernel":
-        key = (weight.dtype, target.out_dtype, target.device)
-        if key not in _verified:
-            for batch in (_SMALL_BATCH - 3, 2 * _LARGE_BATCH + 3):
-                probe = Probe(weight.dtype, target, batch, ragged_rows=101)
-                try:
-                    probe.verify(cls(probe.weight, probe.target))
-                except (KernelFailure, torch.OutOfMemoryError):
-                    raise
-                except Exception as error:
-                    raise KernelFailure.of_compiler(triton.__version__, error) from error
-            _verified.add(key)
+        batches = (_SMALL_BATCH - 3, 2 * _LARGE_BATCH + 3)
+        check_once(cls, tuple(FORMATS), weight.dtype, target, batches=batches)
         return cls(weight, target)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -62,7 +54,7 @@ class PortableKernel:
         block = _SMALL_BATCH if batch <= 2 * _SMALL_BATCH or wide else _LARGE_BATCH
         grid = (triton.cdiv(rows, _BLOCK_ROWS) * triton.cdiv(batch, block),)
         sizes = (batch, rows, cols, *x.stride())
-        with torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext():
+        with current(x.device):
             portable_matmul[grid](
                 x, y, self._target.bias, *self._arrays, *sizes, _BLOCK_ROWS, block, self._widen
             )

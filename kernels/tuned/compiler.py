@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from sonic.core.dtypes import DType
 from sonic.kernels.kernel import KernelFailure
 from sonic.kernels.tuned.ampere import ampere_matmul
 from sonic.kernels.tuned.compat import OPTIONS, GluonASTSource
-from sonic.kernels.tuned.configs import Variant
+from sonic.kernels.tuned.configs import Operands, Variant
 from sonic.kernels.tuned.hopper import hopper_matmul
 
 _KERNELS: dict[str, Any] = {"hopper": hopper_matmul, "ampere": ampere_matmul}
@@ -23,6 +24,7 @@ _one_at_a_time = threading.Lock()
 
 @dataclass(frozen=True)
 class Binary:
+    variant: Variant
     name: str
     cubin: bytes
     ptx: str
@@ -38,14 +40,19 @@ class _Constants:
         self.batch_tile = gl.constexpr(config.batch_tile)
         self.band = gl.constexpr(config.band)
         self.stages = gl.constexpr(config.stages)
+        self.bitmaps = gl.constexpr(config.bitmaps)
+        self.slot_bytes = gl.constexpr(config.slot_bytes)
         self.x_bytes = gl.constexpr(config.x_bytes)
         self.stage_bytes = gl.constexpr(config.stage_bytes)
         self.arena_kib = gl.constexpr(config.arena_kib)
-        self.operand = gl.constexpr("f16" if variant.dtype is DType.FP16 else "bf16")
+        self.transposed = gl.constexpr(variant.transposed)
+        type = "f16" if variant.dtype is DType.FP16 else "bf16"
+        self.operands = gl.constexpr(Operands(config.batch_tile, type, variant.transposed))
         self.vector = gl.constexpr(variant.vector)
 
     def __repr__(self) -> str:
-        return "_".join(str(constant.value) for constant in vars(self).values())
+        values = [constant.value for constant in vars(self).values()]
+        return re.sub(r"\W+", "_", str(values))
 
 
 def compile_kernel(variant: Variant, capability: int) -> Binary:
@@ -90,6 +97,7 @@ def compile_kernel(variant: Variant, capability: int) -> Binary:
     if not 0 <= spare < 1024 or compiled.metadata.global_scratch_size:
         raise KernelFailure(f"got an unexpected memory layout from Triton {triton.__version__}")
     return Binary(
+        variant,
         compiled.metadata.name,
         compiled.asm["cubin"],
         compiled.asm["ptx"],

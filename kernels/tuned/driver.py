@@ -16,14 +16,14 @@ from torch import Tensor
 
 from sonic.kernels.cuda import check, driver
 from sonic.kernels.tuned.compiler import Binary
-from sonic.kernels.tuned.configs import Config
 from sonic.kernels.tuned.rule import Gpu
 
 # Values from cuda.h.
 _MAX_DYNAMIC_SHARED_BYTES, _SHARED_CARVEOUT = 8, 9
 _SM_COUNT, _SHARED_BYTES_PER_SM, _MEMORY_KHZ, _MEMORY_BUS_BITS = 16, 81, 36, 37
 _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6
-_UINT16, _NO_INTERLEAVE, _SWIZZLE_128B, _PROMOTE_128B, _FILL_ZEROS = 1, 0, 3, 2, 0
+_UINT16, _NO_INTERLEAVE, _PROMOTE_128B, _FILL_ZEROS = 1, 0, 2, 0
+_SWIZZLES = {32: 1, 64: 2, 128: 3}
 
 _ATTRIBUTE = struct.Struct("i4x3I52x")
 _PER_CALL = struct.Struct("6Q")
@@ -77,10 +77,13 @@ class Function:
 
 
 class Call:
-    """A launch with all but its last arguments filled in: y, partials, flags, batch and x."""
+    """A launch with all but its last arguments filled in: y, partials, flags, batch and x.
+
+    It takes `x` as it lies in memory, which for a transposed variant is [in, batch].
+    """
 
     def __init__(
-        self, function: Function, config: Config, programs: int, cluster: int, fixed: Sequence[int]
+        self, function: Function, programs: int, cluster: int, fixed: Sequence[int]
     ) -> None:
         self._function, self._cuda, self._lock = function, driver(), threading.Lock()
         # Little-endian, so a 32-bit parameter is read from the start of its 64-bit slot.
@@ -89,9 +92,12 @@ class Call:
         slots = range(addressof(self._values), addressof(self._values) + 8 * _ARGUMENT_SLOTS, 8)
         self._arguments = (c_void_p * _ARGUMENT_SLOTS)(*slots)
 
-        self._map, attributes = None, []
-        if config.path == "hopper":
-            self._map = _TensorMap(config.batch_tile)
+        variant = function.binary.variant
+        self._map, self._transposed, attributes = None, variant.transposed, []
+        if variant.config.path == "hopper":
+            tokens = variant.config.batch_tile
+            box = (64, min(tokens, 64)) if variant.transposed else (tokens, 64)
+            self._map = _TensorMap(*box)
             self._arguments[len(fixed) + 4] = self._map.address
             attributes.append(_ATTRIBUTE.pack(_PROGRAMMATIC_SERIALIZATION, 1, 0, 0))
         if cluster > 1:
@@ -107,7 +113,8 @@ class Call:
         self._launch_arguments = (byref(self._config), function.handle, self._arguments, None)
 
     def __call__(self, x: Tensor, y: int, partials: int, flags: int) -> None:
-        cuda, (batch, cols), address, stride = self._cuda, x.shape, x.data_ptr(), x.stride(0)
+        cuda, (rows, cols), address, stride = self._cuda, x.shape, x.data_ptr(), x.stride(0)
+        batch = cols if self._transposed else rows
         with self._lock:
             _PER_CALL.pack_into(
                 self._values, self._per_call_offset, y, partials, flags, batch, address, stride
@@ -116,7 +123,7 @@ class Call:
             cuda.cuCtxPushCurrent_v2(self._function.context)
             try:
                 if self._map is not None:
-                    self._map.describe(address, batch, cols, stride)
+                    self._map.describe(address, rows, cols, stride)
                 status = cuda.cuLaunchKernelEx(*self._launch_arguments)
             finally:
                 cuda.cuCtxPopCurrent_v2(None)
@@ -125,9 +132,9 @@ class Call:
 
 
 class _TensorMap:
-    """The copy engine's description of `x`, read in boxes of 64 columns."""
+    """The copy engine's description of `x`, read a box at a time."""
 
-    def __init__(self, box_rows: int) -> None:
+    def __init__(self, box_rows: int, box_cols: int) -> None:
         self._memory = ctypes.create_string_buffer(256)
         self.address = -(-addressof(self._memory) // 128) * 128
         self._shape = (c_uint64 * 3)()
@@ -135,8 +142,13 @@ class _TensorMap:
         self._described: tuple[int, ...] = ()
         self._arguments = (
             *(c_void_p(self.address), _UINT16, 2, self._base),
-            *(self._shape, byref(self._shape, 16), (c_uint * 2)(64, box_rows), (c_uint * 2)(1, 1)),
-            *(_NO_INTERLEAVE, _SWIZZLE_128B, _PROMOTE_128B, _FILL_ZEROS),
+            *(
+                self._shape,
+                byref(self._shape, 16),
+                (c_uint * 2)(box_cols, box_rows),
+                (c_uint * 2)(1, 1),
+            ),
+            *(_NO_INTERLEAVE, _SWIZZLES[2 * box_cols], _PROMOTE_128B, _FILL_ZEROS),
         )
 
     def describe(self, address: int, rows: int, cols: int, stride: int) -> None:

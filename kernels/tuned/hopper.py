@@ -1,4 +1,4 @@
-"""The `hopper` kernel: empty, 2:4 and dense tiles in one launch, on `wgmma`.
+"""The `hopper` kernel: empty, 2:4, dense and bitmap tiles in one launch, on `wgmma`.
 
 The weight is wgmma's A operand, the only one that may be sparse. One warp streams panels into a
 ring of stages and another streams `x`; four warps for each row of tiles multiply them.
@@ -7,13 +7,14 @@ ring of stages and another streams `x`; four warps for each row of tiles multipl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from sonic.kernels.tuned import configs, epilogue, ptx
+from sonic.kernels.tuned import configs, epilogue, ptx, wgmma
 from sonic.kernels.tuned.steps import Op
 
-_SLOT = gl.constexpr(configs.WEIGHT_SLOT_BYTES)
-_SPARSE_HALF = gl.constexpr(1 << Op.SPARSE_HALF.value)
-_SPARSE_WHOLE = gl.constexpr(1 << Op.SPARSE_WHOLE.value)
-_DENSE_HALF = gl.constexpr(1 << Op.DENSE_HALF.value)
+_LINE = gl.constexpr(configs.LINE_BYTES)
+_SPARSE_HALF = gl.constexpr(Op.SPARSE_HALF.value)
+_SPARSE_WHOLE = gl.constexpr(Op.SPARSE_WHOLE.value)
+_DENSE_HALF = gl.constexpr(Op.DENSE_HALF.value)
+_BITMAP = gl.constexpr(Op.BITMAP.value)
 
 
 @gluon.jit
@@ -126,19 +127,19 @@ def _stream(
             to, full = arena + stage * C.stage_bytes, _full(arena, stage, C)
             ptx.wait(_free(arena, stage, C), parity)
             if WEIGHT:
-                ptx.expect(full, ((code >> 8 & 255) + (code >> 16 & 255)) * 1024)
+                ptx.expect(full, ((code >> 8 & 255) + (code >> 16 & 255)) * _LINE)
                 for side in gl.static_range(C.band):
-                    nbytes = (code >> 8 + 8 * side & 255) * 1024
-                    tile_at = source + (lower if side else upper).to(gl.int64) * 1024
+                    nbytes = (code >> 8 + 8 * side & 255) * _LINE
+                    tile_at = source + (lower if side else upper).to(gl.int64) * _LINE
                     if nbytes > 0:
-                        slot = to + C.x_bytes + side * _SLOT
+                        slot = to + C.x_bytes + side * C.slot_bytes
                         ptx.bulk_copy(slot, tile_at, nbytes, full, policy)
             else:
                 halves, token = code >> 24, (tile * cluster + rank) * C.batch_tile
                 ptx.expect(full, halves * (C.x_bytes // 2))
-                ptx.box_copy(to, source, column, token, full)
+                _copy_half(to, source, column, token, full, C)
                 if halves == 2:
-                    ptx.box_copy(to + C.x_bytes // 2, source, column + 64, token, full)
+                    _copy_half(to + C.x_bytes // 2, source, column + 64, token, full, C)
             column, code, upper, lower = following
             stage, parity = _advance(stage, parity, C)
     if not WEIGHT:
@@ -148,6 +149,22 @@ def _stream(
         for _stage in gl.static_range(C.stages):
             ptx.wait(_free(arena, stage, C), parity)
             stage, parity = _advance(stage, parity, C)
+
+
+@gluon.jit
+def _copy_half(
+    to: gl.tensor,
+    x: gl.tensor,
+    column: gl.tensor,
+    token: gl.tensor,
+    full: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    if C.transposed:
+        for first in gl.static_range(0, C.batch_tile, 64):
+            ptx.box_copy(to + first * 128, x, token + first, column, full)
+    else:
+        ptx.box_copy(to, x, column, token, full)
 
 
 @gluon.jit
@@ -176,14 +193,16 @@ def _multiply(
             op = code >> 4 * SIDE
             code = gl.load(steps + 4 * step + 5)
             x = arena + stage * C.stage_bytes
-            at = (x + C.x_bytes + SIDE * _SLOT, x, thread)
+            at = (x + C.x_bytes + SIDE * C.slot_bytes, x, thread)
             ptx.wait(_full(arena, stage, C), parity)
             if op & _SPARSE_WHOLE != 0:
-                sums = epilogue.accumulate(_sparse_asm(C.batch_tile, C.operand, 2), sums, at)
+                sums = epilogue.accumulate(wgmma.sparse(C.operands, 2), sums, at)
             elif op & _DENSE_HALF != 0:
-                sums = epilogue.accumulate(_dense_asm(C.batch_tile, C.operand), sums, at)
+                sums = epilogue.accumulate(wgmma.dense(C.operands), sums, at)
             elif op & _SPARSE_HALF != 0:
-                sums = epilogue.accumulate(_sparse_asm(C.batch_tile, C.operand, 1), sums, at)
+                sums = epilogue.accumulate(wgmma.sparse(C.operands, 1), sums, at)
+            elif C.bitmaps and op & _BITMAP != 0:
+                sums = epilogue.accumulate(wgmma.expanded(C.operands), sums, at)
             ptx.arrive(_free(arena, stage, C), thread & 31, cluster)
             stage, parity = _advance(stage, parity, C)
         ptx.wait_for_previous_kernel()
@@ -192,67 +211,3 @@ def _multiply(
         epilogue.finish(
             sums, offsets, output, tile_row, token, slot, pieces, cluster * C.band, C.vector
         )
-
-
-@gluon.constexpr_function
-def _sparse_asm(batch_tile: int, type: str, halves: int) -> str:
-    """Two k32 instructions for each 64 rows of each half; the selector says whose positions."""
-    loads = [f"mad.lo.u32 t, ${4 * batch_tile}, 8, ${2 * batch_tile};"]
-    products = []
-    for half in range(halves):
-        loads.append(
-            f"ld.shared.v2.b32 {{e{2 * half}, e{2 * half + 1}}}, [t + {half * 9216 + 8192}];"
-        )
-        for k in range(2):
-            for product in range(2):
-                products += [
-                    _descriptors(
-                        half * 9216 + product * 4096 + k * 32, half * batch_tile * 128 + k * 64
-                    ),
-                    f"wgmma.mma_async.sp.sync.aligned.m64n{batch_tile}k32.f32.{type}.{type} "
-                    f"{_sums(batch_tile, product)}, da, db, e{2 * half + product}, {k}, "
-                    "1, 1, 1, 0, 0;",
-                ]
-    return _group(batch_tile, loads, products)
-
-
-@gluon.constexpr_function
-def _dense_asm(batch_tile: int, type: str) -> str:
-    products = []
-    for k in range(4):
-        for product in range(2):
-            products += [
-                _descriptors(k // 2 * 8192 + product * 4096 + k % 2 * 32, k * 32),
-                f"wgmma.mma_async.sync.aligned.m64n{batch_tile}k16.f32.{type}.{type} "
-                f"{_sums(batch_tile, product)}, da, db, 1, 1, 1, 0, 0;",
-            ]
-    return _group(batch_tile, [], products)
-
-
-@gluon.constexpr_function
-def _sums(batch_tile: int, product: int) -> str:
-    return "{" + ", ".join([epilogue.registers(product, g) for g in range(batch_tile // 8)]) + "}"
-
-
-@gluon.constexpr_function
-def _descriptors(weight_offset: int, x_offset: int) -> str:
-    """High words: panels have a 64-byte swizzle and 512 bytes to 8 rows; `x` has 128 and 1024."""
-    return (
-        f"add.u32 t, a, {weight_offset >> 4}; mov.b64 da, {{t, 0x80000020}}; "
-        f"add.u32 t, b, {x_offset >> 4}; mov.b64 db, {{t, 0x40000040}};"
-    )
-
-
-@gluon.constexpr_function
-def _group(batch_tile: int, loads: list[str], products: list[str]) -> str:
-    return "\n".join(
-        [
-            "{ .reg .b32 t, a, b, e<4>; .reg .b64 da, db;",
-            *loads,
-            f"bfe.u32 a, ${2 * batch_tile}, 4, 14; or.b32 a, a, 0x10000;",
-            f"bfe.u32 b, ${3 * batch_tile}, 4, 14; or.b32 b, b, 0x10000;",
-            "wgmma.fence.sync.aligned;",
-            *products,
-            "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }",
-        ]
-    )

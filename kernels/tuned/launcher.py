@@ -12,7 +12,7 @@ from sonic.kernels.cuda import prepare_aside
 from sonic.kernels.kernel import Target
 from sonic.kernels.tiled import Tiled
 from sonic.kernels.tuned import memo, rule
-from sonic.kernels.tuned.configs import CONFIGS, Config
+from sonic.kernels.tuned.configs import Config, configs_for
 from sonic.kernels.tuned.driver import Call, Function, describe_gpu
 from sonic.kernels.tuned.panels import Panels
 from sonic.kernels.tuned.rule import Choice
@@ -33,9 +33,13 @@ class Launch:
 
 class TunedKernel:
     def __init__(
-        self, name: str, weight: Tiled, target: Target, functions: Callable[[Config], Function]
+        self,
+        name: str,
+        weight: Tiled,
+        target: Target,
+        functions: Callable[[Config, bool], Function],
     ) -> None:
-        self.name, self._dtype, self._target = name, weight.dtype, target
+        self.name, self._dtype, self.target = name, weight.dtype, target
         self._rows, self._cols = weight.census.shape
         self._functions = functions
         self.weight = Panels(weight, target.device)
@@ -47,21 +51,22 @@ class TunedKernel:
             self._bias[: self._rows] = target.bias
         self.steps: dict[int, Steps] = {}
         self._step_tables: dict[int, Tensor] = {}
-        for band in {config.band for config in CONFIGS[name]}:
-            self.steps[band], table = walk(weight.census, self.weight.offsets_kib, band)
+        self._configs = configs_for(name, weight.census)
+        for band in {config.band for config in self._configs}:
+            self.steps[band], table = walk(weight.census, self.weight.lines, band)
             self._step_tables[band] = torch.from_numpy(table).to(target.device)
         self.gpu = describe_gpu(target.device)
-        self._by_batch: dict[int, Launch] = {}
-        self._by_choice: dict[tuple[Choice, int], Launch] = {}
+        self._by_batch: dict[tuple[int, bool], Launch] = {}
+        self._by_choice: dict[tuple[Choice, int, bool], Launch] = {}
 
     def __call__(self, x: Tensor) -> Tensor:
         batch = x.shape[0]
-        y = x.new_empty((batch, self._rows), dtype=self._target.out_dtype)
+        y = x.new_empty((batch, self._rows), dtype=self.target.out_dtype)
         if batch <= _ONE_LAUNCH:
-            return self._run(self._by_batch.get(batch) or self._prepare(batch), x, y)
+            return self._run(x, y)
         sizes = self.launch_sizes(batch)
-        for size, x_part, y_part in zip(sizes, x.split(sizes), y.split(sizes), strict=True):
-            self._run(self._by_batch.get(size) or self._prepare(size), x_part, y_part)
+        for x_part, y_part in zip(x.split(sizes), y.split(sizes), strict=True):
+            self._run(x_part, y_part)
         return y
 
     def launch_sizes(self, batch: int) -> list[int]:
@@ -75,14 +80,14 @@ class TunedKernel:
 
     def choices(self, batch: int) -> list[Choice]:
         """The reasonable ways to launch, the rule's favourite first."""
-        return [choice for _, choice in rule.ranked(self.name, self.steps, batch, self.gpu)]
+        return [choice for _, choice in rule.ranked(self._configs, self.steps, batch, self.gpu)]
 
     def memo_key(self, batch: int) -> str:
         """The same for all products on which a search would take the same course."""
         census = self.weight.census
-        setting = (self.name, self.gpu, census.shape, self._dtype, self._target.out_dtype, batch)
+        setting = (self.name, self.gpu, census.shape, self._dtype, self.target.out_dtype, batch)
         digest = hashlib.sha256(repr(setting).encode())
-        for array in (census.tile_rows, census.tile_cols, census.fits):
+        for array in (census.tile_rows, census.tile_cols, self.weight.lines):
             digest.update(array.tobytes())
         return digest.hexdigest()[:32]
 
@@ -91,14 +96,20 @@ class TunedKernel:
 
     def run_as(self, choice: Choice, x: Tensor) -> Tensor:
         """Multiplies in one launch, with `choice` in place of the rule's."""
-        y = x.new_empty((len(x), self._rows), dtype=self._target.out_dtype)
-        return self._run(self._launch(choice, len(x)), x, y)
+        y = x.new_empty((len(x), self._rows), dtype=self.target.out_dtype)
+        return self._run(x, y, choice)
 
-    def _run(self, launch: Launch, x: Tensor, y: Tensor) -> Tensor:
-        row_stride, column_stride = x.stride()
-        # Asynchronous copies need 16-byte rows; 147 fp16 columns are 294 bytes.
-        if column_stride != 1 or row_stride % 8 or row_stride < self._cols or x.data_ptr() % 16:
-            x = x.new_empty(len(x), -(-self._cols // 8) * 8)[:, : self._cols].copy_(x)
+    def _run(self, x: Tensor, y: Tensor, choice: Choice | None = None) -> Tensor:
+        batch, transposed = x.shape[0], False
+        if not _has_aligned_rows(x):
+            if transposed := _has_aligned_rows(x.T):
+                x = x.T
+            else:
+                x = x.new_empty(batch, -(-self._cols // 8) * 8)[:, : self._cols].copy_(x)
+        if choice is None:
+            launch = self._by_batch.get((batch, transposed)) or self._prepare(batch, transposed)
+        else:
+            launch = self._launch(choice, batch, transposed)
         partials = 0
         if launch.partial_bytes:
             # From the allocator at each call, so that streams and graphs never share one.
@@ -107,29 +118,35 @@ class TunedKernel:
         launch.call(x, y.data_ptr(), partials, partials + launch.partial_bytes)
         return y
 
-    def _prepare(self, batch: int) -> Launch:
+    def _prepare(self, batch: int, transposed: bool) -> Launch:
         size = rule.size_class(batch)
-        if size not in self._by_batch:
+        if (size, transposed) not in self._by_batch:
             choice = memo.recall(self.memo_key(size), self.choices(size))
-            self._by_batch[size] = self._launch(choice, size)
-        return self._by_batch.setdefault(batch, self._by_batch[size])
+            self._by_batch[size, transposed] = self._launch(choice, size, transposed)
+        return self._by_batch.setdefault((batch, transposed), self._by_batch[size, transposed])
 
-    def _launch(self, choice: Choice, batch: int) -> Launch:
-        config = choice.config
-        tiles = choice.tiles(batch)
-        if (choice, tiles) in self._by_choice:
-            return self._by_choice[choice, tiles]
+    def _launch(self, choice: Choice, batch: int, transposed: bool) -> Launch:
+        config, tiles = choice.config, choice.tiles(batch)
+        if (key := (choice, tiles, transposed)) in self._by_choice:
+            return self._by_choice[key]
         schedule = rule.schedule(choice, self.steps[config.band], batch, self.gpu)
-        device, table = self._target.device, torch.from_numpy(schedule.segments)
+        device, table = self.target.device, torch.from_numpy(schedule.segments)
         function, segments = prepare_aside(
-            device, lambda: (self._functions(config), table.to(device))
+            device, lambda: (self._functions(config, transposed), table.to(device))
         )
         if not torch.cuda.is_current_stream_capturing():
             segments.record_stream(torch.cuda.current_stream(device))
         tables = (self.weight.stream, self._step_tables[config.band], segments, self._bias)
         fixed = [*(table.data_ptr() for table in tables), self._rows, self._cols, tiles == 1]
         slots = schedule.slots * choice.cluster * config.band
-        call = Call(function, config, schedule.programs, choice.cluster, fixed)
+        call = Call(function, schedule.programs, choice.cluster, fixed)
         launch = Launch(call, segments, slots * config.batch_tile * TILE * 4, slots * 8)
         # Never replaced: a captured graph may be reading the first one's table.
-        return self._by_choice.setdefault((choice, tiles), launch)
+        return self._by_choice.setdefault(key, launch)
+
+
+def _has_aligned_rows(matrix: Tensor) -> bool:
+    """Asynchronous copies need rows that start on 16 bytes; 147 fp16 columns are 294 bytes."""
+    row_stride, column_stride = matrix.stride()
+    is_aligned = row_stride % 8 == 0 == matrix.data_ptr() % 16
+    return is_aligned and column_stride == 1 and row_stride >= matrix.shape[1]

@@ -4,15 +4,15 @@ The constants were fitted on an H100. The estimate ignores clock throttling and 
 be in L2 already.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from sonic.core.census import Floats
-from sonic.kernels.tuned.configs import CLUSTERS, CONFIGS, Config
+from sonic.kernels.tuned.configs import CLUSTERS, LINE_BYTES, Config
 from sonic.kernels.tuned.schedule import Costs, Schedule, make_schedule
-from sonic.kernels.tuned.steps import OP_KIB, Steps
+from sonic.kernels.tuned.steps import Op, Steps
 
 _CLOCKS_PER_S = 1.7e9
 _DRAM_SHARE = 0.93
@@ -21,6 +21,8 @@ _SM_BYTES_PER_CLOCK = 65
 _SUMS_BYTES_PER_CLOCK = 35
 _TURNAROUND_CLOCKS = 170
 _ROUND_TRIP_CLOCKS = 1300
+_BITMAP_CLOCKS = 900, 550, 8.2, 6.5
+"""The least, a line in the tile's size, and what each token adds."""
 _AMPERE_SLOWDOWN = 4
 """Of a step, since its warps also load, and two programs share an SM."""
 _TOKENS_IN_A_WAVE = 2048
@@ -54,14 +56,14 @@ def size_class(batch: int) -> int:
 
 
 def ranked(
-    path: str, steps: Mapping[int, Steps], batch: int, gpu: Gpu
+    configs: Sequence[Config], steps: Mapping[int, Steps], batch: int, gpu: Gpu
 ) -> list[tuple[float, Choice]]:
     """The reasonable choices and their clocks, best first. `steps` has each height of band."""
     found = [
         pair
-        for config in CONFIGS[path]
+        for config in configs
         if min(batch, 64) <= config.batch_tile < 4 * batch or config.batch_tile == 16 >= batch
-        for cluster in (CLUSTERS[path] if batch > config.batch_tile else (1,))
+        for cluster in (CLUSTERS[config.path] if batch > config.batch_tile else (1,))
         for pair in _divisions(config, cluster, steps[config.band], batch, gpu)
     ]
     return sorted(found, key=lambda pair: pair[0])
@@ -86,7 +88,7 @@ def _divisions(
     costs = _costs(steps, config, cluster, gpu)
     bands = np.sort(steps.per_band(costs.steps))[::-1] + costs.store
     units = np.repeat(bands, tiles)
-    weight_bytes = OP_KIB[steps.ops].sum() * 1024.0
+    weight_bytes = float(steps.lines.sum() * LINE_BYTES)
     from_l2 = tiles * (weight_bytes + steps.halves.sum() * cluster * config.x_bytes / 2)
     floor = max(
         weight_bytes / gpu.dram_bytes_per_s * _CLOCKS_PER_S / _DRAM_SHARE,
@@ -103,10 +105,12 @@ def _divisions(
     for pieces in (2, 3, 4, 6, 8, 12, 16):
         cuts = min(left * (pieces - 1), room)
         even = (units.sum() + cuts * costs.publish) / room
-        longest = max(even, whole + units.mean() / pieces, units[0] / pieces)
+        # Few pieces cannot be made to come out quite even.
+        ragged = even + (even - whole) / (5 * pieces**2)
+        longest = max(ragged, whole + units.mean() / pieces, units[0] / pieces)
         joining = _ROUND_TRIP_CLOCKS + pieces * costs.gather
         yield _combine(longest, floor) + joining, Choice(config, room, cluster, pieces)
-        if longest == even or pieces >= len(steps.ops):
+        if longest < 1.01 * even or pieces >= len(steps.ops):
             break
 
 
@@ -125,9 +129,15 @@ def _costs(steps: Steps, config: Config, cluster: int, gpu: Gpu) -> Costs:
     # An instruction reads its operands from shared memory at 128 bytes a clock.
     width = config.batch_tile
     sparse, dense = 16 + width / 2, max(16 + width / 4, width / 2)
-    sides = np.array([0, 4 * sparse, 8 * sparse, 8 * dense])[steps.ops]
-    multiply = np.maximum(sides.sum(1), sides.max(1) + _TURNAROUND_CLOCKS)
-    loaded = OP_KIB[steps.ops].sum(1) * 1024 / cluster + steps.halves * config.x_bytes / 2
+    least, start, a_line, a_token = _BITMAP_CLOCKS
+    expanding = np.maximum(least, start + a_line * steps.lines) + a_token * width
+    ops = (Op.SPARSE_HALF, Op.SPARSE_WHOLE, Op.DENSE_HALF, Op.BITMAP)
+    sides = np.select(
+        [steps.ops == op for op in ops], [4 * sparse, 8 * sparse, 8 * dense, expanding]
+    )
+    turnaround = _TURNAROUND_CLOCKS * (1 + (steps.ops == Op.BITMAP).any(1))
+    multiply = np.maximum(sides.sum(1), sides.max(1) + turnaround)
+    loaded = steps.lines.sum(1) * LINE_BYTES / cluster + steps.halves * config.x_bytes / 2
     clocks: Floats = np.maximum(multiply, loaded / _SM_BYTES_PER_CLOCK)
     sums = width * config.band * 512 / _SUMS_BYTES_PER_CLOCK
     return Costs(

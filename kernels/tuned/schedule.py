@@ -106,12 +106,15 @@ def _share_out(
     waiting = [(before[u.first] - before[u.stop], order, 1, u) for order, u in enumerate(units)]
     heapq.heapify(waiting)
     shares: list[list[_Segment]] = [[] for _ in rooms]
+    largest = max(rooms)
     for share, room in zip(shares, rooms, strict=True):
         while waiting:
             _, order, piece, unit = waiting[0]
             room -= costs.store if piece == 1 else costs.publish
             stop = min(bisect.bisect_right(before, before[unit.first] + room) - 1, unit.stop)
-            if stop <= unit.first or (stop < unit.stop and piece == pieces):
+            # A cut that leaves more than the other pieces can take would only fail later.
+            can_be_left = (pieces - piece) * max(largest - costs.publish, 0)
+            if stop <= unit.first or before[unit.stop] - before[stop] > can_be_left:
                 break
             share.append(unit._replace(stop=stop))
             room -= before[stop] - before[unit.first]

@@ -5,11 +5,13 @@ import functools
 import torch
 
 from sonic.core.dtypes import DType
+from sonic.core.tiles import Format
+from sonic.kernels.formats import FORMATS
 from sonic.kernels.kernel import KernelFailure, Target
 from sonic.kernels.selfcheck import Probe
 from sonic.kernels.tiled import Tiled
 from sonic.kernels.tuned.compiler import compile_kernel
-from sonic.kernels.tuned.configs import CLUSTERS, CONFIGS, Config, Variant
+from sonic.kernels.tuned.configs import CLUSTERS, Config, Variant, configs_for
 from sonic.kernels.tuned.driver import Function
 from sonic.kernels.tuned.launcher import TunedKernel
 from sonic.kernels.tuned.rule import Choice
@@ -21,12 +23,14 @@ def checked_kernel(path: str, weight: Tiled, target: Target) -> TunedKernel:
     vector = 4 if weight.census.shape[0] % 4 == 0 else 1
     functions = functools.partial(_function, weight.dtype, target, vector)
     # If this path cannot work here, say so before the weight is laid out for it.
-    functions(CONFIGS[path][0])
+    functions(configs_for(path, weight.census)[0], False)
     return TunedKernel(path, weight, target, functions)
 
 
-def _function(dtype: torch.dtype, target: Target, vector: int, config: Config) -> Function:
-    variant = Variant(config, DType.parse(dtype), DType.parse(target.out_dtype), vector)
+def _function(
+    dtype: torch.dtype, target: Target, vector: int, config: Config, transposed: bool
+) -> Function:
+    variant = Variant(config, DType.parse(dtype), DType.parse(target.out_dtype), vector, transposed)
     key = (variant, target.device)
     if key not in _outcomes:
         try:
@@ -48,10 +52,11 @@ def _compile_and_check(variant: Variant, dtype: torch.dtype, target: Target) -> 
         function = Function(binary, target.device)
     except RuntimeError as error:
         raise KernelFailure(f"was refused by the driver ({error})") from error
-    probe = Probe(dtype, target, 2 * config.batch_tile + 3, ragged_rows=100 + (variant.vector == 1))
-    kernel = TunedKernel(config.path, probe.weight, probe.target, lambda _: function)
+    formats = [format for format in FORMATS if config.bitmaps or format is not Format.BITMAP]
+    probe = Probe(dtype, target, 2 * config.batch_tile + 3, 100 + (variant.vector == 1), formats)
+    kernel = TunedKernel(config.path, probe.weight, probe.target, lambda *_: function)
     for cluster in CLUSTERS[config.path]:
         for programs, pieces in ((2, 1), (29, 6)):
             choice = Choice(config, programs, cluster, pieces)
-            probe.verify(functools.partial(kernel.run_as, choice))
+            probe.verify(functools.partial(kernel.run_as, choice), transposed=variant.transposed)
     return function

@@ -5,14 +5,21 @@ leaves `y` in its own layout; neither conversion is timed.
 """
 
 import functools
-import warnings
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from sonic.core.cost import Storage
+from sonic.core.tiles import FULLEST_BITMAP, Format
+from sonic.kernels.inspector import take_census
+from sonic.kernels.linear import ShardLinear
+from sonic.kernels.mosaic import collect, pack, with_census
+from sonic.kernels.sparse_tensors import csr, quietly
 from sonic.measure.timer import Call, copies_to_outrun_cache
 from sonic.planner.plan import Plan
 from sonic.planning import plan
@@ -31,8 +38,9 @@ class Sonic:
     """The public layer, as planned for each batch on one GPU."""
 
     def __init__(self, weight: Tensor, machine: Machine) -> None:
-        self._weight, self._machine = weight, machine
-        self._workload = workload_of(weight, with_pattern=False)
+        self._device, self._machine = weight.device, machine
+        self._weight = pack(weight) if weight.is_sparse else weight
+        self._workload = workload_of(self._weight, with_pattern=False)
         self._layers: dict[tuple[Storage, str | None], list[Layer]] = {}
 
     def plan(self, batch: int) -> Plan:
@@ -41,17 +49,38 @@ class Sonic:
     def layers(self, chosen: Plan, kernel: str | None) -> list[Layer]:
         key = (chosen.shards[0].storage, kernel)
         if key not in self._layers:
-            device = self._weight.device
+            device = self._device
             make = functools.partial(build, chosen, self._weight, device=device, kernel=kernel)
             first = make()
             count = copies_to_outrun_cache(first.nbytes, device)
             self._layers[key] = [first, *(make() for _ in range(count - 1))]
         return self._layers[key]
 
+    def calls(self, layers: list[Layer], x: Tensor) -> list[Call]:
+        if isinstance(self._weight, Tensor):
+            return [functools.partial(layer, x) for layer in layers]
+        columns = x.T.contiguous()
+
+        def multiply(layer: Layer) -> Tensor | None:
+            y = layer.matmul(columns)
+            return None if y is None else y.T
+
+        return [functools.partial(multiply, layer) for layer in layers]
+
 
 class Peers:
     def __init__(self, weight: Tensor) -> None:
         self._weight = weight
+
+    def calls(self, wanted: Collection[str], x: Tensor) -> Calls:
+        """Those of the wanted peers that are here, and cuBLAS wherever the weight is dense."""
+        calls = {} if self._weight.is_sparse else self.cublas(x)
+        peers = {"cusparse": self.cusparse, "bsr": self.bsr, "bitmap": self.bitmap}
+        if torch.backends.cusparselt.is_available():
+            peers["cusparselt"] = self.cusparselt
+        for name in peers.keys() & wanted:
+            calls |= peers[name](x)
+        return calls
 
     def cublas(self, x: Tensor) -> Calls:
         return {"cublas": [functools.partial(linear, x, weight) for weight in self._dense]}
@@ -72,6 +101,32 @@ class Peers:
             ]
             for name, options in (("default", {}), ("searched", searched))
         }
+
+    def cusparse(self, x: Tensor) -> Calls:
+        """Through torch's CSR tensors, into a ready result, with either axis of `x` contiguous."""
+        rows, batch = len(self._weight), len(x)
+        layouts = {
+            "rows": (x.T.contiguous(), x.new_zeros(rows, batch)),
+            "columns": (x.T, x.new_zeros(batch, rows).T),
+        }
+
+        def multiply(weight: Tensor, columns: Tensor, y: Tensor) -> Tensor:
+            return torch.addmm(y, weight, columns, beta=0, out=y).T
+
+        return {
+            f"cusparse/{name}": [functools.partial(multiply, w, *pair) for w in self._csr]
+            for name, pair in layouts.items()
+        }
+
+    def bitmap(self, x: Tensor) -> Calls:
+        """Sonic with one sparse format: a bitmap for every tile that one can hold."""
+        census = take_census(self._weight)
+        codes = np.where(census.nonzeros > FULLEST_BITMAP, Format.DENSE.code, Format.BITMAP.code)
+        tiled = with_census(self._weight, replace(census, formats=codes.astype(np.uint8)))
+        mosaic = collect(tiled, x.device)
+        count = copies_to_outrun_cache(mosaic.nbytes, x.device)
+        layers = [ShardLinear(mosaic, device=x.device) for _ in range(count)]
+        return {"bitmap": [functools.partial(layer, x) for layer in layers]}
 
     def bsr(self, x: Tensor) -> Calls:
         """Through `F.linear`, and on torch's Triton kernel, which that skips at a small batch."""
@@ -104,8 +159,15 @@ class Peers:
         return self._copies(compressed, compressed.nbytes)
 
     @functools.cached_property
+    def _csr(self) -> list[Tensor]:
+        with quietly():
+            wide = self._weight.to_sparse_csr()
+        arrays = wide.crow_indices().int(), wide.col_indices().int(), wide.values()
+        matrix = csr(*arrays, (len(wide), wide.shape[1]))
+        return self._copies(matrix, sum(array.nbytes for array in arrays))
+
+    @functools.cached_property
     def _blocked(self) -> dict[int, list[Tensor]]:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sparse BSR tensor support is in beta")
+        with quietly():
             weights = {block: self._weight.to_sparse_bsr((block, block)) for block in _BSR_BLOCKS}
         return {block: self._copies(w, w.values().nbytes) for block, w in weights.items()}

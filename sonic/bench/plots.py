@@ -26,7 +26,13 @@ def draw(measurements: Sequence[Measurement], gpu: str) -> dict[str, bytes]:
     if sparse:
         pictures["speedup-by-batch"] = _by_batch(sparse, gpu)
     if mixed:
-        pictures["speedup-by-share"] = _by_share(mixed, gpu)
+        title, label = f"Dense and 2:4 tiles mixed, batch 16, {gpu}", "tiles that are 2:4 (%)"
+        pictures["speedup-by-share"] = _by_share(mixed, title, label, lambda mix: mix.two_four)
+    if unstructured := [m for m in planned if m.case.mix.zeros]:
+        title = f"Unstructured zeros, batch 16, {gpu}"
+        pictures["speedup-by-zeros"] = _by_share(
+            unstructured, title, "zeros (%)", lambda m: m.zeros
+        )
     return pictures
 
 
@@ -45,12 +51,14 @@ def _by_batch(measurements: Sequence[Measurement], gpu: str) -> bytes:
     return _png(figure)
 
 
-def _by_share(measurements: Sequence[Measurement], gpu: str) -> bytes:
+def _by_share(
+    measurements: Sequence[Measurement], title: str, label: str, share: Callable[[Mix], float]
+) -> bytes:
     figure = Figure(figsize=(5.5, 3.6), layout="constrained")
-    figure.suptitle(f"Dense and 2:4 tiles mixed, batch 16, {gpu}")
+    figure.suptitle(title)
     axes = figure.add_subplot()
-    _curve(axes, measurements, lambda m: 100 * m.case.mix.two_four, "cublas", "large shapes")
-    _label(axes, "tiles that are 2:4 (%)", "cublas")
+    _curve(axes, measurements, lambda m: 100 * share(m.case.mix), "cublas", "large shapes")
+    _label(axes, label, "cublas")
     return _png(figure)
 
 

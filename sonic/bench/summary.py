@@ -11,7 +11,10 @@ PEER_NAMES = {
     "cublas": "cuBLAS",
     "cusparselt": "cuSPARSELt",
     "bsr": "torch BSR",
+    "cusparse": "cuSPARSE",
     "even": "even spread",
+    "bitmap": "bitmaps",
+    "bytes": "dense bytes",
 }
 
 
@@ -25,11 +28,11 @@ class Verdict:
     lowest: float
     highest: float
     cases: int
-    spread: float
-    """The median over cases of the interquartile range of Sonic's times, as a share."""
-    floor_share: float
-    """The floor over Sonic's time, as a geometric mean."""
     met: bool
+    spread: float | None = None
+    """The median over cases of the interquartile range of Sonic's times, as a share."""
+    floor_share: float | None = None
+    """The floor over Sonic's time, as a geometric mean."""
 
 
 def summarise(groups: Sequence[Group], measurements: Sequence[Measurement]) -> list[Verdict]:
@@ -57,17 +60,23 @@ def summarise(groups: Sequence[Group], measurements: Sequence[Measurement]) -> l
                     met=reached >= target,
                 )
             )
+        if group.most_kept is not None and (kept := [m.kept_share for m in mine]):
+            most, met = max(kept), max(kept) <= group.most_kept
+            verdicts.append(
+                Verdict(group.name, "bytes", group.most_kept, most, min(kept), most, len(kept), met)
+            )
     return verdicts
 
 
 def table(verdicts: Sequence[Verdict]) -> str:
     lines = [
-        f"{'group':18}{'against':13}{'target':>7}{'reached':>9}{'range':>14}"
+        f"{'group':18}{'against':13}{'target':>7}{'reached':>9}{'range':>16}"
         f"{'cases':>7}{'spread':>8}{'of floor':>10}"
     ]
     lines += [
         f"{v.group:18}{PEER_NAMES[v.peer]:13}{v.target:7.2f}{v.reached:9.3f}"
-        f"{f'{v.lowest:.2f} to {v.highest:.2f}':>14}{v.cases:7}{v.spread:8.1%}{v.floor_share:10.0%}"
+        f"{f'{v.lowest:.2f} to {v.highest:.2f}':>16}{v.cases:7}"
+        + ("" if v.spread is None else f"{v.spread:8.1%}{v.floor_share:10.0%}")
         + ("" if v.met else "  missed")
         for v in verdicts
     ]
@@ -76,13 +85,13 @@ def table(verdicts: Sequence[Verdict]) -> str:
 
 def line(measurement: Measurement) -> str:
     """One case: each contender's median and spread."""
-    case, mix = measurement.case, measurement.case.mix
+    case, shape = measurement.case, measurement.case.shape
+    weight = shape if isinstance(shape, str) else f"{shape[0]}x{shape[1]}, {case.mix}"
     times = ", ".join(
         f"{name} {timing.median * 1e6:.1f} us ±{timing.spread / 2:.1%}"
         for name, timing in measurement.timings.items()
     )
     return (
-        f"{case.shape[0]}x{case.shape[1]} {case.dtype}, {mix.two_four:.0%} 2:4, "
-        f"{mix.empty:.0%} empty, batch {case.batch}, {measurement.kernel}: {times}, "
+        f"{weight}, {case.dtype}, batch {case.batch}, {measurement.kernel}: {times}, "
         f"floor {measurement.floor_seconds * 1e6:.1f} us"
     )

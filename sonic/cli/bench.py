@@ -28,8 +28,9 @@ def mosaic(
     out: Out = Path("results"),
     as_json: options.Json = False,
 ) -> None:
-    """Time the mosaic kernels beside cuBLAS and cuSPARSELt, on one GPU.
+    """Time the mosaic kernels beside cuBLAS, cuSPARSELt and cuSPARSE, on one GPU.
 
+    Public matrices are read from the folder that SONIC_DATA names.
     Exits with 1 if any contender's result is wrong.
     """
     known = {group.name: group for group in GROUPS}
@@ -53,7 +54,7 @@ def mosaic(
     ceilings, overheads = measure_ceilings(device), measure_overheads(device)
     measurements = []
     with memo.ignored():
-        for measurement in measure(groups, device, ceilings, quick=quick):
+        for measurement in measure(groups, device, ceilings, _data(), quick=quick):
             print(summary.line(measurement), file=sys.stderr)
             measurements.append(measurement)
             results.append("times", asdict(measurement))
@@ -100,7 +101,7 @@ def planner(
     from sonic.bench.planner import report
     from sonic.measure.results import Results
 
-    setting = Setting(Path(os.environ.get("SONIC_DATA", "../shared/data")), quick)
+    setting = Setting(_data(), quick)
     results = Results(out, "planner", {"quick": quick, "groups": names})
     checks, skipped = [], {}
     for name in names:
@@ -162,6 +163,10 @@ def links(
         options.print_json(summary | {"contests": list(map(asdict, contests))})
     else:
         print(f"{report(contests)}\n\nResults are in {results.folder}.")
+
+
+def _data() -> Path:
+    return Path(os.environ.get("SONIC_DATA", "../shared/data"))
 
 
 def _chosen(only: list[str] | None, known: Collection[str]) -> list[str]:

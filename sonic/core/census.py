@@ -1,17 +1,21 @@
 """What the planner knows of a weight: which tiles hold something, and in which formats."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sonic.core.choice import Codes, choose_formats, plain_formats, total_effort
+from sonic.core.dtypes import DType
 from sonic.core.sparsity import Sparsity
-from sonic.core.tiles import TILE, Format, tiles_along
+from sonic.core.tiles import RAGGED, TILE, Format, tiles_along
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 Cuts = Sequence[int] | Ints
 
 _LARGEST_SUMMED_GRID = 1 << 20
@@ -19,11 +23,46 @@ _LARGEST_SUMMED_GRID = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """Rectangles of a weight, as arrays that broadcast together, one element for each."""
+    """Rectangles of a weight, as arrays that broadcast together, one element for each.
+
+    A format that none of them has may be missing from the mappings.
+    """
 
     rows: Ints
     cols: Ints
     tiles: Mapping[Format, Floats]
+    nonzeros: Mapping[Format, Floats] = field(default_factory=dict)
+    """In the tiles of each ragged format."""
+    could_be_two_four: Mapping[Format, Floats] = field(default_factory=dict)
+    """How many of those tiles also fit 2:4."""
+
+    @property
+    def tallies(self) -> tuple[Mapping[Format, Floats], ...]:
+        return self.tiles, self.nonzeros, self.could_be_two_four
+
+    def mapped(self, rows: Ints, cols: Ints, change: Callable[[Floats], Floats]) -> "Blocks":
+        return Blocks(rows, cols, *({f: change(n) for f, n in t.items()} for t in self.tallies))
+
+    def is_unaligned(self, dtype: DType) -> Flags:
+        """Whether rows of `x` straddle the 32-byte sectors in which a GPU reads them."""
+        found: Flags = self.cols % (32 // dtype.nbytes) > 0
+        return found
+
+    def expanded(self) -> "Blocks":
+        """With every tile as 2:4 or dense."""
+        two_four = sum(
+            self.could_be_two_four.values(), self.tiles.get(Format.TWO_FOUR, np.zeros(1))
+        )
+        dense = np.maximum(sum(self.tiles.values(), -two_four), 0)
+        return Blocks(self.rows, self.cols, {Format.TWO_FOUR: two_four, Format.DENSE: dense})
+
+
+def stacked(
+    tallies: Sequence[Mapping[Format, Any]], join: Callable[[list[Any]], Floats]
+) -> dict[Format, Floats]:
+    """For each format that any of them has, `join` of all their amounts."""
+    present = [format for format in Format if any(format in tally for tally in tallies)]
+    return {format: join([tally.get(format, 0.0) for tally in tallies]) for format in present}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,53 +73,116 @@ class TileCensus:
     tile_rows: Ints
     tile_cols: Ints
     nonzeros: Ints
-    fits: NDArray[np.uint8]
-    """For each tile, the `Format.bit` of every format that holds it exactly."""
+    fits_two_four: Flags
+    formats: Codes
+    """The `Format.code` in which each is stored."""
+
+    @classmethod
+    def choosing(
+        cls, shape: tuple[int, int], places: Ints, nonzeros: Ints, fits: Flags, dtype: DType
+    ) -> "TileCensus":
+        """Gives the tiles at these row-major `places` their best formats."""
+        tile_rows, tile_cols = np.divmod(places, max(tiles_along(shape[1]), 1))
+        # Millions of tiles are of a few thousand kinds.
+        kind = 2 * nonzeros + fits
+        kinds = np.flatnonzero(counts := np.bincount(kind))
+        codes = np.zeros(len(counts), dtype=np.uint8)
+        codes[kinds] = choose_formats(
+            kinds // 2, kinds % 2 == 1, dtype, shape, counts[kinds].astype(float)
+        )
+        return cls(shape, tile_rows, tile_cols, nonzeros, fits, codes[kind])
 
     def __repr__(self) -> str:
         return f"TileCensus(shape={self.shape}, counts={self.counts})"
 
     @property
     def counts(self) -> dict[str, int]:
-        """The number of tiles that are "empty", "2:4" and "dense"."""
+        """The number of tiles that are "empty", and in each format."""
         grid = tiles_along(self.shape[0]) * tiles_along(self.shape[1])
         stored = {format.value: int(self.stored_as(format).sum()) for format in Format}
-        return {"empty": grid - len(self.fits), **stored}
+        return {"empty": grid - len(self.formats), **stored}
 
-    def stored_as(self, format: Format) -> NDArray[np.bool_]:
-        """Marks the tiles for which `format` is the cheapest that fits."""
-        chosen: NDArray[np.bool_] = self.fits & (2 * format.bit - 1) == format.bit
+    def nbytes(self, format: Format, dtype: DType) -> int:
+        nonzeros = self.nonzeros[self.stored_as(format)]
+        entries = int(nonzeros.sum())
+        return len(nonzeros) * format.tile_bytes(dtype) + entries * format.entry_bytes(dtype)
+
+    def effort(self, dtype: DType) -> float:
+        """The time of a product at a narrow batch, as `choice` counts it."""
+        return total_effort(self.formats, self.nonzeros, dtype)
+
+    def stored_as(self, format: Format) -> Flags:
+        chosen: Flags = self.formats == format.code
         return chosen
+
+    def has(self, format: Format) -> bool:
+        return bool(self.stored_as(format).any())
+
+    def among(self, kept: Flags) -> "TileCensus":
+        arrays = {name: array[kept] for name, array in self.arrays().items()}
+        return TileCensus(self.shape, **arrays)
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return {one.name: getattr(self, one.name) for one in fields(self)[1:]}
+
+    def expanded(self) -> "TileCensus":
+        """With every tile as 2:4 or dense."""
+        return replace(self, formats=plain_formats(self.fits_two_four))
+
+    def whole(self) -> Blocks:
+        """The weight as one block."""
+        return self._tallied(lambda mine, amounts: np.array([[amounts[mine].sum()]], np.float64))
 
     def blocks(self, row_cuts: Cuts, col_cuts: Cuts) -> Blocks:
         """Counts the tiles of each block between consecutive, ascending cuts.
 
-        Counts are exact for cuts between tiles. A tile that a cut crosses is shared by area.
+        Counts are exact for cuts between cells, and a cell that a cut crosses is shared by area.
+        A cell is a tile, or a few where the grid has over a million.
         """
-        down, across = _Axis(row_cuts, self.shape[0]), _Axis(col_cuts, self.shape[1])
-        if self._summed is None:
-            sums = self._sums_before(down.edges, across.edges)
-        else:
-            sums = self._summed[:, down.edges[:, None], across.edges]
-        counts = across.between_cuts(down.between_cuts(sums.swapaxes(1, 2)).swapaxes(1, 2))
-        return Blocks(down.lengths[:, None], across.lengths, dict(zip(Format, counts, strict=True)))
+        down, across = map(_Axis, (row_cuts, col_cuts), self.shape, self._cell)
+
+        def count(summed: Floats) -> Floats:
+            sums = summed[down.edges[:, None], across.edges]
+            return across.between_cuts(down.between_cuts(sums.T).T)
+
+        found = self._summed.mapped(down.lengths[:, None], across.lengths, count)
+        growth = down.growth[:, None] * across.growth
+        tiles, could_be = (
+            {format: counts * growth for format, counts in tally.items()}
+            for tally in (found.tiles, found.could_be_two_four)
+        )
+        return replace(found, tiles=tiles, could_be_two_four=could_be)
 
     @cached_property
-    def _summed(self) -> Floats | None:
-        """A summed-area table, unless the grid is so large that scanning the list is cheaper."""
-        rows, cols = map(tiles_along, self.shape)
-        if rows * cols > _LARGEST_SUMMED_GRID:
-            return None
-        return self._sums_before(np.arange(rows + 1), np.arange(cols + 1))
+    def _cell(self) -> tuple[int, int]:
+        cell = np.full(2, TILE)
+        while (grid := np.ceil(self.shape / cell)).prod() > _LARGEST_SUMMED_GRID:
+            cell[grid.argmax()] *= 2
+        return int(cell[0]), int(cell[1])
 
-    def _sums_before(self, row_edges: Ints, col_edges: Ints) -> Floats:
-        """Tiles of each format above and left of each pair of edges: [format, row, column]."""
-        height, width = len(row_edges) + 1, len(col_edges) + 1
-        cells = np.searchsorted(row_edges, self.tile_rows, side="right") * width
-        cells += np.searchsorted(col_edges, self.tile_cols, side="right")
-        counts = [np.bincount(cells[self.stored_as(f)], minlength=height * width) for f in Format]
-        table = np.array(counts, dtype=np.float64).reshape(-1, height, width)
-        return table.cumsum(1).cumsum(2)[:, :-1, :-1]
+    @cached_property
+    def _summed(self) -> Blocks:
+        """Summed-area tables: all that lies above and left of each corner of a cell."""
+        down, across = (-(-n // cell) + 1 for n, cell in zip(self.shape, self._cell, strict=True))
+        cells = (self.tile_rows * TILE // self._cell[0] + 1) * across
+        cells += self.tile_cols * TILE // self._cell[1] + 1
+
+        def table(mine: Flags, amounts: Ints | Flags) -> Floats:
+            counts = np.bincount(cells[mine], amounts[mine], down * across).astype(np.float64)
+            return counts.reshape(down, across).cumsum(0).cumsum(1)
+
+        return self._tallied(table)
+
+    def _tallied(self, total: Callable[[Flags, Ints | Flags], Floats]) -> Blocks:
+        present = {format: mine for format in Format if (mine := self.stored_as(format)).any()}
+        ragged = {format: mine for format, mine in present.items() if format in RAGGED}
+        return Blocks(
+            np.array([[self.shape[0]]]),
+            np.array([self.shape[1]]),
+            {format: total(mine, mine) for format, mine in present.items()},
+            {format: total(mine, self.nonzeros) for format, mine in ragged.items()},
+            {format: total(mine, self.fits_two_four) for format, mine in ragged.items()},
+        )
 
 
 @dataclass(frozen=True)
@@ -89,43 +191,69 @@ class AnalyticCensus:
 
     shape: tuple[int, int]
     sparsity: Sparsity
+    dtype: DType
 
     @property
     def counts(self) -> dict[str, int]:
-        grid = tiles_along(self.shape[0]) * tiles_along(self.shape[1])
-        filled = round(grid * sum(self._shares.values()))
-        two_four = round(grid * self._shares[Format.TWO_FOUR])
-        return {"empty": grid - filled, "2:4": two_four, "dense": filled - two_four}
+        stored = {
+            f.value: round(self._grid * self._a_tile.tiles.get(f, np.zeros(1)).item())
+            for f in Format
+        }
+        return {"empty": max(self._grid - sum(stored.values()), 0), **stored}
+
+    def whole(self) -> Blocks:
+        return self.blocks(*([0, length] for length in self.shape))
 
     def blocks(self, row_cuts: Cuts, col_cuts: Cuts) -> Blocks:
         rows, cols = np.diff(row_cuts)[:, None], np.diff(col_cuts)
         grid = np.ceil(rows / TILE) * np.ceil(cols / TILE)
-        return Blocks(rows, cols, {format: grid * share for format, share in self._shares.items()})
+        found = self._a_tile.mapped(rows, cols, lambda amount: amount * grid)
+        share = rows / self.shape[0] * (cols / self.shape[1]) * float(self._grid)
+        return replace(found, nonzeros={f: n * share for f, n in self._a_tile.nonzeros.items()})
+
+    @property
+    def _grid(self) -> int:
+        return tiles_along(self.shape[0]) * tiles_along(self.shape[1])
 
     @cached_property
-    def _shares(self) -> dict[Format, float]:
-        return self.sparsity.format_shares(min(self.shape[0], TILE) * min(self.shape[1], TILE))
+    def _a_tile(self) -> Blocks:
+        """What the mean tile adds to each tally."""
+        elements = min(self.shape[0], TILE) * min(self.shape[1], TILE)
+        kinds = [kind for kind in self.sparsity.kinds_of_tile(elements) if kind.share > 0]
+        shares, nonzeros = np.array([k.share for k in kinds]), np.array([k.nonzeros for k in kinds])
+        fits = np.array([kind.fits_two_four for kind in kinds], dtype=np.bool_)
+        codes = choose_formats(nonzeros, fits, self.dtype, self.shape, shares * float(self._grid))
+
+        def tally(formats: Sequence[Format], amounts: Floats) -> dict[Format, Floats]:
+            return {
+                f: amounts[codes == f.code].sum(keepdims=True) for f in formats if f.code in codes
+            }
+
+        one = np.ones(1, dtype=np.int64)
+        ragged = (tally(RAGGED, shares * amounts) for amounts in (nonzeros, fits))
+        return Blocks(one, one, tally(list(Format), shares), *ragged)
 
 
 Census = TileCensus | AnalyticCensus
 
 
 class _Axis:
-    """Cuts along one axis, measured in tiles. A ragged last tile counts as a whole one."""
+    """Cuts along one axis, measured in cells. A ragged last cell counts as a whole one."""
 
-    def __init__(self, cuts: Cuts, length: int) -> None:
+    def __init__(self, cuts: Cuts, length: int, cell: int) -> None:
         points = np.asarray(cuts, dtype=np.int64)
-        whole, inside = np.divmod(points, TILE)
+        whole, inside = np.divmod(points, cell)
         self.lengths: Ints = np.diff(points)
-        self._fraction = inside / np.clip(length - whole * TILE, 1, TILE)
+        self._fraction = inside / np.clip(length - whole * cell, 1, cell)
         self.edges, index = np.unique([whole, whole + (inside > 0)], return_inverse=True)
         self._below, self._above = index.reshape(2, -1)
         # A block is tiled afresh from its own corner, so a part of a tile grows to a whole one.
-        span = np.diff(whole + self._fraction)
-        self._growth = np.ceil(self.lengths / TILE) / np.where(span > 0, span, 1)
+        tiles, rest = np.divmod(points, TILE)
+        span = np.diff(tiles + rest / np.clip(length - tiles * TILE, 1, TILE))
+        self.growth: Floats = np.ceil(self.lengths / TILE) / np.where(span > 0, span, 1)
 
     def between_cuts(self, sums: Floats) -> Floats:
         """Turns running sums at `edges`, along the last axis, into counts for each block."""
         below, above = sums[..., self._below], sums[..., self._above]
-        counts: Floats = np.diff(below + (above - below) * self._fraction) * self._growth
+        counts: Floats = np.diff(below + (above - below) * self._fraction)
         return counts

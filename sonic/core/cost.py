@@ -1,18 +1,19 @@
-"""The one model of how long a shard's kernel takes and how much memory its weight needs.
+"""The one model of how long a shard's kernels take and how much memory its weight needs.
 
 Time is a launch plus a roofline over the shard's tiles. Every function takes many shards at once.
 """
 
-from dataclasses import dataclass
 from enum import StrEnum
 
 import numpy as np
 
+from sonic.core.busy import busy_seconds
 from sonic.core.census import Blocks, Floats, Ints
 from sonic.core.device import Device, Store
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.core.operations import Operation
+from sonic.core.paths import PATHS, PathCost, priced_path
 from sonic.core.tiles import TILE, Format
 
 
@@ -21,62 +22,37 @@ class Storage(StrEnum):
 
     MOSAIC = "mosaic"
     DENSE = "dense"
+    EXPANDED = "expanded"
+    """A mosaic of 2:4 and dense tiles alone, which a wide batch multiplies faster."""
+    REORDERED = "reordered"
+    """A mosaic of the weight with its rows and columns permuted."""
 
 
-@dataclass(frozen=True)
-class PathCost:
-    """The shares of a device's nominal rates that a code path reaches, and its fixed costs."""
-
-    bandwidth: float
-    dense_flops: float
-    two_four_flops: float | None = None
-    """None where 2:4 tiles are expanded and multiplied as dense ones."""
-    batch_tile: int = 1
-    """The batch is computed in multiples of this."""
-    start_s: float = 0.0
-    """Beyond the device's launch latency."""
-    step_s: float = 0.0
-    """The latency of one step along `in`, at a batch over `_NARROW_BATCH`."""
-
-    @property
-    def is_sparse(self) -> bool:
-        return self.two_four_flops is not None
-
-
-# `dense`, `hopper` and the bandwidth of `ampere` follow `sonic bench mosaic` on an H100. The rest
-# are estimates. cuBLAS gets its better cases, so that a mosaic is chosen only where it wins.
-_PATHS = {
-    "dense": PathCost(bandwidth=0.90, dense_flops=0.76, start_s=1.1e-6),
-    "hopper": PathCost(0.90, 0.70, 0.545, batch_tile=64, start_s=0.3e-6, step_s=0.25e-6),
-    "ampere": PathCost(0.86, 0.50, 0.38, batch_tile=16, start_s=2.5e-6, step_s=0.4e-6),
-    "portable": PathCost(0.30, 0.20, batch_tile=16, start_s=2.5e-6, step_s=1e-6),
-    "torch": PathCost(0.05, 0.50, start_s=50e-6),
-}
-_NARROW_BATCH = 32
-_MOST_SERIAL_STEPS = 10
-"""A longer walk along `in` is cut among SMs, at about the cost of so many steps."""
-
-
-def mosaic_paths(kind: str, architecture: str | None, dtype: DType) -> tuple[str, ...]:
-    """The code paths that can multiply a mosaic on such a device, best first."""
-    if kind != "gpu" or dtype is DType.FP64:
-        return ("torch",)
-    digits = (architecture or "").removeprefix("sm_").rstrip("af")
-    capability = int(digits) if digits.isdecimal() and dtype.nbytes == 2 else 0
-    tuned = ("hopper", "ampere") if capability == 90 else ("ampere",) if capability >= 80 else ()
-    return (*tuned, "portable", "torch")
-
-
-def priced_path(device: Device, dtype: DType) -> PathCost:
-    """A GPU that names no architecture is a design, and is granted kernels as good as Hopper's."""
-    return _PATHS[mosaic_paths(device.kind, device.architecture or "sm_90", dtype)[0]]
+_TUNED = 2.23, 1.34
+_LIBRARY = 7.0, 1.28
+"""How sharp the corner of the roofline is, and what a byte of `x` or `y` counts for."""
+_LIBRARY_RAMP = 0.045, 31.0, 165.0, 0.27
+"""cuBLAS's launch latencies for each step along `in`, and the most steps that count; the columns
+that its epilogue is worth; and how much of a ragged last wave it loses."""
+_WIDE_RAMP = 0.3, 4.0
+"""The same first two, for what types without tensor cores add."""
+_LIBRARY_UNALIGNED = 0.05, 0.25
+"""What unaligned rows add to cuBLAS's products: to all, and to those of a single wave."""
+_CACHE_BYTES = 25e6
+_COPYING = 0.3
+"""The share of bandwidth that a transposing or permuting copy reaches."""
 
 
 def weight_bytes(blocks: Blocks, dtype: DType, storage: Storage) -> Floats:
+    """`blocks` are as `storage` keeps them."""
     if storage is Storage.DENSE:
         return blocks.rows.astype(np.float64) * blocks.cols * dtype.nbytes
-    total: Floats = np.sum([blocks.tiles[f] * f.tile_bytes(dtype) for f in Format], axis=0)
-    return total
+    total = _tile_bytes(blocks, dtype)
+    if (entries := blocks.nonzeros.get(Format.SCATTERED)) is not None:
+        total = (
+            total + entries * Format.SCATTERED.entry_bytes(dtype) + 12 * (entries > 0) * blocks.rows
+        )
+    return total + (storage is Storage.REORDERED) * 8 * (2 * blocks.rows + blocks.cols)
 
 
 def kernel_seconds(
@@ -85,48 +61,35 @@ def kernel_seconds(
     """The time to multiply `batch` rows by each block, read from the best store that holds it."""
     _check_rate(device, dtype)
     tokens = np.asarray(batch, dtype=np.float64)
-    reached = priced_path(device, dtype) if storage is Storage.MOSAIC else _PATHS["dense"]
-
-    dense_rate = device.dense_flops[dtype] * reached.dense_flops
-    fixed_s: float | Floats = device.launch_s + reached.start_s
     if storage is Storage.DENSE:
-        compute_s = 2 * tokens * blocks.rows * blocks.cols / dense_rate
-        tiles = np.ceil(blocks.rows / TILE) * np.ceil(blocks.cols / TILE)
+        seconds = _library_seconds(blocks, tokens, dtype, device)
     else:
-        sparse_rate = dense_rate
-        if reached.two_four_flops and dtype in device.two_four_flops:
-            sparse_rate = device.two_four_flops[dtype] * reached.two_four_flops
-        dense, sparse = blocks.tiles[Format.DENSE], blocks.tiles[Format.TWO_FOUR]
-        tiles = dense + sparse
-        padded = np.ceil(tokens / reached.batch_tile) * reached.batch_tile
-        compute_s = 2 * padded * TILE * TILE * (dense / dense_rate + sparse / sparse_rate)
-        # A dense tile takes two steps. A narrow batch takes a third of the time over each.
-        steps = (2 * dense + sparse) / np.maximum(np.ceil(blocks.rows / TILE), 1)
-        step_s = reached.step_s / np.where(tokens > _NARROW_BATCH, 1, 3)
-        fixed_s = fixed_s + np.minimum(steps, _MOST_SERIAL_STEPS) * step_s
+        seconds = _tile_seconds(blocks, tokens, dtype, device)
+        if Format.SCATTERED in blocks.nonzeros:
+            seconds = _with_scatter(seconds, blocks, tokens, dtype, device)
+    if storage is Storage.REORDERED:
+        seconds += sum(_copy_seconds(tokens * n, dtype, device) for n in (blocks.rows, blocks.cols))
+    return np.where((tokens > 0) & (blocks.rows > 0), seconds, 0.0)
 
-    # An SM takes a tile times a tile of the batch at a time, so some idle in the last turn.
-    turns = np.maximum(tiles * np.ceil(tokens / TILE), 1) / device.sm_count
-    compute_s = compute_s * np.ceil(turns) / turns
 
-    moved = weight_bytes(blocks, dtype, storage)
-    moved = moved + tokens * (blocks.rows + blocks.cols) * dtype.nbytes
-    stores = device.stores(dtype)
-    roofline_s = _roofline_seconds(compute_s, moved, stores, reached)
-    sparse_stores = device.stores(dtype, two_four=reached.is_sparse)
-    if sparse_stores != stores:
-        # Its 2:4 units have a way of their own to memory, and a mixed shard needs both ways.
-        sparse_s = _roofline_seconds(compute_s, moved, sparse_stores, reached)
-        has_dense, has_sparse = (blocks.tiles[f] > 0 for f in (Format.DENSE, Format.TWO_FOUR))
-        roofline_s = np.maximum(has_dense * roofline_s, (has_sparse | ~has_dense) * sparse_s)
-    return np.where((tokens > 0) & (blocks.rows > 0), fixed_s + roofline_s, 0.0)
+def at_worst(mosaic_s: Floats | float, batch: int) -> Floats:
+    """What a mosaic must be taken to cost, if choosing it is to be no loss against cuBLAS.
+
+    Both predictions err, most of all for a short product at a wide batch.
+    """
+    seconds = np.asarray(mosaic_s, dtype=np.float64)
+    if batch <= 32:
+        return 1.05 * seconds
+    return 1.03 * seconds + np.minimum(0.09 * seconds, 20e-6) + 2.5e-6
 
 
 def elementwise_seconds(elements: Ints, op: Operation, dtype: DType, device: Device) -> Floats:
     """A few operations for each element never keep up with reading and writing it."""
     _check_rate(device, dtype)
     moved = elements.astype(np.float64) * (op.inputs + 1) * dtype.nbytes
-    roofline_s = _roofline_seconds(np.zeros(1), moved, device.stores(dtype), _PATHS["dense"])
+    roofline_s = _roofline(
+        np.zeros(1), moved, moved, device.stores(dtype), PATHS["dense"].bandwidth
+    )
     return np.where(elements > 0, device.launch_s + roofline_s, 0.0)
 
 
@@ -142,13 +105,114 @@ def _check_rate(device: Device, dtype: DType) -> None:
         raise missing_rate(device, dtype)
 
 
-def _roofline_seconds(
-    compute_s: Floats, moved: Floats, stores: tuple[Store, ...], reached: PathCost
+def _tile_bytes(blocks: Blocks, dtype: DType) -> Floats:
+    values = blocks.nonzeros.get(Format.BITMAP, np.zeros(1)) * dtype.nbytes
+    return sum((count * f.tile_bytes(dtype) for f, count in blocks.tiles.items()), values)
+
+
+def _library_seconds(blocks: Blocks, tokens: Floats, dtype: DType, device: Device) -> Floats:
+    path, (step, most_steps, epilogue, raggedness) = PATHS["dense"], _LIBRARY_RAMP
+    is_gpu, rate = device.kind == "gpu", device.dense_flops[dtype] * path.dense_flops
+    unpadded = 8 if dtype is DType.FP32 else 64
+    padded = np.where(is_gpu & (tokens > unpadded), np.ceil(tokens / 64) * 64, tokens)
+    compute_s = 2 * padded * blocks.rows * (blocks.cols + is_gpu * epilogue) / rate
+    turns = np.maximum(np.ceil(blocks.rows / TILE) * np.ceil(tokens / TILE), 1) / device.sm_count
+    compute_s = compute_s * (np.ceil(turns) / turns) ** raggedness
+    unaligned = _LIBRARY_UNALIGNED[0] + _LIBRARY_UNALIGNED[1] / np.maximum(turns, 1)
+    compute_s = compute_s * (1 + is_gpu * unaligned * blocks.is_unaligned(dtype))
+    stored = weight_bytes(blocks, dtype, Storage.DENSE)
+    passing = tokens * (blocks.rows + blocks.cols) * dtype.nbytes
+    sizes = stored + _LIBRARY[1] * passing, stored + passing
+    steps = blocks.cols / TILE
+    ramp = step * np.minimum(steps, most_steps)
+    if dtype.nbytes > 2:
+        ramp = ramp + _WIDE_RAMP[0] * np.minimum(steps, _WIDE_RAMP[1])
+    roofline_s = _roofline(compute_s, *sizes, device.stores(dtype), path.bandwidth, _LIBRARY[0])
+    seconds: Floats = device.launch_s * (1 + is_gpu * ramp) + path.start_s + roofline_s
+    return seconds
+
+
+def _tile_seconds(blocks: Blocks, tokens: Floats, dtype: DType, device: Device) -> Floats:
+    path = PATHS["torch"] if dtype is DType.FP64 else priced_path(device, dtype)
+    stored, sparse = _tile_bytes(blocks, dtype), blocks.tiles.get(Format.TWO_FOUR, np.zeros(1))
+    others = sum(blocks.tiles.get(f, np.zeros(1)) for f in (Format.DENSE, Format.BITMAP))
+    if path.shapes:
+        compute_s = busy_seconds(blocks, stored, tokens, dtype, device, path)
+    else:
+        compute_s = _untuned_seconds(blocks, sparse + others, tokens, dtype, device, path)
+        # Expanding a bitmap takes as long as moving a dense tile.
+        stored = stored + blocks.tiles.get(Format.BITMAP, 0) * Format.DENSE.tile_bytes(dtype)
+    passing = tokens * (blocks.rows + blocks.cols) * dtype.nbytes
+
+    def through(stores: tuple[Store, ...]) -> Floats:
+        sizes = stored + _TUNED[1] * passing, stored + passing
+        return _roofline(compute_s, *sizes, stores, path.bandwidth, _TUNED[0])
+
+    stores, sparse_stores = device.stores(dtype), device.stores(dtype, two_four=path.is_sparse)
+    roofline_s = through(stores)
+    if sparse_stores != stores:
+        # Its 2:4 units have a way of their own to memory, and a mixed shard needs both ways.
+        needs_sparse = (sparse > 0) | (others == 0)
+        roofline_s = np.maximum((others > 0) * roofline_s, needs_sparse * through(sparse_stores))
+    return device.launch_s * path.launch + path.start_s + roofline_s
+
+
+def _untuned_seconds(
+    blocks: Blocks, tiles: Floats, tokens: Floats, dtype: DType, device: Device, path: PathCost
 ) -> Floats:
+    """On a GPU, a program takes 64 rows and 16 of the batch through all of `in`."""
+    rate = device.dense_flops[dtype] * path.dense_flops
+    if device.kind != "gpu":
+        return 2 * tokens * TILE * TILE * tiles / rate
+    turns = np.maximum(np.ceil(blocks.rows / 64) * np.ceil(tokens / 16), 1) / device.sm_count
+    seconds: Floats = (
+        32 * np.ceil(tokens / 16) * TILE * TILE * tiles / rate * np.ceil(turns) / turns
+    )
+    return seconds
+
+
+def _with_scatter(
+    tiles_s: Floats, blocks: Blocks, tokens: Floats, dtype: DType, device: Device
+) -> Floats:
+    """Scattered entries take a launch of their own, after a copy that transposes `x`."""
+    path, entries = priced_path(device, dtype), blocks.nonzeros[Format.SCATTERED]
+    tiles = blocks.tiles.get(Format.SCATTERED, entries)
+    has_tiles = sum(blocks.tiles.values()) > tiles
+    # A tile's entries find each other's rows of `x` in the cache, and so may other tiles'.
+    in_use = np.maximum(blocks.cols * np.minimum(tokens, 32) * dtype.nbytes, 1)
+    missed = np.maximum(1 - _CACHE_BYTES / in_use, 0)
+    read = blocks.cols + missed * np.minimum(entries, tiles * TILE / 2)
+    stored = entries * (4 + dtype.nbytes) + 12 * blocks.rows
+    passing = tokens * ((read + blocks.rows) * dtype.nbytes + 8 * has_tiles * blocks.rows)
+    gathered = entries * (16 + tokens * dtype.nbytes)
+    gathering_s = gathered / (path.gathering * device.bytes_per_s)
+    compute_s = np.maximum(gathering_s, 2 * entries * tokens / device.dense_flops[dtype])
+    sizes = stored * np.ceil(tokens / 32) + passing, stored + passing
+    seconds = _roofline(
+        compute_s, *sizes, device.stores(dtype), PATHS["dense"].bandwidth, _LIBRARY[0]
+    )
+    seconds += device.launch_s + (tokens > 1) * _copy_seconds(tokens * blocks.cols, dtype, device)
+    return np.where(entries > 0, seconds + has_tiles * tiles_s, tiles_s)
+
+
+def _copy_seconds(elements: Floats, dtype: DType, device: Device) -> Floats:
+    return device.launch_s + 2 * elements * dtype.nbytes / (_COPYING * device.bytes_per_s)
+
+
+def _roofline(
+    compute_s: Floats,
+    moved: Floats,
+    held: Floats,
+    stores: tuple[Store, ...],
+    bandwidth: float,
+    sharpness: float = 1.0,
+) -> Floats:
+    """The larger of two bounds, and somewhat more where they are close and interfere."""
     roofline_s = np.array(np.inf)
     for rank, store in enumerate(stores):
-        memory_s = moved / (store.bytes_per_s * reached.bandwidth)
-        seconds = np.minimum(roofline_s, store.latency_s + np.maximum(compute_s, memory_s))
+        memory_s = moved / (store.bytes_per_s * bandwidth)
+        bound_s = (compute_s**sharpness + memory_s**sharpness) ** (1 / sharpness)
+        seconds = np.minimum(roofline_s, store.latency_s + bound_s)
         # What overflows even the largest store is priced as if it fitted, and refused later.
-        roofline_s = np.where((rank == 0) | (moved <= store.capacity_bytes), seconds, roofline_s)
+        roofline_s = np.where((rank == 0) | (held <= store.capacity_bytes), seconds, roofline_s)
     return roofline_s

@@ -1,11 +1,23 @@
 """Where the nonzeros of a very sparse weight lie, entry by entry."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from sonic.core.census import Ints, TileCensus
-from sonic.core.tiles import TILE, Format, tiles_along
+from sonic.core.dtypes import DType
+from sonic.core.tiles import TILE, tiles_along
+
+
+class Orders(NamedTuple):
+    """Permutations that stand for `weight[rows][:, cols]`."""
+
+    rows: Ints
+    cols: Ints
+
+    def inverse(self) -> "Orders":
+        return Orders(places(self.rows), places(self.cols))
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,17 +38,20 @@ class Pattern:
         """That of `weight[row_order][:, col_order]`."""
         return Pattern(self.shape, places(row_order)[self.rows], places(col_order)[self.cols])
 
-    def census(self) -> TileCensus:
+    def tiles(self) -> Ints:
+        """The row-major place of each entry's tile."""
+        return self.rows // TILE * tiles_along(self.shape[1]) + self.cols // TILE
+
+    def census(self, dtype: DType) -> TileCensus:
         """Its cost grows with the nonzeros, and not with the shape."""
-        across = max(tiles_along(self.shape[1]), 1)
-        groups_a_row = TILE // 4
-        tile = self.rows // TILE * across + self.cols // TILE
-        tiles, index, nonzeros = np.unique(tile, return_inverse=True, return_counts=True)
-        groups = np.sort((index * TILE + self.rows % TILE) * groups_a_row + self.cols % TILE // 4)
-        crowded = groups[2:][groups[2:] == groups[:-2]] // (TILE * groups_a_row)
-        fits = np.full(len(tiles), Format.DENSE.bit | Format.TWO_FOUR.bit, dtype=np.uint8)
-        fits[crowded] = Format.DENSE.bit
-        return TileCensus(self.shape, tiles // across, tiles % across, nonzeros, fits)
+        groups = (self.tiles() * TILE + self.rows % TILE) * (TILE // 4) + self.cols % TILE // 4
+        groups.sort()
+        tile = groups // (TILE * TILE // 4)
+        starts = np.flatnonzero(np.diff(tile, prepend=-1))
+        tiles, fits = tile[starts], np.ones(len(starts), dtype=np.bool_)
+        fits[tiles.searchsorted(tile[2:][groups[2:] == groups[:-2]])] = False
+        nonzeros = np.diff(starts, append=len(tile))
+        return TileCensus.choosing(self.shape, tiles, nonzeros, fits, dtype)
 
 
 def places(order: Ints) -> Ints:

@@ -3,13 +3,22 @@
 import math
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sonic.core.errors import SonicError
-from sonic.core.tiles import Format
 
 _PERCENT = r"(\d+(?:\.\d*)?|\.\d+)\s*%"
 _STRUCTURED = re.compile(rf"(\d{{1,4}})\s*:\s*(\d{{1,4}})(?:\s*@\s*{_PERCENT})?")
 _FORMS = 'Write "dense", N:M such as "2:4", a share of tiles such as "2:4@50%", or "90%".'
+
+
+class Kind(NamedTuple):
+    """The non-empty tiles of one kind that a pattern gives."""
+
+    share: float
+    """Of all tiles."""
+    nonzeros: float
+    fits_two_four: bool
 
 
 @dataclass(frozen=True)
@@ -24,13 +33,12 @@ class Structured:
         share = "" if self.share == 1 else f"@{self.share * 100:.12g}%"
         return f"{self.kept}:{self.group}{share}"
 
-    def format_shares(self, elements: int) -> dict[Format, float]:
-        """The share of tiles that each format gets, whatever the number of `elements` in one."""
+    def kinds_of_tile(self, elements: int) -> list[Kind]:
         # A group of four may straddle groups of the pattern and take its most from each.
         starts = range(0, math.lcm(4, self.group), 4)
         fits = all(self._most_in_four(start) <= 2 for start in starts)
-        two_four = self.share if fits else 0.0
-        return {Format.TWO_FOUR: two_four, Format.DENSE: 1 - two_four}
+        pruned = Kind(self.share, elements * self.kept / self.group, fits)
+        return [pruned, Kind(1 - self.share, elements, False)]
 
     def _most_in_four(self, start: int) -> int:
         groups = [column // self.group for column in range(start, start + 4)]
@@ -46,13 +54,14 @@ class Unstructured:
     def __str__(self) -> str:
         return f"{self.zeros * 100:.12g}%" if self.zeros else "dense"
 
-    def format_shares(self, elements: int) -> dict[Format, float]:
-        """The expected share of tiles, of so many `elements`, that each format gets."""
+    def kinds_of_tile(self, elements: int) -> list[Kind]:
+        """What is expected of tiles of so many `elements`."""
         density = 1 - self.zeros
         three_or_four = 4 * density**3 * self.zeros + density**4
         fits = float((1 - three_or_four) ** (elements / 4))
         empty = self.zeros**elements
-        return {Format.TWO_FOUR: max(fits - empty, 0.0), Format.DENSE: 1 - fits}
+        nonzeros = elements * density / (1 - empty) if empty < 1 else 0.0
+        return [Kind(max(fits - empty, 0.0), nonzeros, True), Kind(1 - fits, nonzeros, False)]
 
 
 Sparsity = Structured | Unstructured

@@ -7,23 +7,43 @@ from sonic.core.dtypes import DType
 TILE = 128
 """Rows and columns of a tile."""
 
+FULLEST_BITMAP = 12160
+"""The most nonzeros in a bitmap tile, 74%: what a tuned kernel has room for in shared memory."""
+
 
 class Format(StrEnum):
-    """How a non-empty tile is stored, cheapest first. An empty tile is not stored at all."""
+    """How a non-empty tile is stored. An empty tile is not stored at all."""
 
     TWO_FOUR = "2:4"
     DENSE = "dense"
+    BITMAP = "bitmap"
+    SCATTERED = "scattered"
 
     @property
-    def bit(self) -> int:
-        """This format's flag in a census's `fits`."""
-        return 1 << list(Format).index(self)
+    def code(self) -> int:
+        """This format's number in a census, and so in a saved mosaic."""
+        return _CODES[self]
 
     def tile_bytes(self, dtype: DType) -> int:
+        """What a tile takes whatever it holds."""
         if self is Format.TWO_FOUR:
             # Each kept value has a two-bit position in its group of four.
             return TILE * TILE // 2 * dtype.nbytes + TILE * TILE // 8
-        return TILE * TILE * dtype.nbytes
+        if self is Format.BITMAP:
+            return TILE * TILE // 8
+        return TILE * TILE * dtype.nbytes if self is Format.DENSE else 0
+
+    def entry_bytes(self, dtype: DType) -> int:
+        """What each of its nonzeros adds."""
+        if self is Format.SCATTERED:
+            return dtype.nbytes + 8
+        return dtype.nbytes if self is Format.BITMAP else 0
+
+
+RAGGED = (Format.BITMAP, Format.SCATTERED)
+"""The formats whose size and time depend on the number of nonzeros."""
+
+_CODES = {format: code for code, format in enumerate(Format)}
 
 
 def tiles_along(length: int) -> int:

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from sonic.core.errors import SonicError, warn
-from sonic.kernels.kernel import Target
 from sonic.kernels.linear import ShardLinear
+from sonic.kernels.split import SplitKernel
 from sonic.kernels.tuned import memo
 from sonic.kernels.tuned.configs import CONFIGS
 from sonic.kernels.tuned.rule import Choice, size_class
@@ -35,18 +35,19 @@ def tune(module: nn.Module, *, batch: int) -> None:
         warn(f"Nothing to tune: only the {' and '.join(CONFIGS)} kernels have choices.")
     searched = set()
     for shard in filter(lambda shard: shard.nbytes, shards):
-        kernel = cast("TunedKernel", shard.product.kernel)
+        whole = shard.product.kernel
+        kernel = cast("TunedKernel", whole.tiles if isinstance(whole, SplitKernel) else whole)
         for size in map(size_class, kernel.launch_sizes(batch)):
             if (key := kernel.memo_key(size)) not in searched:
-                memo.remember(key, _fastest(kernel, shard.product.target, size))
+                memo.remember(key, _fastest(kernel, size))
                 searched.add(key)
         kernel.forget_choices()
 
 
-def _fastest(kernel: "TunedKernel", target: Target, batch: int) -> Choice:
+def _fastest(kernel: "TunedKernel", batch: int) -> Choice:
     from sonic.kernels.tuned.verified import checked_kernel
 
-    weight, device = kernel.weight, target.device
+    weight, target, device = kernel.weight, kernel.target, kernel.target.device
     count = copies_to_outrun_cache(weight.stream.nbytes, device)
     copies = [kernel, *(checked_kernel(kernel.name, weight, target) for _ in range(count - 1))]
     x = torch.empty(batch, weight.census.shape[1], dtype=weight.dtype, device=device)

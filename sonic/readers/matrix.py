@@ -16,6 +16,8 @@ from torch import Tensor
 
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError, suggest, warn
+from sonic.kernels.mosaic import plain
+from sonic.kernels.mosaic_file import HEADER_KEY, read_mosaic
 from sonic.readers.sparse_files import listed, read_matrix_market, read_smtx
 
 _FLOATS: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.torch_name) for dtype in DType}
@@ -83,6 +85,8 @@ def _choose(file: Path, name: str | None, shapes: Mapping[str, Sequence[int]]) -
 def _read_safetensors(file: Path, name: str | None) -> Tensor:
     try:
         with safe_open(file, "pt") as opened:
+            if HEADER_KEY in (opened.metadata() or {}):
+                return _only_matrix(_unpack)(file, name)
             shapes = {key: opened.get_slice(key).get_shape() for key in opened.keys()}  # noqa: SIM118
             matrix: Tensor = opened.get_tensor(_choose(file, name, shapes))
     except SafetensorError as error:
@@ -91,6 +95,12 @@ def _read_safetensors(file: Path, name: str | None) -> Tensor:
         ) from error
     # The tensor maps the file, and must not change or vanish if the file is written again.
     return matrix.clone()
+
+
+def _unpack(file: Path) -> Tensor:
+    mosaic = read_mosaic(file)
+    matrix = plain(mosaic, mosaic.orders)
+    return matrix if isinstance(matrix, Tensor) else matrix.to_sparse().coalesce()
 
 
 def _read_npy(file: Path, name: str | None) -> Tensor:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sonic.core.errors import SonicError, warn
+from sonic.kernels.sparse_tensors import quietly
 
 _LARGEST_EXACT = 1 << 53
 _HEADER = re.compile(rb"(?:[ \t\r]*(?:%[^\n]*)?\n)*")
@@ -91,7 +92,8 @@ def listed(
     """A sparse tensor in which repeated entries are summed."""
     places = torch.from_numpy(np.array([rows, cols], dtype=np.int64))
     try:
-        return torch.sparse_coo_tensor(places, values, shape, check_invariants=True).coalesce()
+        with quietly():
+            return torch.sparse_coo_tensor(places, values, shape, check_invariants=True).coalesce()
     except RuntimeError as error:
         raise SonicError(f"a sparse matrix of shape {shape} cannot be made: {error}.") from error
 

@@ -11,8 +11,8 @@ from sonic.core.files import write_atomically
 from sonic.core.tiles import TILE, Format, tiles_along
 
 _NAMES = ("empty", *Format)
-_MARKS = "·▒█"
-_COLOURS = ("#f4f4f4", "#56b4e9", "#003f6b")
+_MARKS = "·▒█▞∴"
+_COLOURS = ("#f4f4f4", "#56b4e9", "#003f6b", "#e69f00", "#cc79a7")
 _MOST_CELLS = 512
 _FLATTEST = 6
 

@@ -122,6 +122,17 @@ class WholeLayer(Layer):
     def _multiply(self, x: Tensor) -> Tensor:
         return self.shard.forward(x)
 
+    def matmul(self, columns: Tensor) -> Tensor | None:
+        is_watched = self.weight_wants_gradient or self._forward_hooks or self._forward_pre_hooks
+        if (
+            type(columns) is Tensor
+            and not is_watched
+            and columns.ndim == 2
+            and len(columns) == self.in_features
+        ):
+            return self.shard.matmul(columns)
+        return super().matmul(columns)
+
 
 def check_width(taker: str, tensor: object, width: int, features: str) -> None:
     if dtensors.is_dtensor(tensor):

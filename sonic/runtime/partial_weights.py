@@ -1,7 +1,7 @@
 """Weights that no process holds whole: one in a file, and one that a DTensor shares out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from sonic.core.census import TileCensus
+from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.core.pattern import Pattern
-from sonic.core.tiles import TILE
+from sonic.core.tiles import TILE, tiles_along
 from sonic.kernels.entries import Entries, entries_of
 from sonic.kernels.inspector import as_weight, take_census
 from sonic.planner.steps import Span
@@ -63,16 +64,13 @@ PartialWeight = MatrixFile | LocalBlock
 
 
 def census_by_bands(weight: PartialWeight) -> TileCensus:
-    found = []
+    found, across = [], tiles_along(weight.shape[1])
     for top, band in _bands(weight):
         census = take_census(band)
-        found.append(replace(census, tile_rows=census.tile_rows + top // TILE))
-    joined = {
-        name: np.concatenate([getattr(census, name) for census in found])
-        for name in (field.name for field in fields(TileCensus))
-        if isinstance(getattr(found[0], name), np.ndarray)
-    }
-    return replace(found[0], shape=weight.shape, **joined)
+        places = (census.tile_rows + top // TILE) * across + census.tile_cols
+        found.append((places, census.nonzeros, census.fits_two_four))
+    places, nonzeros, fits = map(np.concatenate, zip(*found, strict=True))
+    return TileCensus.choosing(weight.shape, places, nonzeros, fits, DType.parse(weight.dtype))
 
 
 def entries_by_bands(weight: PartialWeight) -> Entries:

@@ -104,7 +104,8 @@ def run(
 
 
 def _checkable(source: Source) -> Matrix:
-    matrix = source.to_sparse() if isinstance(source, Entries) else unpacked(source)
+    held = unpacked(source)
+    matrix = held.to_sparse() if isinstance(held, Entries) else held
     if isinstance(matrix, LocalBlock):
         raise SonicError("run checks against the whole weight. Pass weight.full_tensor().")
     return matrix

@@ -51,10 +51,10 @@ class Slicer:
         is_all = shard.shape == self._layout.shape and self._layout.row_order is None
         if is_all and not isinstance(self._weight, PartialWeight):
             return self._weight
-        if not isinstance(self._weight, Entries):
-            return self._dense[shard.rows.slice, shard.cols.slice]
+        if not isinstance(self._unpacked, Entries):
+            return self._unpacked[shard.rows.slice, shard.cols.slice]
         rows, cols = self._orders
-        return self._weight.among(
+        return self._unpacked.among(
             rows[shard.rows.slice if shard.written is None else list(shard.written)],
             cols[shard.cols.slice if shard.touched is None else list(shard.touched)],
         )
@@ -78,7 +78,7 @@ class Slicer:
             )
 
     @cached_property
-    def _dense(self) -> Tensor | PartialWeight:
+    def _unpacked(self) -> Tensor | Entries | PartialWeight:
         return unpacked(self._weight)
 
     @cached_property

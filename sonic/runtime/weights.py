@@ -7,12 +7,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sonic.core.census import TileCensus
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.kernels.entries import Entries, as_matrix, entries_of
-from sonic.kernels.inspector import take_census
-from sonic.kernels.mosaic import Mosaic
-from sonic.kernels.tiled import to_dense
+from sonic.kernels.mosaic import Mosaic, inspect, plain
+from sonic.kernels.reordering import find_reordering
 from sonic.planner.plan import Plan
 from sonic.planner.workload import Workload, may_skip_features
 from sonic.readers.matrix_file import MatrixFile
@@ -44,7 +44,11 @@ def as_source(weight: object) -> Source:
 
 
 def nonzeros_of(weight: Source) -> Entries:
-    return entries_by_bands(weight) if isinstance(weight, PartialWeight) else entries_of(weight)
+    if isinstance(weight, PartialWeight):
+        return entries_by_bands(weight)
+    if isinstance(weight, Mosaic) and weight.orders is not None:
+        return entries_of(weight).reordered(weight.orders.inverse())
+    return entries_of(weight)
 
 
 def workload_of(weight: object, *, with_pattern: bool) -> Workload:
@@ -54,17 +58,27 @@ def workload_of(weight: object, *, with_pattern: bool) -> Workload:
             "the weight is a DTensor, and no rank has all its values. Plan for its shape with "
             "Workload.matmul, or for weight.full_tensor()."
         )
-    if isinstance(source, PartialWeight):
-        census = census_by_bands(source)
-    else:
-        census = take_census(source) if isinstance(source, Tensor) else source.census
+    census, reordered = _censuses(source)
     pattern = nonzeros_of(source).pattern if with_pattern and may_skip_features(census) else None
-    return Workload(census, DType.parse(source.dtype), pattern=pattern)
+    return Workload(census, DType.parse(source.dtype), pattern=pattern, reordered=reordered)
 
 
-def unpacked(weight: Source) -> Tensor | PartialWeight:
+def _censuses(source: Source) -> tuple[TileCensus, TileCensus | None]:
+    """In the caller's numbering, and in better orders if there are any."""
+    if isinstance(source, PartialWeight):
+        return census_by_bands(source), None
+    if isinstance(source, Mosaic):
+        if source.orders is None:
+            return source.census, None
+        return nonzeros_of(source).census, source.census
+    census = inspect(source).census
+    found = find_reordering(source, census)
+    return census, None if found is None else found.census
+
+
+def unpacked(weight: Source) -> Tensor | Entries | PartialWeight:
     """What blocks can be cut from. It is on the host, as the whole may be too large for a GPU."""
-    return to_dense(weight, torch.device("cpu")) if isinstance(weight, Mosaic | Entries) else weight
+    return plain(weight, weight.orders) if isinstance(weight, Mosaic) else weight
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:

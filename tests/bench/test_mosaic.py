@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import sonic
 from sonic.bench import plots, summary
 from sonic.bench.cases import LARGE, Group, Mix
+from sonic.bench.matrices import banded, power_law, sparse_matrix
 from sonic.bench.mosaic import Measurement
 from sonic.bench.weights import make_weight
 from sonic.cli import main
@@ -32,10 +34,16 @@ def measurements():
 
 @pytest.mark.parametrize(
     ("mix", "counts"),
-    [(Mix(), (0, 16, 0)), (Mix(0.25), (0, 4, 12)), (Mix(0, empty=0.5), (8, 0, 8))],
+    [
+        (Mix(), (0, 16, 0, 0, 0)),
+        (Mix(0.25), (0, 4, 12, 0, 0)),
+        (Mix(0, empty=0.5), (8, 0, 8, 0, 0)),
+        (Mix(0.5, zeros=0.7), (0, 8, 0, 8, 0)),
+        (Mix(regions=True), (0, 4, 4, 8, 0)),
+    ],
 )
 def test_a_weight_has_the_mix_asked_for(mix, counts):
-    weight = make_weight((500, 512), mix, torch.float16, torch.device("cpu"))
+    weight = make_weight((512, 512), mix, torch.float16, torch.device("cpu"))
     assert tuple(sonic.pack(weight).census.counts.values()) == counts
 
 
@@ -56,8 +64,26 @@ def test_a_target_for_every_case_is_judged_by_the_worst(measurements):
     assert [(v.reached, v.met) for v in summary.summarise([group], measurements)] == [(1, False)]
 
 
+def test_bytes_kept_are_judged_by_the_largest(measurements):
+    group = Group("small", LARGE[:2], (16,), {}, most_kept=0.5)
+    kept = [replace(m, kept_share=share) for m, share in zip(measurements, (0.4, 0.6), strict=True)]
+    verdicts = summary.summarise([group], kept)
+    assert [(v.reached, v.met) for v in verdicts] == [(0.6, False)]
+    assert "missed" in summary.table(verdicts)
+
+
+def test_generated_matrices_have_the_entries_and_the_rows_they_are_named_for(tmp_path):
+    cpu = torch.device("cpu")
+    graph, band = power_law(2000, cpu, 20_000), banded(10, cpu, 20_000)
+    assert len(graph.values()) == 20_000
+    assert graph.indices()[0].bincount().max() > 30 * 10
+    assert band.indices()[0].bincount().max() == 10
+    with pytest.warns(sonic.SonicWarning, match="SONIC_DATA"):
+        assert sparse_matrix("cora.mtx", tmp_path, cpu) is None
+
+
 def test_a_nan_error_is_a_wrong_result():
-    errors = {"sonic": math.nan, "cublas": 1e-4, "bsr": 2e-3}
+    errors = {"sonic": math.nan, "cublas": 2e-3, "bsr": 2e-2}
     assert Measurement(GROUP.cases(True)[0], "hopper", {}, errors, 1, 1).wrong == ["sonic", "bsr"]
 
 

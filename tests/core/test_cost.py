@@ -2,8 +2,9 @@ import pytest
 
 import sonic
 from sonic.core.census import AnalyticCensus
-from sonic.core.cost import Storage, kernel_seconds, mosaic_paths, weight_bytes
+from sonic.core.cost import Storage, kernel_seconds, weight_bytes
 from sonic.core.dtypes import DType
+from sonic.core.paths import mosaic_paths
 from sonic.core.sparsity import parse_sparsity
 from tests.kernels.weights import mixed
 
@@ -11,12 +12,12 @@ H100 = sonic.Machine.load("dgx-h100").pes[0]
 
 
 def seconds(pattern, batch, storage, shape=(16384, 16384), dtype=DType.FP16):
-    blocks = AnalyticCensus(shape, parse_sparsity(pattern)).blocks([0, shape[0]], [0, shape[1]])
+    blocks = AnalyticCensus(shape, parse_sparsity(pattern), dtype).whole()
     return kernel_seconds(blocks, batch, dtype, H100, storage).item()
 
 
 def test_predicted_bytes_are_those_of_the_packed_weight():
-    mosaic = sonic.pack(mixed(700, 900))
+    mosaic = sonic.pack(mixed(700, 900, kinds="sdb."))
     blocks = mosaic.census.blocks([0, 700], [0, 900])
     assert weight_bytes(blocks, DType.FP16, Storage.MOSAIC) == mosaic.nbytes
 

@@ -17,7 +17,8 @@ if __name__ == "__main__":
     for path, configs in CONFIGS.items():
         for capability in CAPABILITIES[path]:
             for number, config in enumerate(configs):
-                binary = compile_kernel(Variant(config, *OUTPUTS[number % 3]), capability)
+                variant = Variant(config, *OUTPUTS[number % 3], transposed=number % 4 == 1)
+                binary = compile_kernel(variant, capability)
                 kernels.append(
                     {
                         "path": path,

@@ -7,12 +7,15 @@ import pytest
 import torch
 
 import sonic
-from sonic.core.cost import mosaic_paths
 from sonic.core.dtypes import DType
+from sonic.core.paths import mosaic_paths
 from sonic.kernels.linear import ShardLinear
 from sonic.kernels.tuned.configs import CONFIGS, Config
 from sonic.kernels.tuned.rule import Choice
-from tests.kernels.weights import assert_matches_float64, mixed, weight_of
+from tests.kernels import weights
+from tests.kernels.weights import assert_matches_float64, packed_as, weight_of
+
+mixed = functools.partial(weights.mixed, kinds="sdbbe.")
 
 
 @dataclass(frozen=True)
@@ -21,17 +24,22 @@ class Path:
     kernel: str
     config: Config | None = None
     cluster: int = 1
+    formats: str = ""
+    """Those to use beside 2:4 and dense, as `packed_as` takes them."""
 
     def __str__(self):
         shape = self.config and f"-{self.config.batch_tile}x{self.config.band}x{self.cluster}"
-        return f"{self.device}-{self.kernel}{shape or ''}"
+        return f"{self.device}-{self.kernel}{shape or ''}-{self.formats}".rstrip("-")
 
 
 PATHS = [
     *(Path("cpu", kernel) for kernel in ("torch", "dense")),
     *(Path("cuda", kernel) for kernel in ("torch", "dense", "portable", *CONFIGS)),
-    *(Path("cuda", "ampere", config) for config in CONFIGS["ampere"]),
-    *(Path("cuda", "hopper", config, n) for config in CONFIGS["hopper"] for n in (1, 2)),
+    *(Path("cpu", "torch", formats=formats) for formats in ("be", "e")),
+    *(Path("cuda", kernel, formats="be") for kernel in ("torch", "portable", *CONFIGS)),
+    Path("cuda", "portable", formats="e"),
+    *(Path("cuda", "ampere", c, 1, "b" * c.bitmaps) for c in CONFIGS["ampere"]),
+    *(Path("cuda", "hopper", c, n, "b" * c.bitmaps) for c in CONFIGS["hopper"] for n in (1, 2)),
 ]
 
 
@@ -51,8 +59,10 @@ def path(request):
 def make(path):
     def make(weight, bias=None, *, programs=20, pieces=4, **options):
         device = torch.device(path.device)
-        layer = ShardLinear(weight, bias, device=device, kernel=path.kernel, **options)
-        if path.config:
+        layer = ShardLinear(
+            packed_as(weight, path.formats), bias, device=device, kernel=path.kernel, **options
+        )
+        if path.config and path.config.band in layer.product.kernel.steps:
             choice = Choice(path.config, programs, path.cluster, pieces)
             layer.product.kernel.choices = lambda batch: [choice]
         return layer
@@ -100,6 +110,7 @@ def test_x_may_have_any_leading_dimensions(make, randn):
 @pytest.mark.parametrize(("programs", "pieces"), [(1, 1), (3, 1), (3, 2), (20, 4), (60, 16)])
 def test_every_output_is_written_whatever_a_row_of_tiles_holds(make, randn, programs, pieces):
     rows = ["", "s", "d", "", "", "", ".sd", "s" * 24, "d" * 24, "sd." * 8, "ds" * 12, "..s"]
+    rows += ["b", "", "b" * 24, "dbse" * 6, "e", "bd." * 8]
     weight, x = weight_of([row.ljust(24, ".") for row in [*rows, ""]]), randn(70, 24 * 128)
     layer = make(weight, programs=programs, pieces=pieces)
     first = layer(x)
@@ -149,7 +160,7 @@ def test_a_group_of_three_is_multiplied_whole(make, randn):
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_nan_or_infinity_stays_in_its_row_or_column(make, randn, value):
-    weight, x = weight_of(["sd", "ds"]), randn(20, 256)
+    weight, x = weight_of(["bd", "ds", "eb"]), randn(20, 256)
     clean = make(weight)(x)
     weight[3, 4:8] = torch.tensor([0, value, 0, 0])
     x[11, 200] = value
@@ -172,8 +183,22 @@ def test_the_wrong_x_is_refused_naming_both_sides(make, randn):
 
 def test_gradients_reach_x(make, randn):
     weight, x, grad = mixed(200, 300), randn(2, 3, 300).requires_grad_(), randn(2, 3, 200)
-    make(weight)(x).backward(grad)
-    assert_matches_float64(x.grad, grad, weight.T)
+    for partial in (False, True):
+        y, x.grad = make(weight, partial=partial)(x), None
+        y.backward(grad.to(y.dtype))
+        assert_matches_float64(x.grad, grad, weight.T)
+
+
+@pytest.mark.parametrize(("batch", "stride"), [(24, 24), (5, 8), (139, 144), (7, 7)])
+def test_columns_give_the_transposed_product(make, randn, batch, stride):
+    weight, bias = mixed(300, 403), torch.randn(300).half()
+    columns = torch.full_like(randn(512, stride), torch.nan)[:403, :batch].copy_(randn(403, batch))
+    assert_matches_float64(make(weight, bias).matmul(columns).T, columns.T, weight, bias)
+
+
+def test_the_weight_comes_back_exactly(make):
+    weight = mixed(500, 700)
+    assert torch.equal(make(weight).state_dict()["weight"], weight)
 
 
 def test_a_compiled_layer_takes_any_batch(make, randn):
@@ -187,8 +212,8 @@ def test_a_compiled_layer_takes_any_batch(make, randn):
 
 
 def test_dropping_the_original_leaves_nine_sixteenths(make, path, randn):
-    if path.kernel == "dense":
-        pytest.skip("the dense path keeps every value")
+    if path.kernel == "dense" or path.formats == "e":
+        pytest.skip("it does not store 2:4 tiles")
     in_use = torch.cuda.memory_allocated if path.device == "cuda" else None
     torch.compiler.reset()
     x, before = randn(16, 4096), in_use and in_use()

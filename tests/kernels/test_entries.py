@@ -5,7 +5,9 @@ from scipy import sparse
 
 import sonic
 from sonic import SonicError
+from sonic.core.tiles import Format
 from sonic.kernels.entries import entries_of
+from sonic.kernels.sparse_tensors import coo, csr
 from tests.kernels.weights import mixed
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* beta")
@@ -25,7 +27,7 @@ def test_a_sparse_weight_packs_as_its_dense_form_does(form):
     weight[5, 5] = torch.nan
     packed, expected = sonic.pack(FORMS[form](weight)), sonic.pack(weight)
     torch.testing.assert_close(packed.to_dense(), weight, rtol=0, atol=0, equal_nan=True)
-    for column in ("tile_rows", "tile_cols", "nonzeros", "fits"):
+    for column in ("tile_rows", "tile_cols", "nonzeros", "fits_two_four", "formats"):
         assert np.array_equal(getattr(packed.census, column), getattr(expected.census, column))
 
 
@@ -63,3 +65,45 @@ def test_a_matrix_far_too_large_to_densify_is_planned_and_multiplied():
 def test_a_sparse_input_that_is_no_real_matrix_is_refused(weight, message):
     with pytest.raises(SonicError, match=message):
         sonic.pack(weight)
+
+
+@pytest.mark.filterwarnings("ignore::sonic.SonicWarning")
+@pytest.mark.parametrize("shards", [1, 4])
+def test_a_matrix_too_vast_to_fill_in_never_is(tmp_path, shards):
+    side, generator = 3_000_000, torch.Generator().manual_seed(0)
+    places = torch.randint(side, (2, 20_000), generator=generator)
+    values, columns = torch.randn(20_000), torch.randn(side, 2, dtype=torch.float64)
+    matrix = torch.sparse_coo_tensor(places, values, (side, side), check_invariants=True)
+    sonic.pack(matrix).save(tmp_path / "vast.safetensors")
+    mosaic = sonic.Mosaic.load(tmp_path / "vast.safetensors")
+    assert mosaic.nbytes == 20_000 * 12
+    assert sonic.load_matrix(tmp_path / "vast.safetensors").is_sparse
+
+    plan = sonic.plan(mosaic, "dgx-h100", batch=2, shards=shards)
+    layer = sonic.build(plan, mosaic, device="cpu")
+    torch.testing.assert_close(layer.matmul(columns.float()), matrix @ columns.float())
+    layer.load_state_dict(layer.state_dict())
+    torch.testing.assert_close(layer.double().matmul(columns), matrix.double() @ columns)
+
+
+def test_repeats_are_summed_wide_whatever_torch_believes_of_them():
+    starts, cols = torch.tensor([0, 5001, 5001]), torch.tensor([1, 0, *[1] * 4999])
+    matrix = csr(starts, cols, torch.ones(5001, dtype=torch.float16), (2, 2))
+    assert sonic.pack(matrix).to_dense().tolist() == [[1, 5000], [0, 0]]
+
+
+@pytest.mark.parametrize("column", [-1, 50])
+def test_an_entry_outside_the_shape_is_refused(column):
+    matrix = coo(torch.tensor([[0, 1], [3, column]]), torch.ones(2), (50, 50))
+    with pytest.raises(sonic.SonicError, match=rf"\(50, 50\).*\[1, {column}\]"):
+        sonic.pack(matrix)
+
+
+def test_a_layer_shares_nothing_with_its_mosaic_and_its_result_can_be_changed_in_place():
+    mosaic = sonic.pack(torch.eye(3000).to_sparse())
+    layer = sonic.build(sonic.plan(mosaic, "dgx-h100", shards=1), mosaic, device="cpu")
+    mosaic.payloads[Format.SCATTERED][2].zero_()
+    for batch in (1, 4):
+        x = torch.randn(batch, 3000, requires_grad=True)
+        layer(x).relu_().sum().backward()
+        assert torch.equal(x.grad, (x > 0).float())

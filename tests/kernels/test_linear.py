@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 import sonic
 from sonic.core.cost import Storage
 from sonic.kernels import op, product
+from sonic.kernels.formats import FORMATS
 from sonic.kernels.kernel import KernelFailure, Target
 from sonic.kernels.linear import ShardLinear
 from sonic.kernels.reference import TorchKernel
@@ -123,9 +124,9 @@ def test_a_path_that_this_device_lacks_is_refused():
 
 
 def test_the_self_check_notices_one_wrong_product():
-    probe = Probe(torch.bfloat16, Target(CPU, torch.bfloat16, None), 9, ragged_rows=100)
+    probe = Probe(torch.bfloat16, Target(CPU, torch.bfloat16, None), 9, 100, FORMATS)
     probe.verify(TorchKernel(probe.weight, probe.target))
-    probe.weight.weight[600, 1239] += 1
+    probe.weight.weight[700, 1239] += 1
     with pytest.raises(KernelFailure, match="disagreed"):
         probe.verify(
             lambda x: (x.float() @ probe.weight.weight.float().T + probe.target.bias).to(x)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import sonic
 from sonic.kernels.tiled import to_dense
 from sonic.kernels.tuned.panels import Panels
-from tests.kernels.weights import mixed, weight_of
+from tests.kernels.weights import mixed, packed_as, weight_of
 
 CPU = torch.device("cpu")
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -37,9 +37,9 @@ def test_a_weight_with_nothing_in_it_takes_no_memory(shape):
 
 
 def test_kinds_of_tile_are_found_from_the_values():
-    weight = weight_of(["s.d", "ds.", "..s"], (300, 384))
+    weight = weight_of(["s.d", "ds.", "..b"], (350, 384))
     census = sonic.pack(weight).census
-    assert census.counts == {"empty": 4, "2:4": 3, "dense": 2}
+    assert census.counts == {"empty": 4, "2:4": 2, "dense": 2, "bitmap": 1, "scattered": 0}
     assert census.tile_rows.tolist() == [0, 0, 1, 1, 2]
     assert census.tile_cols.tolist() == [0, 2, 0, 1, 2]
     assert census.nonzeros.sum() == weight.count_nonzero()
@@ -47,32 +47,32 @@ def test_kinds_of_tile_are_found_from_the_values():
 
 @pytest.mark.parametrize("mask", list(itertools.product([0, 1], repeat=4)))
 def test_one_group_decides_a_tiles_format(mask):
-    weight = torch.zeros(128, 128)
+    weight = weight_of(["s"], dtype=torch.bfloat16)
     weight[77, 60:64] = torch.tensor(mask) * torch.tensor([1.0, 2, 3, 4])
     mosaic = sonic.pack(weight)
-    kind = ["empty", "2:4", "2:4", "dense", "dense"][sum(mask)]
-    assert mosaic.census.counts[kind] == 1
+    assert mosaic.census.counts["2:4" if sum(mask) <= 2 else "bitmap"] == 1
     assert torch.equal(mosaic.to_dense(), weight)
 
 
 def test_groups_run_along_in_and_not_along_out():
     weight = torch.ones(128, 128)
     weight[::2] = 0
-    assert sonic.pack(weight).census.counts["dense"] == 1
-    assert sonic.pack(weight.T).census.counts["2:4"] == 1
+    assert not sonic.pack(weight).census.fits_two_four.any()
+    assert sonic.pack(weight.T).census.fits_two_four.all()
 
 
 def test_negative_zeros_are_zeros():
     weight = weight_of(["s."])
     assert weight[weight == 0].signbit().any()
-    assert sonic.pack(weight).census.counts == {"empty": 1, "2:4": 1, "dense": 0}
+    assert sonic.pack(weight).census.nonzeros.tolist() == [weight.count_nonzero()]
+    assert sonic.pack(weight).census.counts["2:4"] == 1
 
 
 def test_nan_infinity_and_subnormals_are_kept():
     weight = torch.zeros(128, 384, dtype=torch.float16)
     weight[0, 3], weight[5, 130], weight[9, 300] = torch.nan, -torch.inf, 6e-8
     mosaic = sonic.pack(weight)
-    assert mosaic.census.counts["2:4"] == 3
+    assert mosaic.census.counts["scattered"] == 3
     torch.testing.assert_close(mosaic.to_dense(), weight, rtol=0, atol=0, equal_nan=True)
 
 
@@ -116,16 +116,16 @@ def test_what_is_not_a_real_matrix_is_refused_by_name(weight, complaint):
 @settings(max_examples=20, deadline=None)
 @given(st.integers(1, 400), st.integers(1, 400), st.integers(0, 99))
 def test_the_tensor_core_layout_loses_nothing(rows, cols, seed):
-    weight = mixed(rows, cols, torch.bfloat16, seed)
-    mosaic = sonic.pack(weight)
+    weight = mixed(rows, cols, torch.bfloat16, seed, kinds="sdb.")
+    mosaic = packed_as(weight, "b")
     panels = Panels(mosaic, CPU)
-    assert panels.stream.nbytes == mosaic.nbytes
+    assert 0 <= panels.stream.nbytes - mosaic.nbytes <= 384 * mosaic.census.counts["bitmap"]
     assert torch.equal(to_dense(panels, CPU), weight)
 
 
 @pytest.mark.gpu
 def test_a_gpu_packs_the_same_bytes_as_a_cpu():
-    weight = mixed(1000, 3000)
+    weight = mixed(1000, 3000, kinds="sdb.")
     here, there = sonic.pack(weight), sonic.pack(weight.cuda())
     assert there.device.type == "cuda"
     for format, payload in here.payloads.items():

@@ -43,6 +43,15 @@ def test_one_packed_copy_serves_every_batch(layer, weight, batch):
     assert_matches_float64(layer(x), x, weight)
 
 
+@pytest.mark.parametrize("batch", [16, 1024, 5000])
+def test_columns_are_multiplied_where_they_lie(layer, weight, batch):
+    columns = randn(2048, batch)
+    assert_matches_float64(layer.matmul(columns).T, columns.T, weight)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        layer.matmul(columns)
+    assert "aten::copy_" not in {event.name for event in profile.events()}
+
+
 @pytest.mark.parametrize("batch", [16, 300])
 def test_a_launch_that_starts_early_still_waits_for_its_input(layer, batch):
     x = stepwise = randn(batch)
@@ -160,4 +169,4 @@ def test_a_search_is_stored_and_a_new_layer_follows_it(layer, weight, tmp_path, 
     file.write_text(json.dumps(stored | {"choice": asdict(choices[-1])}))
     fresh, x = ShardLinear(weight, device=CUDA), randn(100)
     assert_matches_float64(fresh(x), x, weight)
-    assert [choice for choice, _ in fresh.product.kernel._by_choice] == [choices[-1]]
+    assert [choice for choice, *_ in fresh.product.kernel._by_choice] == [choices[-1]]

@@ -1,22 +1,33 @@
 """Weights with known tiles, and the comparison with float64 that every kernel test uses."""
 
+from dataclasses import replace
+
 import torch
 
 from sonic.core.dtypes import DType
+from sonic.core.tiles import FULLEST_BITMAP, Format
+from sonic.kernels.inspector import take_census
+from sonic.kernels.mosaic import collect
+from sonic.kernels.tiled import Inspected
 
 
 def weight_of(kinds, shape=None, dtype=torch.float16, seed=0):
     """One string for each row of tiles: "." is empty, "s" is 2:4 and "d" is dense.
 
+    A "b" keeps 5 to 70% of its values, and an "e" a few entries.
+
     Zeros come from a product, so half are -0.0. A 2:4 group has zero, one or two nonzeros.
     """
     generator = torch.Generator().manual_seed(seed)
     down, across = len(kinds), len(kinds[0])
-    most = torch.tensor([[".?s?d".index(kind) for kind in row] for row in kinds])
+    most = torch.tensor([[{".": 0, "s": 2}.get(kind, 4) for kind in row] for row in kinds])
     most = most.view(down, 1, across, 1, 1)
     grid = (down, 128, across, 32)
     dropped = torch.randint(5, (*grid, 1), generator=generator).sub(2).clamp(min=0) * (most == 2)
     kept = torch.rand(*grid, 4, generator=generator).argsort(-1) < most - dropped
+    for row, col in ((r, c) for r in range(down) for c in range(across) if kinds[r][c] in "be"):
+        share = 0.05 + 0.65 * torch.rand(1, generator=generator) if kinds[row][col] == "b" else 2e-3
+        kept[row, :, col] = torch.rand(128, 32, 4, generator=generator) < share
     weight = (torch.randn(*grid, 4, generator=generator) * kept).view(down * 128, across * 128)
     rows, cols = shape or weight.shape
     return weight[:rows, :cols].to(dtype).contiguous()
@@ -29,6 +40,26 @@ def mixed(rows, cols, dtype=torch.float16, seed=0, kinds="ssd."):
     picks[0, 0] = 0
     rows_of_kinds = ["".join(kinds[pick] for pick in row) for row in picks.tolist()]
     return weight_of(rows_of_kinds, (rows, cols), dtype, seed)
+
+
+def packed_as(weight, formats):
+    """A mosaic that uses these formats wherever they fit, however little that gains."""
+    census = take_census(weight).expanded()
+    codes = census.formats.copy()
+    if "b" in formats:
+        codes[~census.fits_two_four & (census.nonzeros <= FULLEST_BITMAP)] = Format.BITMAP.code
+    if "e" in formats:
+        codes[(census.nonzeros < 100) | (formats == "e")] = Format.SCATTERED.code
+    return collect(Inspected(weight, replace(census, formats=codes)), weight.device)
+
+
+def ragged_rows(rows, cols, dtype=torch.float32):
+    """Rows of every length from none to all, most of them short."""
+    generator = torch.Generator().manual_seed(rows)
+    share = torch.rand(rows, 1, generator=generator) ** 12
+    share[rows // 2] = 1
+    kept = torch.rand(rows, cols, generator=generator) < share
+    return (torch.randn(rows, cols, generator=generator) * kept).to(dtype)
 
 
 def assert_matches_float64(y, x, weight, bias=None, tolerance=None):

@@ -5,8 +5,9 @@ import pytest
 
 import sonic
 from sonic import Workload
+from sonic.bench.planner.optimality import tiled
 from sonic.planner.pricing import price
-from tests.planner.problems import DENSE, EMPTY, TWO_FOUR, plan_with, tiled
+from tests.planner.problems import DENSE, EMPTY, TWO_FOUR, plan_with
 
 
 def shard_seconds(plan):

@@ -8,6 +8,7 @@ from sonic.bench.planner import traffic
 from sonic.bench.planner.traffic import shard_nonzeros, traffic_share
 from sonic.core.pattern import Pattern
 from sonic.planner.partition import Partitioner
+from sonic.planner.steps import Exchange
 from tests.planner.problems import save_damaged, sparse_plan_with
 
 
@@ -41,9 +42,9 @@ def test_a_shuffled_mesh_is_cut_about_as_well_as_by_straight_lines():
 
 
 def test_a_band_on_one_pe_is_sent_in_overlapping_strips_and_not_broadcast():
-    plan = sonic.plan(band(65536, 2), "dgx-h100", batch=512, data="one", shards=4)
+    plan = sonic.plan(band(1 << 20, 2), "dgx-h100", batch=1, data="one", shards=4)
     assert plan.row_order is None
-    assert sorted(plan.shards[1].shape) == [16384, 16384 + 4]
+    assert sorted(plan.shards[1].shape) == [1 << 18, (1 << 18) + 4]
     assert "exchange" in plan.explain()
 
 
@@ -51,6 +52,14 @@ def test_a_mesh_that_is_already_in_order_is_not_partitioned(monkeypatch):
     monkeypatch.delattr(Partitioner, "parts")
     plan = sonic.plan(mesh(400), "dgx-h100", data="sharded", shards=4)
     assert (plan.row_order, plan.outcome.sparse_traffic) == (None, True)
+
+
+def test_a_mesh_too_large_to_bisect_is_still_put_in_order():
+    plan = sonic.plan(shuffled(mesh(500)), "dgx-h100", batch=256, data="sharded", shards=8)
+    exchange = next(step for step in plan.steps if isinstance(step, Exchange))
+    assert exchange.nbytes < 0.01 * 7 * 500**2 * 256 * exchange.dtype.nbytes
+    nonzeros = [sum(shard.nonzeros.values()) for shard in plan.shards]
+    assert max(nonzeros) < 1.01 * min(nonzeros)
 
 
 def test_no_forced_number_of_shards_beats_the_free_choice():

@@ -38,8 +38,8 @@ def checks(
 
 
 def _cases(count: int, longest: int) -> Iterator[tuple[Shape, Mix, int]]:
-    """The cost model was set against the shapes of `sonic bench mosaic`, and never these."""
-    random = np.random.default_rng(0)
+    """The cost model was fitted to other shapes, and has never been changed in view of these."""
+    random = np.random.default_rng(1)
     for _ in range(count):
         rows, cols = (8 * int(longest / 8 / 32 ** random.random()) for _ in range(2))
         yield (rows, cols), _MIXES[random.integers(len(_MIXES))], int(random.choice(_BATCHES))

@@ -5,12 +5,13 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sonic.bench.planner.checks import Check
 from sonic.core.census import TileCensus
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
-from sonic.core.tiles import TILE, Format
+from sonic.core.tiles import TILE
 from sonic.planner.candidates import on_pes
 from sonic.planner.copies import spare_pes
 from sonic.planner.problem import Problem
@@ -72,13 +73,16 @@ def random_workload(random: np.random.Generator) -> Workload:
         random.choice(3, size=(len(rows), across), p=random.dirichlet([0.5, 1, 1]))
         for rows in np.array_split(np.arange(down), random.integers(1, 4))
     ]
-    fits = np.array([0, Format.TWO_FOUR.bit | Format.DENSE.bit, Format.DENSE.bit], dtype=np.uint8)
-    kinds = fits[np.concatenate(bands)]
-    rows, cols = np.nonzero(kinds)
-    shape = down * TILE, across * TILE
-    return Workload(
-        TileCensus(shape, rows, cols, np.ones_like(rows), kinds[rows, cols]), DType.FP16
-    )
+    return tiled(np.concatenate(bands))
+
+
+def tiled(kinds: ArrayLike) -> Workload:
+    """An fp16 weight with a tile for each entry of a matrix: 0 is empty, 1 is 2:4 and 2 dense."""
+    grid = np.asarray(kinds)
+    places, shape = np.flatnonzero(grid), (len(grid) * TILE, grid.shape[1] * TILE)
+    halves = grid.ravel()[places].astype(np.int64)
+    census = TileCensus.choosing(shape, places, halves * TILE**2 // 2, halves == 1, DType.FP16)
+    return Workload(census, DType.FP16)
 
 
 def random_machine(random: np.random.Generator, most_pes: int) -> Machine:

@@ -58,7 +58,7 @@ def shard_nonzeros(chosen: Plan, pattern: Pattern) -> list[int]:
 def _measure(pattern: Pattern, seed: int) -> tuple[float, float]:
     order = np.random.default_rng(seed).permutation(pattern.shape[0])
     shuffled = pattern.reordered(order, order)
-    workload = Workload(shuffled.census(), DType.FP32, pattern=shuffled)
+    workload = Workload(shuffled.census(DType.FP32), DType.FP32, pattern=shuffled)
     chosen = plan(workload, "dgx-h100", batch=16, data="sharded", shards=_SHARDS)
     nonzeros = np.array(shard_nonzeros(chosen, shuffled))
     return traffic_share(chosen), float(np.abs(nonzeros / nonzeros.mean() - 1).max())

@@ -1,0 +1,56 @@
+"""The code paths: which a device has, and how much of its nominal rates each one reaches."""
+
+from dataclasses import dataclass
+
+from sonic.core.device import Device
+from sonic.core.dtypes import DType
+
+
+@dataclass(frozen=True)
+class PathCost:
+    """Shares of a device's nominal rates, and fixed costs."""
+
+    bandwidth: float
+    dense_flops: float
+    two_four_flops: float | None = None
+    """None where 2:4 tiles are expanded and multiplied as dense ones."""
+    start_s: float = 0.0
+    """Beyond the device's launch latency."""
+    launch: float = 1.0
+    """The share of that latency which it cannot hide behind the kernel before."""
+    shapes: tuple[tuple[int, int, int], ...] = ()
+    """Of a tuned kernel: the widest tile of the batch, the band and the cluster of each choice."""
+    gathering: float = 2.8
+    """The rate at which scattered entries read `x` from caches, over that of memory."""
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.two_four_flops is not None
+
+
+_HOPPER = ((64, 1, 2), (64, 2, 1), (128, 1, 2), (128, 2, 1), (128, 2, 2))
+
+# `dense` and `hopper` were fitted on an H100, to 1,788 random products. The rest are estimates
+# from a few products there, and from a CPU for `torch`.
+PATHS = {
+    "dense": PathCost(bandwidth=0.908, dense_flops=0.792, start_s=0.25e-6),
+    "hopper": PathCost(0.97, 0.95, 0.80, launch=0.72, shapes=_HOPPER),
+    "ampere": PathCost(0.93, 0.60, 0.45, start_s=2e-6, shapes=((64, 1, 1),)),
+    "portable": PathCost(0.30, 0.10, start_s=2.5e-6),
+    "torch": PathCost(0.05, 0.50, start_s=50e-6, gathering=1.0),
+}
+
+
+def mosaic_paths(kind: str, architecture: str | None, dtype: DType) -> tuple[str, ...]:
+    """The code paths that can multiply a mosaic on such a device, best first."""
+    if kind != "gpu":
+        return ("torch",)
+    digits = (architecture or "").removeprefix("sm_").rstrip("af")
+    capability = int(digits) if digits.isdecimal() and dtype.nbytes == 2 else 0
+    tuned = ("hopper", "ampere") if capability == 90 else ("ampere",) if capability >= 80 else ()
+    return (*tuned, "portable", "torch")
+
+
+def priced_path(device: Device, dtype: DType) -> PathCost:
+    """A GPU that names no architecture is a design, and is granted kernels as good as Hopper's."""
+    return PATHS[mosaic_paths(device.kind, device.architecture or "sm_90", dtype)[0]]
