@@ -74,8 +74,15 @@ class Placement:
         A group that reaches a PE outside the grid exists only once.
         """
         pes = np.asarray(groups, dtype=np.int64)
-        starts = self._starts if pes[0, -1] in self.pes else self._starts[:1]
-        return routes(self.machine.root, self._positions(pes, starts))
+        if (key := (len(pes), pes.tobytes())) not in self._routes:
+            starts = self._starts if pes[0, -1] in self.pes else self._starts[:1]
+            self._routes[key] = routes(self.machine.root, self._positions(pes, starts))
+        return self._routes[key]
+
+    @cached_property
+    def _routes(self) -> dict[tuple[int, bytes], tuple[Route, ...]]:
+        """Each size of chunk asks about the same groups."""
+        return {}
 
     def _positions(self, groups: Ints, starts: Ints) -> Ints:
         pes = (starts[:, None, None] + groups).reshape(-1, groups.shape[1])
