@@ -37,6 +37,10 @@ class MatrixFile:
 
     def __getitem__(self, block: tuple[slice, slice]) -> Tensor:
         """Reads these rows and columns, and no other bytes."""
+        if not (isinstance(block, tuple) and [*map(type, block)] == [slice, slice]):
+            raise SonicError(
+                f"{self.path}: {block!r} is not a block. Give two slices, as in [:4, :]."
+            )
         rows, cols = (range(length)[part] for part, length in zip(block, self.shape, strict=True))
         if (rows.step, cols.step) != (1, 1):
             raise SonicError(f"{self.path}: {block} skips entries. Give slices without a step.")

@@ -44,7 +44,8 @@ def agree(team: Team, facts: Facts, refusal: Exception | None = None) -> None:
             team.ranks,
             team.rank,
             facts | ({_REFUSAL: str(refusal)} if refusal else {}),
-            remedy="Every rank must call sonic.build, for the same layers in the same order.",
+            remedy="Every rank must call sonic.build, for the same layers in the same order. "
+            "To build one alone, pass a group= of one rank.",
         )
     for topic in facts:
         _compare(topic, {rank: note[topic] for rank, note in notes.items() if topic in note})

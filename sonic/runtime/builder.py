@@ -52,7 +52,7 @@ def build(
     facts = _facts(plan, weight, bias)
     try:
         layer = _build_here(plan, weight, bias, device, kernel, team)
-    except (SonicError, torch.OutOfMemoryError) as refusal:
+    except Exception as refusal:
         agree(team, facts, refusal)
         raise
     agree(team, facts | {"the kind of device": layer.device.type})

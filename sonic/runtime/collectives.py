@@ -22,7 +22,8 @@ def call(team: Team, pes: Ranks, collective: Callable[..., object], *args: objec
         collective(*args, group=peers)
     except RuntimeError as error:
         # gloo reports a closed connection or a timeout as a plain RuntimeError.
-        if not (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
+        is_gloos = any(sign in str(error) for sign in ("gloo/transport", "pair closure"))
+        if not (is_gloos or isinstance(error, dist.DistError)):
             raise
         others = named(team.ranks[pe] for pe in pes if pe != team.pe)
         raise SonicError(

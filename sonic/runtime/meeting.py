@@ -103,14 +103,16 @@ def _swap(
     room.add("came", 1)
     _wait(lambda: all_have("came") or (must_match and differ()), timeout_s())
     if all_have("came") and not differ():
-        return dict.fromkeys(ranks, text)
-    if differ():
-        _wait(lambda: all_have("came"), _GRACE_S)
-    notes = {other: room.get(str(other)).decode() for other in ranks if room.check([str(other)])}
-    # The store may live in this process, and must outlast the others' reading.
+        notes = dict.fromkeys(ranks, text)
+    else:
+        if differ():
+            _wait(lambda: all_have("came"), _GRACE_S)
+        notes = {r: room.get(str(r)).decode() for r in ranks if room.check([str(r)])}
+    # The store may live in rank 0, which must then outlast the others' reading.
     with suppress(dist.DistError):
         room.add("read", 1)
-        _wait(lambda: room.add("read", 0) >= len(notes), _GRACE_S)
+        if rank == 0 or len(set(notes.values())) > 1 or len(notes) < len(ranks):
+            _wait(lambda: room.add("read", 0) >= len(notes), _GRACE_S)
     return notes
 
 

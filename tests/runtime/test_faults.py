@@ -150,3 +150,22 @@ def test_sonic_run_leaves_no_process_behind(tmp_path, fault):
     assert not any(tmp_path.glob("sonic-*"))
     if fault == "stalled rank":
         assert (parent.returncode, "rank 0" in said) == (2, True)
+
+
+def test_the_rank_that_holds_the_store_may_finish_first():
+    program = """
+import os, time, torch, torch.distributed as dist, sonic, sonic.runtime.builder
+plan = sonic.plan(weight := torch.ones(8, 8), "dgx-h100", shards=1)
+dist.init_process_group("gloo")
+time.sleep(dist.get_rank() == 0)
+sonic.build(plan, weight, device="cpu")
+os._exit(0)
+"""
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    with ExitStack() as stack:
+        ranks = []
+        for rank in "01":
+            own = environment(**job, RANK=rank, WORLD_SIZE="2")
+            ranks.append(subprocess.Popen([sys.executable, "-c", program], env=own))
+            stack.callback(ranks[-1].kill)
+        assert [rank.wait(120) for rank in ranks] == [0, 0]
