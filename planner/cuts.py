@@ -85,6 +85,11 @@ def cuttings(problem: Problem, grid: Grid, placement: Placement) -> list[Cutting
     return [even] if best is even else [best, even]
 
 
+def granule_of(length: int, parts: int) -> int | None:
+    """The largest size of strip of which every part can have one."""
+    return next((size for size in _GRANULES if -(-length // size) >= parts), None)
+
+
 def _capped(speeds: Floats, rooms: Floats, level: float) -> Floats:
     """Shares that fill the tightest PEs equally, and follow the speeds of the others."""
     tightness = speeds / rooms
@@ -108,7 +113,7 @@ class _Axis:
 
     def __init__(self, length: int, parts: int) -> None:
         self._length, self._parts = length, parts
-        self._granule = next((g for g in _GRANULES if -(-length // g) >= parts), 1)
+        self._granule = granule_of(length, parts) or 1
         self._strips = -(-length // self._granule)
 
     def edges(self) -> Ints:

@@ -27,36 +27,38 @@ from sonic.topologies.language.document import Document
 from sonic.topologies.machine import Machine
 
 VERSION = 1
+MODEL = "model"
+"""The `kind` of a model's plan. That of one matrix has no such key."""
 
-_Index = Annotated[int, Field(strict=True, ge=0, le=LARGEST)]
-_Length = Annotated[int, Field(strict=True, ge=1, le=LARGEST)]
-_Bytes = Annotated[int, Field(strict=True, ge=0)]
-_Amount = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
-_Range = tuple[_Index, _Index]
-_Indices = tuple[_Index, ...]
+Index = Annotated[int, Field(strict=True, ge=0, le=LARGEST)]
+Length = Annotated[int, Field(strict=True, ge=1, le=LARGEST)]
+Bytes = Annotated[int, Field(strict=True, ge=0)]
+Amount = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
+Range = tuple[Index, Index]
+_Indices = tuple[Index, ...]
 _REPLAN = "Make the plan again."
 
 
 class _Split(Section):
     axis: Axis
-    parts: Annotated[_Length, Field(ge=2)]
+    parts: Annotated[Length, Field(ge=2)]
 
 
-class _Batch(Section):
-    size: _Length
-    calls: Annotated[_Amount, Field(gt=0)]
+class BatchEntry(Section):
+    size: Length
+    calls: Annotated[Amount, Field(gt=0)]
 
 
 class _Shard(Section):
-    pe: _Index
-    rows: _Range
-    cols: _Range
-    batch: _Range
+    pe: Index
+    rows: Range
+    cols: Range
+    batch: Range
     storage: Storage
-    tiles: dict[Format, _Amount]
-    nonzeros: dict[Format, _Amount] = Field(default_factory=dict)
-    x_part: _Range | None = None
-    y_part: _Range | None = None
+    tiles: dict[Format, Amount]
+    nonzeros: dict[Format, Amount] = Field(default_factory=dict)
+    x_part: Range | None = None
+    y_part: Range | None = None
     touched: _Indices | None = None
     written: _Indices | None = None
 
@@ -66,38 +68,38 @@ class _Alternative(Section):
     pes: _Indices | None
     sparse_traffic: bool
     reordered: bool
-    compute_seconds: _Amount
-    communication_seconds: _Amount
-    moving_seconds: _Amount
-    memory_bytes: _Bytes
-    missing_bytes: _Bytes
-    chunks: _Length = 1
+    compute_seconds: Amount
+    communication_seconds: Amount
+    moving_seconds: Amount
+    memory_bytes: Bytes
+    missing_bytes: Bytes
+    chunks: Length = 1
 
 
 class _PlanFile(Section):
     version: int
-    seconds: _Amount
-    seconds_range: tuple[_Amount, _Amount]
+    seconds: Amount
+    seconds_range: tuple[Amount, Amount]
     calibrated: bool
-    setup_seconds: _Amount | None
+    setup_seconds: Amount | None
     op: Operation
-    shape: tuple[_Length, _Length]
+    shape: tuple[Length, Length]
     dtype: DType
-    batch: Annotated[list[_Batch], Field(min_length=1)]
+    batch: Annotated[list[BatchEntry], Field(min_length=1)]
     data: Data | tuple[Data, Data]
-    uses: _Length | None
-    deadline: Annotated[_Amount, Field(gt=0)] | None
+    uses: Length | None
+    deadline: Annotated[Amount, Field(gt=0)] | None
     forced: bool
     grid: list[_Split]
     shards: list[_Shard]
     row_order: _Indices | None
     col_order: _Indices | None
-    chunk_rows: _Length | None = None
+    chunk_rows: Length | None = None
     steps: list[dict[str, Any]]
-    memory_bytes: _Bytes
+    memory_bytes: Bytes
     alternatives: list[_Alternative]
     machine: dict[str, Any]
-    selection: list[_Index] | None
+    selection: list[Index] | None
 
 
 def plan_to_data(plan: Plan) -> dict[str, Any]:
@@ -134,19 +136,14 @@ def plan_to_data(plan: Plan) -> dict[str, Any]:
 
 def read_plan(path: str | os.PathLike[str]) -> Plan:
     """Refuses a file whose shards or steps would not give the whole product exactly once."""
-    if not isinstance(path, str | os.PathLike):
-        raise SonicError(f"{path!r} is not a path. Give that of a file written by plan.save.")
-    document = _read_json(Path(path))
+    document = read_json(path)
+    if is_of_a_model(document):
+        raise SonicError(f"{path}: is the plan of a model. Read it with sonic.ModelPlan.load.")
     try:
         file = _PlanFile.model_validate(document.data)
     except ValidationError as error:
         raise document.error(*first_mistake(error)) from None
-    machine = Machine(define(Document(f"{path}: machine", file.machine)))
-    try:
-        machine = machine if file.selection is None else machine.select(file.selection)
-        batch = BatchMix.parse({entry.size: entry.calls for entry in file.batch})
-    except SonicError as error:
-        raise document.error((), str(error)) from None
+    machine, batch = machine_and_batch(document, file.machine, file.selection, file.batch)
     layout = Layout(
         shape=file.shape,
         dtype=file.dtype,
@@ -170,10 +167,27 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
     return plan
 
 
-def _read_json(path: Path) -> Document:
+def is_of_a_model(document: Document) -> bool:
+    return isinstance(document.data, dict) and document.data.get("kind") == MODEL
+
+
+def machine_and_batch(
+    document: Document, data: dict[str, Any], pes: list[int] | None, batch: list[BatchEntry]
+) -> tuple[Machine, BatchMix]:
+    machine = Machine(define(Document(f"{document.source}: machine", data)))
+    try:
+        machine = machine if pes is None else machine.select(pes)
+        return machine, BatchMix.parse({entry.size: entry.calls for entry in batch})
+    except SonicError as error:
+        raise document.error((), str(error)) from None
+
+
+def read_json(path: str | os.PathLike[str]) -> Document:
+    if not isinstance(path, str | os.PathLike):
+        raise SonicError(f"{path!r} is not a path. Give that of a file written by plan.save.")
     remedy = "Give a file written by plan.save or by sonic plan --json."
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(Path(path).read_bytes())
     except OSError as error:
         raise SonicError(f"{path}: cannot read: {error.strerror}. {remedy}") from error
     except json.JSONDecodeError as error:

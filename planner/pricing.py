@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sonic.core.census import Blocks, stacked
+from sonic.core.census import Blocks, Floats, Ints, stacked
 from sonic.core.cost import Storage, elementwise_seconds, kernel_seconds
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
@@ -62,6 +62,14 @@ def packing_seconds(op: Op, nbytes: float, placement: Placement) -> float:
     return max(d.launch_s + 2 * nbytes / d.bytes_per_s for d, _ in placement.devices)
 
 
+def product_seconds(
+    blocks: Blocks, batch: int | Ints, dtype: DType, device: Device, storage: Storage
+) -> Floats:
+    if device.kind == "cpu" and storage is Storage.DENSE:
+        batch = batch + np.clip(4 * (batch - 1), 0, _CPU_PACKING_ROWS)
+    return kernel_seconds(blocks, batch, dtype, device, storage)
+
+
 def shard_blocks(shards: Sequence[Shard]) -> Blocks:
     rows, cols = np.array([shard.shape for shard in shards]).T
     tiles, nonzeros = [shard.tiles for shard in shards], [shard.nonzeros for shard in shards]
@@ -103,11 +111,9 @@ def _slowest_kernel(step: Compute, shards: Sequence[Shard], device: Device, dtyp
     for storage in Storage:
         if alike := [shard for shard in shards if shard.storage is storage]:
             blocks, batches = shard_blocks(alike), np.array([s.batch.length for s in alike])
-            if device.kind == "cpu" and storage is Storage.DENSE:
-                batches = batches + np.clip(4 * (batches - 1), 0, _CPU_PACKING_ROWS)
             if step.op.is_elementwise:
                 seconds = elementwise_seconds(blocks.rows * batches, step.op, dtype, device)
             else:
-                seconds = kernel_seconds(blocks, batches, dtype, device, storage)
+                seconds = product_seconds(blocks, batches, dtype, device, storage)
             slowest = max(slowest, seconds.max())
     return float(slowest)

@@ -2,9 +2,10 @@
 
 import math
 import operator
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import SupportsIndex
+from typing import TYPE_CHECKING, SupportsIndex
 
 from sonic.core.census import AnalyticCensus, Census, TileCensus
 from sonic.core.dtypes import DType
@@ -13,6 +14,9 @@ from sonic.core.operations import Operation
 from sonic.core.pattern import Pattern
 from sonic.core.sparsity import parse_sparsity
 from sonic.core.tiles import tiles_along
+
+if TYPE_CHECKING:
+    from sonic.planner.models.workload import ModelWorkload
 
 LARGEST = 1 << 40
 """No dimension, batch or count may be larger."""
@@ -58,6 +62,15 @@ class Workload:
         elements = whole_number(math.prod(lengths), f"the number of elements in {shape}")
         census = AnalyticCensus((elements, 1), parse_sparsity("dense"), DType.parse(dtype))
         return cls(census, census.dtype, operation)
+
+    @staticmethod
+    def from_model(
+        path_or_hub_id: str | os.PathLike[str], *, sparsity: str | None = None, dtype: object = None
+    ) -> "ModelWorkload":
+        """All the linear layers of a checkpoint. With a `sparsity`, only config.json is read."""
+        from sonic.models.describing import describe_model
+
+        return describe_model(path_or_hub_id, sparsity, dtype)
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 _HOMES = {
     "Machine": "sonic.topologies.machine",
+    "ModelPlan": "sonic.planner.models.plan",
     "Mosaic": "sonic.kernels.mosaic",
     "Plan": "sonic.planner.plan",
     "SonicError": "sonic.core.errors",
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from sonic.kernels.mosaic import Mosaic as Mosaic
     from sonic.kernels.mosaic import pack as pack
     from sonic.measure.tuning import tune as tune
+    from sonic.planner.models.plan import ModelPlan as ModelPlan
     from sonic.planner.plan import Plan as Plan
     from sonic.planner.workload import Workload as Workload
     from sonic.planning import plan as plan

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, overload
 
 from sonic.core.errors import SonicError
+from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.plan import Plan
 from sonic.planner.problem import Problem
 from sonic.planner.search import search
@@ -13,9 +14,21 @@ from sonic.planner.workload import Workload
 from sonic.topologies.machine import Machine
 
 if TYPE_CHECKING:
+    from sonic.planner.models.plan import ModelPlan
     from sonic.runtime.weights import WeightLike
 
 
+@overload
+def plan(
+    weight: ModelWorkload,
+    machine: Machine | str | os.PathLike[str],
+    *,
+    batch: int | Mapping[int, float] = 16,
+    shards: int | None = None,
+    deadline: float | None = None,
+    reserve: str | float | None = None,
+) -> "ModelPlan": ...
+@overload
 def plan(
     weight: "WeightLike | Workload",
     machine: Machine | str | os.PathLike[str],
@@ -25,11 +38,23 @@ def plan(
     shards: int | None = None,
     uses: int | None = None,
     deadline: float | None = None,
-) -> Plan:
+) -> Plan: ...
+def plan(
+    weight: "WeightLike | Workload | ModelWorkload",
+    machine: Machine | str | os.PathLike[str],
+    *,
+    batch: int | Mapping[int, float] = 16,
+    data: str | tuple[str, str] = "all",
+    shards: int | None = None,
+    uses: int | None = None,
+    deadline: float | None = None,
+    reserve: str | float | None = None,
+) -> "Plan | ModelPlan":
     """Decides whether and how to split `x @ weight.T` over a machine, and predicts its time.
 
     Args:
-        weight: [out, in], dense or sparse, or a packed mosaic; or a `Workload`.
+        weight: [out, in], dense or sparse, or a packed mosaic; or a `Workload`, which may be
+            that of a whole model.
         machine: a `Machine`, a catalog name, a path or "local".
         batch: rows of `x`, or several sizes with their numbers of calls.
         data: "all" if every PE has `x` and needs `y`, "one" if only PE 0 does, and "sharded" if
@@ -37,9 +62,24 @@ def plan(
         shards: the number of shards, if it is not the planner's to choose.
         uses: the number of calls, if the weight starts on PE 0 and moving it counts.
         deadline: seconds for a call. The plan then has the fewest PEs that meet it.
+        reserve: for a model, the memory to leave free on each PE, such as "30 GiB".
     """
     where, mix, ends = Machine.load(machine), BatchMix.parse(batch), Ends.parse(data)
-    goal, workload = Goal.parse(uses, deadline), as_workload(weight, ends)
+    goal = Goal.parse(uses, deadline)
+    if isinstance(weight, ModelWorkload):
+        from sonic.planner.models.search import Request, parse_reserve, plan_model
+
+        if not ends.repeats or uses is not None:
+            raise SonicError(
+                "a model is planned with its weights in place, and its inputs and outputs on "
+                "every PE. Leave out data and uses."
+            )
+        return plan_model(
+            weight, where, Request(mix, shards, parse_reserve(reserve), goal.deadline)
+        )
+    if reserve is not None:
+        raise SonicError("reserve is for whole models. Leave it out, or set less memory on the PE.")
+    workload = as_workload(weight, ends)
     mix = BatchMix.parse(1) if workload.op.is_elementwise else mix
     return search(Problem(workload, where, mix, ends, goal), shards=shards)
 

@@ -16,7 +16,14 @@ FILE_HELP = "A .safetensors, .pt, .npy, .npz, .mtx or .smtx weight; FILE:TENSOR 
 File = Annotated[str | None, Argument(metavar="[FILE]", help=FILE_HELP)]
 Shape = Annotated[str | None, Option(metavar="OUTxIN", help="A shape, in place of a file.")]
 Sparsity = Annotated[
-    str | None, Option(metavar="PATTERN", help="Of the shape: dense, N:M, 2:4@50% or 90%.")
+    str | None, Option(metavar="PATTERN", help="Of the shape or model: dense, N:M, 2:4@50% or 90%.")
+]
+Model = Annotated[
+    str | None,
+    Option(metavar="DIR_OR_HUB_ID", help="A checkpoint; with --sparsity, its config.json alone."),
+]
+Reserve = Annotated[
+    str | None, Option(metavar="SIZE", help="For a model: leave so much free, as in 30GiB.")
 ]
 DTypeName = Annotated[
     str | None,

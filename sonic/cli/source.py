@@ -8,6 +8,7 @@ from sonic.cli.options import parse_lengths, parse_shape
 from sonic.core.errors import SonicError
 from sonic.core.formatting import format_bytes
 from sonic.core.operations import Operation
+from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.workload import Workload
 
 if TYPE_CHECKING:
@@ -70,6 +71,14 @@ def read_source(
     from sonic.readers.matrix import load_matrix
 
     return FromFile(load_matrix(file, dtype))
+
+
+def read_model(
+    model: str, file: str | None, shape: str | None, sparsity: str | None, dtype: str | None
+) -> ModelWorkload:
+    if file is not None or shape is not None:
+        raise SonicError("--model takes the place of a FILE and of --shape. Give only one of them.")
+    return Workload.from_model(model, sparsity=sparsity, dtype=dtype)
 
 
 def elementwise(

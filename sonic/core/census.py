@@ -125,6 +125,11 @@ class TileCensus:
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {one.name: getattr(self, one.name) for one in fields(self)[1:]}
 
+    def in_dtype(self, dtype: DType) -> "TileCensus":
+        """With the formats that are best for another type."""
+        places = self.tile_rows * tiles_along(self.shape[1]) + self.tile_cols
+        return self.choosing(self.shape, places, self.nonzeros, self.fits_two_four, dtype)
+
     def expanded(self) -> "TileCensus":
         """With every tile as 2:4 or dense."""
         return replace(self, formats=plain_formats(self.fits_two_four))
@@ -200,6 +205,9 @@ class AnalyticCensus:
             for f in Format
         }
         return {"empty": max(self._grid - sum(stored.values()), 0), **stored}
+
+    def in_dtype(self, dtype: DType) -> "AnalyticCensus":
+        return replace(self, dtype=dtype)
 
     def whole(self) -> Blocks:
         return self.blocks(*([0, length] for length in self.shape))

@@ -68,7 +68,7 @@ def kernel_seconds(
         if Format.SCATTERED in blocks.nonzeros:
             seconds = _with_scatter(seconds, blocks, tokens, dtype, device)
     if storage is Storage.REORDERED:
-        seconds += sum(_copy_seconds(tokens * n, dtype, device) for n in (blocks.rows, blocks.cols))
+        seconds += sum(copy_seconds(tokens * n, dtype, device) for n in (blocks.rows, blocks.cols))
     return np.where((tokens > 0) & (blocks.rows > 0), seconds, 0.0)
 
 
@@ -191,12 +191,14 @@ def _with_scatter(
     seconds = _roofline(
         compute_s, *sizes, device.stores(dtype), PATHS["dense"].bandwidth, _LIBRARY[0]
     )
-    seconds += device.launch_s + (tokens > 1) * _copy_seconds(tokens * blocks.cols, dtype, device)
+    seconds += device.launch_s + (tokens > 1) * copy_seconds(tokens * blocks.cols, dtype, device)
     return np.where(entries > 0, seconds + has_tiles * tiles_s, tiles_s)
 
 
-def _copy_seconds(elements: Floats, dtype: DType, device: Device) -> Floats:
-    return device.launch_s + 2 * elements * dtype.nbytes / (_COPYING * device.bytes_per_s)
+def copy_seconds(elements: Floats | int, dtype: DType, device: Device) -> Floats:
+    """Of a copy that transposes or permutes."""
+    moved = 2.0 * np.asarray(elements, dtype=np.float64) * dtype.nbytes
+    return device.launch_s + moved / (_COPYING * device.bytes_per_s)
 
 
 def _roofline(

@@ -46,7 +46,7 @@ def load_matrix(path: str | os.PathLike[str], dtype: object = None) -> Tensor:
         matrix = read(file, name)
     except OSError as error:
         raise SonicError(f"{file}: cannot read: {error.strerror or error}.") from error
-    return _cast(matrix, wanted, str(path))
+    return cast(matrix, wanted, str(path))
 
 
 def _ending(file: Path) -> str:
@@ -153,15 +153,23 @@ def _only_matrix(read: Callable[[Path], Tensor]) -> Callable[[Path, str | None],
 
 
 def _read_torch(file: Path, name: str | None) -> Tensor:
+    tensors = read_tensors(file)
+    # The tensor maps the file, and must not change or vanish if the file is written again.
+    return tensors[_choose(file, name, {key: t.shape for key, t in tensors.items()})].clone()
+
+
+def read_tensors(file: Path) -> dict[str, Tensor]:
+    """All that `torch.save` wrote. They are read only as they are used, where the format allows."""
     try:
-        content = torch.load(file, map_location="cpu", weights_only=True)
+        content = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except OSError as error:
+        raise SonicError(f"{file}: cannot read: {error.strerror or error}.") from error
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError) as error:
         raise SonicError(
             f"{file}: is damaged, or holds objects that only running its code could load. "
             "Save a tensor or a state dict with torch.save."
         ) from error
-    tensors = dict(_tensors_in(content, ""))
-    return tensors[_choose(file, name, {key: t.shape for key, t in tensors.items()})].detach()
+    return {key: tensor.detach() for key, tensor in _tensors_in(content, "")}
 
 
 def _tensors_in(content: object, name: str) -> Iterator[tuple[str, Tensor]]:
@@ -172,7 +180,7 @@ def _tensors_in(content: object, name: str) -> Iterator[tuple[str, Tensor]]:
             yield from _tensors_in(value, f"{name}.{key}" if name else str(key))
 
 
-def _cast(matrix: Tensor, dtype: DType | None, where: str) -> Tensor:
+def cast(matrix: Tensor, dtype: DType | None, where: str) -> Tensor:
     if matrix.is_complex() or matrix.is_quantized:
         raise SonicError(f"{where}: holds {matrix.dtype}. Save real, floating-point values.")
     if dtype is None:

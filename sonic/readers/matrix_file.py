@@ -1,6 +1,7 @@
 """`sonic.open_matrix`: a matrix that stays in its safetensors file, and is read block by block."""
 
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,16 @@ from torch import Tensor
 from sonic.core.errors import SonicError
 from sonic.readers.matrix import _choose, _split
 
-_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+_FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+_DTYPES = {
+    **_FLOATS,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "BOOL": torch.bool,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
 _LENGTH_BYTES = 8
 
 
@@ -72,26 +82,39 @@ def open_matrix(path: str | os.PathLike[str]) -> MatrixFile:
         raise SonicError(
             f"{where}: only a .safetensors file can be read in parts. Use sonic.load_matrix."
         )
-    with _opened(where) as file:
+    tensors = open_tensors(where)
+    _, matrix = tensors[_choose(where, name, {key: shape for key, (shape, _) in tensors.items()})]
+    if matrix.dtype not in _FLOATS.values():
+        held = next(code for code, dtype in _DTYPES.items() if dtype is matrix.dtype)
+        raise SonicError(
+            f'{where}: "{matrix.name}" holds {held}, and only {", ".join(_FLOATS)} are read in '
+            "parts. Use sonic.load_matrix with a dtype."
+        )
+    return matrix
+
+
+def open_tensors(path: Path) -> dict[str, tuple[tuple[int, ...], MatrixFile]]:
+    """Each tensor of a safetensors file with its shape. One that is no matrix is a single row."""
+    with _opened(path) as file:
         try:
             # The library checks the header against the file, but does not tell its offsets.
-            with safe_open(where, "np"):
+            with safe_open(path, "np"):
                 length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         except SafetensorError as error:
             raise SonicError(
-                f"{where}: is not a whole safetensors file ({error}). Save or download it again."
+                f"{path}: is not a whole safetensors file ({error}). Save or download it again."
             ) from error
         header, stamp = json.loads(file.read(length)), _stamp(file)
     header.pop("__metadata__", None)
-    name = _choose(where, name, {key: entry["shape"] for key, entry in header.items()})
-    entry = header[name]
-    if entry["dtype"] not in _DTYPES:
-        raise SonicError(
-            f'{where}: "{name}" holds {entry["dtype"]}, and only {", ".join(_DTYPES)} are read in '
-            "parts. Use sonic.load_matrix with a dtype."
-        )
-    (rows, cols), offset = entry["shape"], _LENGTH_BYTES + length + entry["data_offsets"][0]
-    return MatrixFile(where.absolute(), name, (rows, cols), _DTYPES[entry["dtype"]], offset, stamp)
+    found = {}
+    for name, entry in header.items():
+        shape, (start, stop) = tuple(entry["shape"]), entry["data_offsets"]
+        if (dtype := _DTYPES.get(entry["dtype"])) is None:
+            shape, dtype = (stop - start,), torch.uint8  # Such as values of four bits.
+        rows, cols = shape if len(shape) == 2 else (1, math.prod(shape))
+        offset = _LENGTH_BYTES + length + start
+        found[name] = shape, MatrixFile(path.absolute(), name, (rows, cols), dtype, offset, stamp)
+    return found
 
 
 def can_open(path: str | os.PathLike[str]) -> bool:

@@ -1,0 +1,1 @@
+"""Plans all the linear layers of a model together."""

@@ -1,0 +1,68 @@
+"""Two stages whose hidden features can stay where they are made: an MLP, or an attention."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sonic.planner.cuts import granule_of
+from sonic.planner.steps import Span
+
+
+class Section(NamedTuple):
+    """Rows of one of the first stage's layers that hold a strip for each unit, in order."""
+
+    layer: int
+    start: int
+    width: int
+    group: int = 1
+    """The units that share a strip, as query heads share a key head."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """A unit is a hidden feature or a query head. No unit's result depends on another's."""
+
+    units: int
+    width: int
+    """The columns of the second stage that each unit feeds."""
+    sections: tuple[Section, ...]
+    is_attention: bool = False
+    splits_groups: bool = False
+    """Whether shards may divide the query heads of one key head, each with a copy of it."""
+
+    @classmethod
+    def mlp(cls, hidden: int, *, layers: int = 1, stacked: int = 1) -> "Block":
+        """With so many `layers` in the first stage, each holding `stacked` projections."""
+        places = ((layer, n * hidden) for layer in range(layers) for n in range(stacked))
+        return cls(hidden, 1, tuple(Section(layer, start, 1) for layer, start in places))
+
+    @classmethod
+    def attention(cls, heads: int, size: int, group: int = 1, *, stacked: bool = False) -> "Block":
+        """Queries, keys and values: in three layers, or `stacked` in one."""
+        places = [(0, 0), (1, 0), (2, 0)]
+        if stacked:
+            places = [(0, 0), (0, heads * size), (0, (heads + heads // group) * size)]
+        sections = (Section(*at, size, n) for at, n in zip(places, (1, group, group), strict=True))
+        return cls(heads, size, tuple(sections), is_attention=True)
+
+    @property
+    def group(self) -> int:
+        return max(section.group for section in self.sections)
+
+    def rows(self, layer: int, units: Span) -> tuple[Span, ...]:
+        return tuple(
+            Span(start + units.start // group * width, start - -units.stop // group * width)
+            for own, start, width, group in self.sections
+            if own == layer
+        )
+
+    def cols(self, units: Span) -> Span:
+        return Span(units.start * self.width, units.stop * self.width)
+
+    def granule(self, parts: int) -> int | None:
+        """The units that no cut into so many parts may divide, if there is such a cut."""
+        if not self.is_attention:
+            return granule_of(self.units, parts)
+        if parts <= (groups := self.units // self.group):
+            return self.group
+        is_even = parts % groups == 0 and self.units % parts == 0
+        return self.units // parts if self.splits_groups and is_even else None

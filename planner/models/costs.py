@@ -1,0 +1,73 @@
+"""What a launch and its collectives cost, from the same kernel and link models as one matrix."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sonic.core.cost import copy_seconds, weight_bytes
+from sonic.planner.models.ways import Way, together
+from sonic.planner.models.workload import Reduction
+from sonic.planner.placement import Placement
+from sonic.planner.pricing import exchange_seconds, product_seconds
+from sonic.planner.steps import Op
+from sonic.topologies.machine import Machine
+
+Launch = Sequence[Way]
+"""Layers that read the same tensor and are multiplied as one matrix."""
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Remembers what it has priced, since a model repeats a few shapes many times."""
+
+    machine: Machine
+    _placements: dict[int, Placement] = field(default_factory=dict, init=False, compare=False)
+    _kernels: dict[object, float] = field(default_factory=dict, init=False, compare=False)
+    _exchanges: dict[object, float] = field(default_factory=dict, init=False, compare=False)
+
+    def on(self, pes: int) -> Placement:
+        if pes not in self._placements:
+            self._placements[pes] = Placement.of(self.machine, range(pes), repeats=True)
+        return self._placements[pes]
+
+    def seconds(self, launch: Launch, batch: int) -> float:
+        sent_s = sum(self.collective_seconds(way, batch) for way in launch)
+        return self.compute_seconds(launch, batch) + sent_s
+
+    def compute_seconds(self, launch: Launch, batch: int) -> float:
+        """Of the slowest piece."""
+        if (key := (*launch, batch)) not in self._kernels:
+            self._kernels[key] = self._slowest(launch, batch)
+        return self._kernels[key]
+
+    def collective_seconds(self, way: Way, batch: int) -> float:
+        if (op := way.collective) is None:
+            return 0.0
+        pes, nbytes = len(way.pieces), collective_bytes(way, batch)
+        if (key := (op, nbytes, pes)) not in self._exchanges:
+            self._exchanges[key] = exchange_seconds(op, nbytes, [range(pes)], self.on(pes))
+        return self._exchanges[key]
+
+    def _slowest(self, launch: Launch, batch: int) -> float:
+        first, blocks, slowest = launch[0], together(launch), 0.0
+        for device, runs in self.on(len(first.pieces)).devices:
+            seconds = product_seconds(blocks, batch, first.dtype, device, first.storage)
+            if len(launch) > 1 < batch:
+                # Each layer's part of the result is copied out; at batch 1 it is a view.
+                seconds += 2 * batch * blocks.rows * first.dtype.nbytes / device.bytes_per_s
+            if first.reduction is Reduction.COMPACT:
+                for full, kept in zip(first.shape, first.pieces[0].shape, strict=True):
+                    seconds += (kept < full) * copy_seconds(batch * full, first.dtype, device)
+            slowest = max(slowest, float(seconds[runs].max()))
+        return slowest
+
+
+def collective_bytes(way: Way, batch: int) -> int:
+    """Partial sums travel in the accumulator's type, and gathered pieces are padded alike."""
+    if way.collective is Op.ALL_REDUCE:
+        return batch * way.shape[0] * way.dtype.accumulator.nbytes
+    return batch * len(way.pieces) * int(way.blocks.rows.max()) * way.dtype.nbytes
+
+
+def stored_bytes(way: Way) -> int:
+    """On the PE with the largest piece."""
+    return round(float(weight_bytes(way.blocks, way.dtype, way.storage).max()))

@@ -1,0 +1,111 @@
+"""Says why a model's plan is what it is."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from sonic.core.formatting import counted, format_bytes, format_seconds, format_table
+from sonic.planner.models.layer_plan import Decision, LayerPlan
+from sonic.planner.models.plan import COMPUTE, Alternative, ModelPlan
+from sonic.planner.models.ways import Split
+
+SCOPE = (
+    "Times cover the linear layers and their communication, and not attention itself, norms, "
+    "embeddings or host time."
+)
+_HEADINGS = ("layer", "shape", "pattern", "tiles", "decision", "split", "time", "dense", "bytes")
+
+
+def summary(plan: ModelPlan) -> str:
+    return f"{_subject(plan)}: {plan.strategy}, {format_seconds(plan.seconds)}"
+
+
+def explain(plan: ModelPlan) -> str:
+    sections = [
+        headline(plan),
+        f"Layers (times are for one, bytes for one PE)\n{layers_table(plan.layers, merged=True)}",
+        _runners_up(plan),
+        footnotes(plan),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def headline(plan: ModelPlan) -> str:
+    noun, count = plan.machine.pes[0].kind.upper(), len(plan.pes)
+    why, time = ", as asked" if plan.forced else "", format_seconds(plan.seconds)
+    lines = [f"{_subject(plan)} ({plan.machine.inventory})", ""]
+    if count == 1:
+        lines.append(f"Keep it on one {noun}{why}: {time}.")
+    else:
+        kinds = Counter(phase.kind for phase in plan.phases if phase.kind != COMPUTE)
+        sent = " and ".join(counted(n, kind.replace("_", "-")) for kind, n in kinds.items())
+        lines.append(f"Split it over {counted(count, noun)}{why}: {time}.")
+        lines.append(
+            f"It computes for {format_seconds(plan.compute_seconds)} and spends "
+            f"{format_seconds(plan.communication_seconds)} in {sent}."
+        )
+    rewritten = sum(layer.decision is Decision.REWRITTEN for layer in plan.layers)
+    reserve = f", beside {format_bytes(plan.reserve_bytes)} reserved" if plan.reserve_bytes else ""
+    lines += [
+        f"{rewritten:,} of {counted(len(plan.layers), 'layer')} rewritten. Dense on one {noun} "
+        f"they would take {format_seconds(plan.dense_seconds)}.",
+        f"The fullest {noun} holds {format_bytes(plan.memory_bytes)}{reserve}.",
+    ]
+    return "\n".join(lines)
+
+
+def footnotes(plan: ModelPlan) -> str:
+    low, high = map(format_seconds, plan.seconds_range)
+    basis = "calibrated" if plan.calibrated else "uncalibrated, from nominal figures"
+    estimate = f"The estimate is {basis}: probably {low} to {high}."
+    return "\n".join([SCOPE, estimate, *plan.notes, *plan.machine.definition.assumptions])
+
+
+def layers_table(layers: Sequence[LayerPlan], *, merged: bool) -> str:
+    """If `merged`, one row stands for layers that differ only in their numbers."""
+    shared = Counter(layer.launch for layer in layers if layer.launch is not None)
+    rows: dict[tuple[str, ...], list[str]] = {}
+    for layer in layers:
+        name = re.sub(r"(?<![^.])\d+(?![^.])", "*", layer.name) if merged else layer.name
+        cells = _cells(layer, is_shared=shared[layer.launch or ""] > 1)
+        rows.setdefault((name, *cells), []).append(layer.name)
+    named = [
+        (f"{name} (×{len(names)})" if len(names) > 1 else names[0] or "(the model)", *cells)
+        for (name, *cells), names in rows.items()
+    ]
+    return format_table([(*_HEADINGS, "reason"), *named])
+
+
+def _cells(layer: LayerPlan, *, is_shared: bool) -> tuple[str, ...]:
+    if (way := layer.way) is None:
+        return "", "", "", layer.decision.value, "", "", "", "", layer.reason
+    split = way.split.value + ("" if way.split is Split.WHOLE else f" {len(way.pieces)}")
+    dead = {"inputs": layer.dead_inputs, "outputs": layer.dead_outputs}
+    remarks = [f"{count:,} dead {what}" for what, count in dead.items() if count]
+    return (
+        "{}×{}".format(*way.shape),
+        layer.pattern or "",
+        ", ".join(f"{count:,} {name}" for name, count in layer.census.items() if count),
+        layer.decision.value,
+        split + (f", {way.collective.replace('_', '-')}" if way.collective else ""),
+        format_seconds(layer.seconds),
+        format_seconds(layer.dense_seconds),
+        format_bytes(layer.nbytes),
+        "; ".join([layer.reason, *["shares a launch"] * is_shared, *remarks]),
+    )
+
+
+def _subject(plan: ModelPlan) -> str:
+    return f"{plan.name} in {plan.dtype} at batch {plan.batch} on {plan.machine.name}"
+
+
+def _runners_up(plan: ModelPlan) -> str:
+    def row(other: Alternative) -> tuple[str, ...]:
+        verdict = "slower" if other.seconds >= plan.seconds else "more PEs than the deadline needs"
+        if other.missing_bytes:
+            verdict = f"lacks {format_bytes(other.missing_bytes)}"
+        sizes = format_seconds(other.seconds), format_bytes(other.memory_bytes)
+        return str(other.pes), *sizes, verdict
+
+    rows = [("PEs", "time", "on each", "why it lost"), *map(row, plan.alternatives)]
+    return f"Runners-up\n{format_table(rows)}" if plan.alternatives else ""

@@ -1,0 +1,121 @@
+"""What was decided for one layer of a model, and why."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+
+from sonic.core.cost import Storage
+from sonic.core.formatting import format_seconds
+from sonic.planner.models.costs import Costs, stored_bytes
+from sonic.planner.models.menus import Option
+from sonic.planner.models.ways import Split, Way, ways, whole_region
+from sonic.planner.models.workload import Layer, ModelWorkload, Reduction, Violation
+from sonic.planner.usage import BatchMix
+
+_REDUCTIONS = {
+    None: "",
+    Reduction.MASKED: " less its dead columns",
+    Reduction.COMPACT: " less its dead rows and columns",
+}
+
+
+class Decision(StrEnum):
+    REWRITTEN = "rewritten"
+    DENSE = "dense"
+    """It stays the layer that it was."""
+    SKIPPED = "skipped"
+    """The same, for a layer that Sonic cannot read or price."""
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    name: str
+    decision: Decision
+    reason: str
+    pattern: str | None = None
+    census: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """The number of tiles that are "empty", and in each format."""
+    violation: Violation | None = None
+    dead_inputs: int = 0
+    dead_outputs: int = 0
+    seconds: float = 0.0
+    """In one call of the model: its share of its launch, and any collective that follows it."""
+    dense_seconds: float = 0.0
+    """As it was, on one PE."""
+    nbytes: int = 0
+    """On the PE with the largest piece."""
+    dense_bytes: int = 0
+    calls: int = 1
+    launch: str | None = None
+    """The first of the layers that share its launch, which may be itself."""
+    way: Way | None = field(default=None, repr=False)
+
+
+def layer_plans(
+    model: ModelWorkload, options: Sequence[Option], costs: Costs, batch: BatchMix
+) -> Iterator[LayerPlan]:
+    def mean(launch: Sequence[Way]) -> float:
+        return sum(share * costs.compute_seconds(launch, size) for size, share in batch.shares)
+
+    layers, known = iter(model.layers), {}
+    for option in options:
+        own, found = [next(layers) for _ in option.ways], {}
+        for members in option.launches:
+            launch = [option.ways[index] for index in members]
+            sizes = [max(stored_bytes(way), 1) for way in launch]
+            for index, size in zip(members, sizes, strict=True):
+                layer, way = own[index], option.ways[index]
+                if (key := (layer.census, layer.dtype)) not in known:
+                    free = replace(layer, untouchable=None, violation=None, reductions=())
+                    plain = ways(free, Split.WHOLE, [whole_region(layer)], paired=False)
+                    known[key] = [(mean([one]), stored_bytes(one)) for one in plain]
+                sent_s = sum(part * costs.collective_seconds(way, n) for n, part in batch.shares)
+                seconds = mean(launch) * size / sum(sizes) + sent_s
+                reason = _reason(layer, way, seconds, known[key])
+                found[index] = _planned(layer, way, seconds, known[key][0][0], reason)
+                found[index] = replace(found[index], launch=own[members[0]].name)
+        yield from (found[index] for index in sorted(found))
+    yield from (LayerPlan(name, Decision.SKIPPED, reason) for name, reason in model.skipped)
+
+
+def _planned(layer: Layer, way: Way, seconds: float, dense_s: float, reason: str) -> LayerPlan:
+    return LayerPlan(
+        name=layer.name,
+        decision=Decision.DENSE if way.is_original else Decision.REWRITTEN,
+        reason=reason,
+        pattern=layer.pattern,
+        census=layer.census.counts,
+        violation=layer.violation,
+        dead_inputs=layer.dead_inputs,
+        dead_outputs=layer.dead_outputs,
+        seconds=layer.calls * seconds,
+        dense_seconds=layer.calls * dense_s,
+        nbytes=stored_bytes(way),
+        dense_bytes=layer.dense_bytes,
+        calls=layer.calls,
+        way=way,
+    )
+
+
+def _reason(layer: Layer, way: Way, seconds: float, plain: Sequence[tuple[float, int]]) -> str:
+    """`plain` has the seconds and bytes of the whole layer: dense, and in each packed form."""
+    (dense_s, dense_bytes), *packed = plain
+    if layer.untouchable:
+        return layer.untouchable
+    if way.is_original:
+        smaller = [packed_s for packed_s, nbytes in packed if nbytes < dense_bytes]
+        if layer.violation:
+            return str(layer.violation)
+        if smaller and layer.packed is False:
+            return "it was saved dense"
+        if not smaller:
+            return "packing would save no bytes"
+        return f"packed it would take {format_seconds(min(smaller))}, which is no clear gain"
+    form = ("dense" if way.storage is Storage.DENSE else "packed") + _REDUCTIONS[way.reduction]
+    if layer.violation:
+        return f"split, and not packed: {layer.violation}"
+    if layer.packed and way.storage is not Storage.DENSE:
+        return f"{form}, as forced or saved"
+    if way.split is not Split.WHOLE:
+        return f"{form}, and split {'as one of a pair' if way.paired else 'on its own'}"
+    return f"{form}, which {'is faster' if seconds < dense_s else 'saves memory'}"

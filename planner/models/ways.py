@@ -1,0 +1,121 @@
+"""One way to run one layer: its pieces, how they are stored, and the collective that follows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property, partial, reduce
+
+import numpy as np
+
+from sonic.core.census import Blocks, Census, stacked
+from sonic.core.cost import Storage
+from sonic.core.dtypes import DType
+from sonic.core.tiles import Format
+from sonic.planner.models.workload import Layer, Reduction
+from sonic.planner.steps import Op, Span
+
+Region = tuple[tuple[Span, ...], Span]
+"""Runs of rows, and a run of columns."""
+
+
+class Split(StrEnum):
+    WHOLE = "whole"
+    ROWS = "rows"
+    COLS = "cols"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one PE keeps of a weight."""
+
+    rows: tuple[Span, ...]
+    cols: Span
+    shape: tuple[int, int]
+    """As it is stored."""
+    tiles: Mapping[Format, float] = field(hash=False, repr=False)
+    nonzeros: Mapping[Format, float] = field(hash=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Way:
+    """Piece i runs on PE i, and again on each further run of so many PEs."""
+
+    shape: tuple[int, int]
+    dtype: DType
+    split: Split
+    pieces: tuple[Piece, ...]
+    storage: Storage
+    reduction: Reduction | None = None
+    paired: bool = False
+    """Whether its rows are the next layer's columns, or the reverse, so no gather lies between."""
+
+    @property
+    def collective(self) -> Op | None:
+        if self.split is Split.COLS:
+            return Op.ALL_REDUCE
+        return Op.ALL_GATHER if self.split is Split.ROWS and not self.paired else None
+
+    @property
+    def is_original(self) -> bool:
+        return self.split is Split.WHOLE and self.storage is Storage.DENSE and not self.reduction
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        rows, cols = np.array([piece.shape for piece in self.pieces]).T
+        tiles, nonzeros = zip(*((one.tiles, one.nonzeros) for one in self.pieces), strict=True)
+        return Blocks(rows, cols, stacked(tiles, np.array), stacked(nonzeros, np.array))
+
+
+def whole_region(layer: Layer) -> Region:
+    return (Span(0, layer.shape[0]),), Span(0, layer.shape[1])
+
+
+def ways(layer: Layer, split: Split, regions: Sequence[Region], *, paired: bool) -> Iterator[Way]:
+    """Each form that these regions could be stored in, the plain dense one first."""
+    forms: list[tuple[Reduction | None, Census]] = [(None, layer.census)]
+    may_pack = not (layer.untouchable or layer.violation)
+    if split is Split.WHOLE and may_pack:
+        forms += layer.reductions
+    for reduction, census in forms:
+        blocks = census.whole() if split is Split.WHOLE else _counted(census, split, regions)
+        stored = {} if reduction is Reduction.MASKED else {Storage.DENSE: blocks}
+        if may_pack:
+            stored[Storage.MOSAIC] = blocks
+            if blocks.nonzeros:
+                stored[Storage.EXPANDED] = blocks.expanded()
+        for storage, kept in stored.items():
+            pieces = tuple(_pieces(kept, regions))
+            yield Way(layer.shape, layer.dtype, split, pieces, storage, reduction, paired)
+
+
+def together(launch: Sequence[Way]) -> Blocks:
+    """The pieces of layers that share a launch, one below the other."""
+    if len(launch) == 1:
+        return launch[0].blocks
+    each = [way.blocks for way in launch]
+    tallies = ([one.tallies[index] for one in each] for index in range(2))
+    tiles, nonzeros = (stacked(own, partial(reduce, np.add)) for own in tallies)
+    return Blocks(np.sum([one.rows for one in each], axis=0), each[0].cols, tiles, nonzeros)
+
+
+def _counted(census: Census, split: Split, regions: Sequence[Region]) -> Blocks:
+    """An element for each region."""
+    height, width = census.shape
+    spans = [rows if split is Split.ROWS else (cols,) for rows, cols in regions]
+    cuts = np.unique(np.concatenate(spans))
+    found = census.blocks(*((cuts, [0, width]) if split is Split.ROWS else ([0, height], cuts)))
+    inside = np.array([sum((a <= cuts[:-1]) & (cuts[:-1] < b) for a, b in own) for own in spans])
+    rows = np.array([sum(span.length for span in rows) for rows, _ in regions])
+    cols = np.array([cols.length for _, cols in regions])
+    return found.mapped(rows, cols, lambda amounts: inside @ amounts.ravel())
+
+
+def _pieces(blocks: Blocks, regions: Sequence[Region]) -> Iterator[Piece]:
+    tiles, nonzeros = (
+        {format: np.broadcast_to(n.ravel(), len(regions)).tolist() for format, n in tally.items()}
+        for tally in blocks.tallies[:2]
+    )
+    shapes = zip(blocks.rows.ravel().tolist(), blocks.cols.ravel().tolist(), strict=True)
+    for index, (region, shape) in enumerate(zip(regions, shapes, strict=True)):
+        own = ({f: n[index] for f, n in tally.items() if n[index]} for tally in (tiles, nonzeros))
+        yield Piece(*region, shape, *own)

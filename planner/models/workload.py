@@ -1,0 +1,125 @@
+"""A model as the planner sees it: its linear layers, in stages, and which stages pair up."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from sonic.core.census import AnalyticCensus, Census, TileCensus
+from sonic.core.dtypes import DType
+from sonic.core.sparsity import parse_sparsity
+from sonic.planner.models.blocks import Block
+
+TIED = "its weight is tied to another"
+READ_DIRECTLY = "its parent reads its weight directly"
+
+
+class Reduction(StrEnum):
+    """How a layer sheds the features that are known to be zero."""
+
+    MASKED = "masked"
+    """The columns of dead inputs are zeroed, and its shape stays."""
+    COMPACT = "compact"
+    """It keeps only live rows and columns, at the price of a copy of `x` and of `y`."""
+
+
+@dataclass(frozen=True)
+class Violation:
+    """The first group of entries that breaks a declared pattern. A share of zeros has none."""
+
+    declared: str
+    found: str
+    position: tuple[int, int] | None = None
+
+    def __str__(self) -> str:
+        where = " at row {}, column {}".format(*self.position) if self.position else ""
+        return f"declared {self.declared}, but {self.found}{where}"
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    census: Census
+    dtype: DType
+    pattern: str = "dense"
+    untouchable: str | None = None
+    """Why it must be left exactly as it is."""
+    violation: Violation | None = None
+    """With one, it may be split but not packed."""
+    packed: bool | None = None
+    """Whether it must be packed, if that is not the planner's to choose."""
+    reductions: tuple[tuple[Reduction, TileCensus], ...] = ()
+    dead_inputs: int = 0
+    dead_outputs: int = 0
+    calls: int = 1
+    """In one call of the model."""
+    is_head: bool = False
+    """Whether it gives the model's logits. Pruning leaves such a layer alone."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.census.shape
+
+    @property
+    def dense_bytes(self) -> int:
+        return self.shape[0] * self.shape[1] * self.dtype.nbytes
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Layers that read the same tensor."""
+
+    layers: tuple[Layer, ...]
+    block: Block | None = None
+    """If their results reach nothing but the one layer of the next stage, and only unit by unit."""
+
+
+@dataclass(frozen=True, repr=False)
+class ModelWorkload:
+    """Stands in for a model. `sonic.Workload.from_model` makes one."""
+
+    name: str
+    stages: tuple[Stage, ...]
+    dtype: DType
+    """That of most of its weights."""
+    other_bytes: int = 0
+    """What every PE holds whole: embeddings, norms, biases and untouchable weights."""
+    skipped: tuple[tuple[str, str], ...] = ()
+    """The name of each layer that cannot even be priced, and why."""
+    notes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"ModelWorkload({self.name!r}, {len(self.layers)} layers, {self.dtype})"
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return tuple(layer for stage in self.stages for layer in stage.layers)
+
+    def with_values(self, *, sparsity: str | None = None, dtype: object = None) -> "ModelWorkload":
+        """The same model as `sonic.prune_` would leave it if it were dense, or in another dtype."""
+        element = None if dtype is None else DType.parse(dtype)
+        changed = self.mapped(lambda layer: _changed(layer, sparsity, element))
+        element = element or self.dtype
+        other_bytes = self.other_bytes * element.nbytes // self.dtype.nbytes
+        return replace(changed, dtype=element, other_bytes=other_bytes)
+
+    def mapped(self, change: Callable[[Layer], Layer]) -> "ModelWorkload":
+        stages = (replace(one, layers=tuple(map(change, one.layers))) for one in self.stages)
+        return replace(self, stages=tuple(stages))
+
+
+def commonest_dtype(layers: Iterable[Layer]) -> DType:
+    sizes = dict.fromkeys(DType, 0)
+    for layer in layers:
+        sizes[layer.dtype] += layer.dense_bytes
+    return max(sizes, key=sizes.__getitem__)
+
+
+def _changed(layer: Layer, sparsity: str | None, dtype: DType | None) -> Layer:
+    census, element = layer.census, dtype or layer.dtype
+    if sparsity is not None and not layer.is_head:
+        census = AnalyticCensus(layer.shape, pattern := parse_sparsity(sparsity), element)
+        shed = replace(layer, violation=None, reductions=(), dead_inputs=0, dead_outputs=0)
+        return replace(shed, census=census, dtype=element, pattern=str(pattern))
+    if element is layer.dtype:
+        return layer
+    return replace(layer, census=census.in_dtype(element), dtype=element)

@@ -1,0 +1,1 @@
+"""Whole models: describing, verifying, rewriting and saving them."""

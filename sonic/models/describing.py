@@ -1,0 +1,45 @@
+"""`Workload.from_model`: a model's layers from its config, and their patterns from its weights."""
+
+from dataclasses import replace
+
+from sonic.core.errors import SonicError
+from sonic.core.sparsity import parse_sparsity
+from sonic.models import families
+from sonic.planner.models.workload import ModelWorkload
+from sonic.readers.model_folder import CONFIG, find_model
+
+
+def describe_model(source: object, sparsity: str | None, dtype: object) -> ModelWorkload:
+    if sparsity is not None:
+        parse_sparsity(sparsity)
+    folder = find_model(source, with_weights=sparsity is None)
+    if folder.config_file is None and folder.weights is None:
+        raise SonicError(
+            f"{folder.path}: has no {CONFIG}{'' if sparsity else ' and no weights'}. "
+            "Give the folder that the model was saved in."
+        )
+    workload, transposed = None, frozenset[str]()
+    if families.is_known(folder.config):
+        workload = families.dense_workload(folder.name, folder.config, str(folder.config_file))
+        if folder.config["model_type"] in families.TRANSPOSED:
+            transposed = frozenset(layer.name for layer in workload.layers if not layer.is_head)
+    elif folder.config_file is not None:
+        # Only these need torch, which takes seconds to import.
+        from sonic.models.architectures import workload_from_transformers
+
+        workload, transposed = workload_from_transformers(folder)
+    if folder.weights is not None:
+        from sonic.models.inspecting import inspect_checkpoint
+
+        workload = inspect_checkpoint(folder, workload, transposed)
+    assert workload is not None
+    if sparsity is None and folder.weights is None:
+        note = "It has no weights here and no sparsity was given, so it is planned as dense."
+        workload = replace(workload, notes=(*workload.notes, note))
+    if not workload.stages:
+        first = " The first, {}, {}.".format(*workload.skipped[0]) if workload.skipped else ""
+        raise SonicError(
+            f"{folder.name} has no linear layer that can be planned.{first} "
+            "Give a model with floating-point weights."
+        )
+    return workload.with_values(sparsity=sparsity, dtype=dtype)

@@ -1,0 +1,86 @@
+"""Gives each layer of a workload the census of its weight in a checkpoint, one at a time."""
+
+import re
+from dataclasses import replace
+
+from sonic.core.census import AnalyticCensus
+from sonic.core.dtypes import DType
+from sonic.core.sparsity import Unstructured
+from sonic.models.archive import Archive, read_block
+from sonic.models.declared import declared_by_config
+from sonic.models.findings import inspect_layer, violation_of
+from sonic.models.saved_file import weight_key
+from sonic.planner.models.workload import Layer, ModelWorkload, Stage, commonest_dtype
+from sonic.readers.checkpoint import ALL, is_part_of_another, stored_bytes
+from sonic.readers.model_folder import ModelFolder
+
+_EMBEDDING = re.compile(r"emb(?!_?out)|(^|\.)(wte|wpe|shared)\.", re.IGNORECASE)
+
+
+def inspect_checkpoint(
+    folder: ModelFolder, outline: ModelWorkload | None, transposed: frozenset[str]
+) -> ModelWorkload:
+    """Without an `outline`, the checkpoint's names alone say which matrices are layers."""
+    wanted = [] if outline is None else [weight_key(layer.name) for layer in outline.layers]
+    archive = Archive.open(folder, wanted)
+    if outline is None:
+        outline = _from_names(folder.name, archive)
+        transposed = frozenset(one.name for one in archive.saved.values() if one.transposed)
+    prunable = (layer.name for layer in outline.layers if not layer.is_head)
+    declared, skipped = declared_by_config(folder.config, prunable), list(outline.skipped)
+
+    def inspected(layer: Layer) -> Layer | None:
+        if reason := archive.quantisation_of(layer.name):
+            skipped.append((layer.name, reason))
+            return None
+        if layer.untouchable and weight_key(layer.name) not in archive.tensors:
+            return layer
+        flipped, saved = layer.name in transposed, archive.saved.get(weight_key(layer.name))
+        stored = archive.get(weight_key(layer.name), layer.shape[:: -1 if flipped else 1])
+        layer = replace(layer, dtype=DType.parse(stored.dtype))
+        if saved is not None:
+            return saved.findings.applied_to(layer)
+        weight = read_block(stored, ALL, transposed=flipped)
+        violation = violation_of(weight, declared.get(layer.name))
+        return replace(inspect_layer(weight).applied_to(layer), violation=violation)
+
+    found = [tuple(filter(None, map(inspected, stage.layers))) for stage in outline.stages]
+    is_whole = [len(own) == len(one.layers) for own, one in zip(found, outline.stages, strict=True)]
+    stages = tuple(
+        Stage(layers, stage.block if all(is_whole[index : index + 2]) else None)
+        for index, (layers, stage) in enumerate(zip(found, outline.stages, strict=True))
+        if layers
+    )
+    layers = [layer for stage in stages for layer in stage.layers]
+    planned = {weight_key(layer.name) for layer in layers if not layer.untouchable}
+    others = (
+        stored
+        for key, stored in archive.tensors.items()
+        if key not in planned and not is_part_of_another(key, archive.tensors)
+    )
+    return replace(
+        outline,
+        stages=stages,
+        dtype=commonest_dtype(layers),
+        other_bytes=sum(map(stored_bytes, others)),
+        skipped=tuple(skipped),
+    )
+
+
+def _from_names(name: str, archive: Archive) -> ModelWorkload:
+    stages = []
+    for key in sorted(
+        archive.tensors, key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(9), key)
+    ):
+        (owner, _, last), shape = key.rpartition("."), archive.tensors[key].shape
+        is_matrix = last == "weight" and len(shape) == 2 and min(shape) > 0
+        if key in archive.saved or (is_matrix and not archive.saved and not _EMBEDDING.search(key)):
+            saved = archive.saved.get(key)
+            rows, cols = saved.findings.census.shape if saved else shape
+            census = AnalyticCensus((rows, cols), Unstructured(0.0), DType.FP16)
+            stages.append(Stage((Layer(owner, census, DType.FP16),)))
+    note = (
+        "Its architecture is not known here, so each layer is planned alone, and every matrix "
+        'named "weight" that is not an embedding is taken for a layer of [out, in].'
+    )
+    return ModelWorkload(name, tuple(stages), DType.FP16, notes=(note,))

@@ -1,0 +1,153 @@
+"""Proposes that two stages are an MLP or an attention, and proves it by running parts of them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+import torch
+from torch import Tensor, nn
+
+from sonic.models.rehearsal import Attributes, Rehearsal, rehearse
+from sonic.models.sites import Site, is_watched
+from sonic.models.understudy import Inputs
+from sonic.planner.models.blocks import Block, Section
+from sonic.planner.steps import Span
+
+_HEAD_SIZE = ("head_dim", "attention_head_size", "head_size", "key_value_proj_dim", "d_head")
+_HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
+_KEY_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", "kv_heads")
+_GROUP = ("num_key_value_groups", "n_rep")
+_INNER_WIDTH = ("split_size", "all_head_size", "inner_dim")
+_WIDTH = (*_INNER_WIDTH, "embed_dim", "hidden_size", "n_embd", "d_model", "dim")
+
+
+@dataclass(frozen=True)
+class Pairing:
+    block: Block
+    counters: tuple[tuple[nn.Module, str], ...] = ()
+    """The attributes in which an attention keeps its number of heads, or a multiple of that."""
+
+    def attributes(self, units: Span) -> Attributes:
+        """Their values for a shard that has only these heads."""
+        counts = _counts(self.block, units)
+        return {(module, name): counts[name] for module, name in self.counters}
+
+
+def indices(spans: Sequence[Span]) -> Tensor:
+    return torch.cat([torch.arange(*span, device="cpu") for span in spans])
+
+
+def find_pairing(
+    model: nn.Module,
+    first: Sequence[Site],
+    last: Site,
+    record: Rehearsal,
+    sites: Mapping[nn.Module, Site],
+) -> Pairing | None:
+    """`first` read one tensor, and `last` was the next layer to be called."""
+    parent = _parent(model, [*first, last], record)
+    if parent is None or "forward" in vars(parent):
+        return None
+    inner = [module for module in parent.modules() if module is not parent]
+    if any(map(is_watched, inner)):
+        return None
+    holders = [parent, *(module for module in inner if module not in sites)]
+    if not (proposals := list(_proposals([s.shape[0] for s in first], last.shape[1], holders))):
+        return None
+    trial = _Trial(parent, record.inputs[parent][0], first, last, sites)
+    for pairing in proposals:
+        block, group = pairing.block, pairing.block.group
+        # An odd cut, so that an MLP that ties neighbouring features together fails.
+        cut = (block.units // group // 3 | 1) * group
+        spans = Span(0, cut), Span(cut, block.units)
+        if cut < block.units and not all(trial.holds(pairing, span) for span in spans):
+            continue
+        splits_groups = group > 1 and trial.holds(pairing, Span(group - 1, group))
+        if cut < block.units or splits_groups:
+            return replace(pairing, block=replace(block, splits_groups=splits_groups))
+    return None
+
+
+def _parent(model: nn.Module, sites: Sequence[Site], record: Rehearsal) -> nn.Module | None:
+    """The smallest module that holds them all and was called, if that happened just once."""
+    levels = zip(*(site.name.split(".") for site in sites), strict=False)
+    path = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
+    for depth in reversed(range(len(path) + 1)):
+        if calls := record.inputs.get(module := model.get_submodule(".".join(path[:depth]))):
+            return module if len(calls) == 1 else None
+    return None
+
+
+def _proposals(rows: Sequence[int], cols: int, holders: Sequence[nn.Module]) -> Iterator[Pairing]:
+    numbers = [(m, k, v) for m in holders for k, v in vars(m).items() if type(v) is int and v > 0]
+    sizes = [value for _, name, value in numbers if name in _HEAD_SIZE]
+    sizes += [cols // value for _, name, value in numbers if name in _HEADS and cols % value == 0]
+    if set(rows) == {cols} or list(rows) == [2 * cols]:
+        yield Pairing(Block.mlp(cols, layers=len(rows), stacked=rows[0] // cols))
+    for size in dict.fromkeys(sizes):
+        for block in _attentions(rows, cols, size):
+            whole = _counts(block, Span(0, block.units))
+            found = tuple((m, name) for m, name, value in numbers if whole.get(name) == value)
+            yield Pairing(block, found)
+            # A width may also be that of the input, which stays whole.
+            few = tuple(one for one in found if one[1] not in _WIDTH[len(_INNER_WIDTH) :])
+            yield from [Pairing(block, few)] if few != found else ()
+
+
+def _attentions(rows: Sequence[int], cols: int, size: int) -> Iterator[Block]:
+    if any(length % size for length in (*rows, cols)):
+        return
+    heads, counts = cols // size, [length // size for length in rows]
+    if len(rows) > 1 and not any(heads % count for count in counts):
+        sections = (Section(layer, 0, size, heads // count) for layer, count in enumerate(counts))
+        yield Block(heads, size, tuple(sections), is_attention=True)
+    keys, odd = divmod(counts[0] - heads, 2)
+    if len(rows) == 1 and keys > 0 and not odd and heads % keys == 0:
+        yield Block.attention(heads, size, heads // keys, stacked=True)
+        if keys == heads:
+            yield Block(heads, size, (Section(0, 0, 3 * size),), is_attention=True)
+
+
+def _counts(block: Block, units: Span) -> dict[str, int]:
+    keys = -(-units.stop // block.group) - units.start // block.group
+    values = units.length, keys, units.length // keys, units.length * block.width
+    kinds = zip((_HEADS, _KEY_HEADS, _GROUP, _WIDTH), values, strict=True)
+    return {name: value for names, value in kinds for name in names}
+
+
+class _Trial:
+    """Holds a run on some of the units against a run on all of them."""
+
+    def __init__(
+        self,
+        parent: nn.Module,
+        inputs: Inputs,
+        first: Sequence[Site],
+        last: Site,
+        sites: Mapping[nn.Module, Site],
+    ) -> None:
+        self._arguments, self._first, self._last = (parent, sites, inputs), first, last
+        self._whole = rehearse(*self._arguments)
+
+    def holds(self, pairing: Pairing, units: Span) -> bool:
+        block, whole = pairing.block, self._whole
+        rows = {site: indices(block.rows(i, units)) for i, site in enumerate(self._first)}
+        part = rehearse(*self._arguments, rows, pairing.attributes(units))
+        if whole.failure or part.failure or len(part.calls) != len(whole.calls):
+            return False
+        for ours, theirs in zip(part.calls, whole.calls, strict=True):
+            features = block.cols(units).slice if theirs.site is self._last else slice(None)
+            is_alike = ours.site is theirs.site and ours.shape[:-1] == theirs.shape[:-1]
+            if not (is_alike and _agree(ours.sample, theirs.sample[:, features])):
+                return False
+        # After its result, an attention may return its weights or its cache, head by head.
+        compared = 1 if block.is_attention else None
+        outputs = part.outputs[:compared], whole.outputs[:compared]
+        return len(outputs[0]) == len(outputs[1]) and all(map(_agree, *outputs))
+
+
+def _agree(ours: Tensor, theirs: Tensor) -> bool:
+    if ours.shape != theirs.shape or not ours.is_floating_point():
+        return ours.equal(theirs)
+    allowed = max(2 * torch.finfo(ours.dtype).eps, 1e-5) * theirs.double().norm()
+    return bool((ours.double() - theirs.double()).norm() <= allowed)

@@ -1,0 +1,145 @@
+"""Runs a copy of a model with made-up results for its linear layers, and records their calls.
+
+It needs no weights, so it serves a model on the meta device, and costs little for a large one.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sonic.models.frozen import Frozen
+from sonic.models.sites import Site
+from sonic.models.understudy import Inputs, cause, device_of, quietly, tensors_in, understudy
+
+_TOKENS = 13
+"""How many rows of a result differ, and how many of an input are kept."""
+
+Attributes = Mapping[tuple[nn.Module, str], int]
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    site: Site
+    shape: tuple[int, ...]
+    sample: Tensor
+    repeats_input: bool
+    """Whether it was given the very tensor of the call before, unchanged."""
+
+
+@dataclass
+class Rehearsal:
+    calls: list[Call] = field(default_factory=list)
+    read: set[Site] = field(default_factory=set)
+    """The layers whose weights were used without calling them."""
+    inputs: dict[nn.Module, list[Inputs]] = field(default_factory=dict)
+    """What each module that holds others was called with."""
+    outputs: list[Tensor] = field(default_factory=list)
+    failure: str | None = None
+    latest: tuple[Tensor, int] | None = None
+
+
+def rehearse(
+    root: nn.Module,
+    sites: Mapping[nn.Module, Site],
+    inputs: Inputs,
+    rows: Mapping[Site, Tensor] | None = None,
+    attributes: Attributes | None = None,
+) -> Rehearsal:
+    """Some layers may give only some `rows` of their results, with `attributes` set to match."""
+    record, device = Rehearsal(), device_of(root)
+    own = [sites[module] for module in root.modules() if module in sites]
+    with quietly():
+        doubles: dict[nn.Module, nn.Module] = {
+            site.module: _Double(site, seed, record, (rows or {}).get(site), device)
+            for seed, site in enumerate(own)
+        }
+        copies = understudy(root, doubles, hooks=False)
+        for (module, name), value in (attributes or {}).items():
+            setattr(copies[module], name, value)
+        for module, clone in copies.items():
+            if module._modules and clone is not module:
+                clone.register_forward_pre_hook(partial(_note, record, module), with_kwargs=True)
+        try:
+            record.outputs = list(tensors_in(inputs.on(device).through(copies[root])))
+        except Exception as error:  # noqa: BLE001, as a model may raise anything on such inputs.
+            record.failure = cause(error)
+    record.latest = None
+    return record
+
+
+def rehearsals(root: nn.Module, sites: Sequence[Site], given: Inputs | None) -> Iterator[Rehearsal]:
+    """Of the whole model if inputs can be found for it, or else of its largest parts that run."""
+    by_module = {site.module: site for site in sites}
+    waiting, seen = [root], set()
+    while waiting:
+        module = waiting.pop()
+        own = [by_module[inner] for inner in module.modules() if inner in by_module]
+        if module in seen or len(own) < 2:
+            continue
+        seen.add(module)
+        tried = [given] if given and module is root else _guesses(module, own[0])
+        records = (rehearse(module, by_module, one.without_cache(module)) for one in tried)
+        if found := next((record for record in records if record.failure is None), None):
+            yield found
+        else:
+            waiting += reversed(list(module.children()))
+
+
+def _guesses(module: nn.Module, first: Site) -> Iterator[Inputs]:
+    if type(module).forward is nn.Module.forward:
+        return
+    ids = torch.arange(6, device="cpu").view(2, 3) % 2
+    if getattr(module, "main_input_name", None) == "input_ids":
+        decodes = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+        yield Inputs(kwargs={"input_ids": ids} | ({"decoder_input_ids": ids} if decodes else {}))
+    if any(isinstance(inner, nn.Embedding) for inner in module.modules()):
+        yield Inputs((ids,))
+    for lengths in ((2, 3), (2,)):
+        yield Inputs((_made_up(0, (*lengths, first.shape[1])).to(first.stored.dtype),))
+
+
+def _note(record: Rehearsal, module: nn.Module, _: nn.Module, args: Any, kwargs: Any) -> None:
+    record.inputs.setdefault(module, []).append(Inputs(args, dict(kwargs)))
+
+
+def _made_up(seed: int, shape: Sequence[int]) -> Tensor:
+    """Its mean and spread grow along the features, so no part has the statistics of the whole."""
+    ramp = torch.linspace(0.1, 1.5, shape[-1], device="cpu", dtype=torch.float32)
+    generator = torch.Generator().manual_seed(seed)
+    noise = torch.randn(*shape, generator=generator, device="cpu", dtype=torch.float32)
+    return (noise + 0.5) * ramp
+
+
+class _Double(nn.Module):
+    def __init__(
+        self, site: Site, seed: int, record: Rehearsal, rows: Tensor | None, device: torch.device
+    ) -> None:
+        super().__init__()
+        self.out_features, self.in_features = self.nf, self.nx = site.shape
+        self._site, self._seed, self._record, self._rows = site, seed, record, rows
+        self._zero = torch.zeros((), dtype=site.stored.dtype, device=device)
+        has_bias = getattr(site.module, "bias", None) is not None
+        self.bias = self._zero.expand(self.out_features) if has_bias else None
+
+    @property
+    def weight(self) -> Tensor:
+        return Frozen.of(self._site.stored.shape, self._zero, self._read)
+
+    def forward(self, input: Tensor) -> Tensor:
+        record, flat = self._record, input.reshape(-1, input.shape[-1])
+        last, version = record.latest or (None, None)
+        repeats = input is last and input._version == version
+        record.calls.append(Call(self._site, tuple(input.shape), flat[:_TOKENS].clone(), repeats))
+        record.latest = input, input._version
+        table = _made_up(self._seed, (_TOKENS, self.out_features))
+        table = (table if self._rows is None else table[:, self._rows]).to(input)
+        tokens = torch.arange(len(flat), device=input.device) % _TOKENS
+        return table[tokens].view(*input.shape[:-1], table.shape[1])
+
+    def _read(self) -> Tensor:
+        self._record.read.add(self._site)
+        return self._zero.expand(self._site.stored.shape)

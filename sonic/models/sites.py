@@ -1,0 +1,176 @@
+"""Finds a model's linear layers, and those of them that must not be changed."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+
+from sonic.core.census import AnalyticCensus
+from sonic.core.dtypes import DType
+from sonic.core.errors import SonicError
+from sonic.core.sparsity import Unstructured
+from sonic.planner.models.workload import READ_DIRECTLY, TIED, Layer
+
+_FLOATS = {getattr(torch, dtype.torch_name) for dtype in DType}
+_READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+_TENSOR_NAMES = {name + end for name in ("weight", "bias") for end in ("", "_orig", "_mask")}
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """An `nn.Linear`, or a Hugging Face `Conv1D`, which is `transposed`."""
+
+    name: str
+    module: nn.Module
+    transposed: bool
+    untouchable: str | None
+    is_tied: bool
+    is_head: bool
+
+    @property
+    def stored(self) -> Tensor:
+        """Its weight's parameter, before any mask."""
+        return _own(self.module, "weight")
+
+    @property
+    def masked(self) -> tuple[str, ...]:
+        return tuple(
+            name for name in ("weight", "bias") if f"{name}_orig" in self.module._parameters
+        )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, cols = self.stored.shape
+        return (cols, rows) if self.transposed else (rows, cols)
+
+    @property
+    def is_prunable(self) -> bool:
+        return not (self.is_head or self.is_tied)
+
+    def key(self, tensor: str) -> str:
+        return f"{self.name}.{tensor}" if self.name else tensor
+
+    def weight(self) -> Tensor:
+        """[out, in], with any mask applied."""
+        values = self._effective("weight")
+        return values.T if self.transposed else values
+
+    def bias(self) -> Tensor | None:
+        return None if getattr(self.module, "bias", None) is None else self._effective("bias")
+
+    def as_dense_layer(self) -> Layer:
+        dtype = DType.parse(self.stored.dtype)
+        census = AnalyticCensus(self.shape, Unstructured(0.0), dtype)
+        return Layer(self.name, census, dtype, untouchable=self.untouchable, is_head=self.is_head)
+
+    def _effective(self, name: str) -> Tensor:
+        values = _own(self.module, name).detach()
+        if name in self.masked:
+            return values * self.module.get_buffer(f"{name}_mask").to(values.dtype)
+        return values
+
+
+def unwrapped(model: object) -> nn.Module:
+    """Looks through the wrapper that `torch.compile` returns."""
+    if not isinstance(model, nn.Module):
+        raise SonicError(f"the model is a {type(model).__name__}. Give a torch.nn.Module.")
+    return model._modules.get("_orig_mod") or model if "_orig_mod" in model._modules else model
+
+
+def find_sites(model: nn.Module) -> tuple[list[Site], list[tuple[str, str]]]:
+    """The layers that can be read, and the name of each other one with the reason."""
+    owners = Counter(place for module in model.modules() for place in set(_places(module)))
+    read = {id(child) for m in model.modules() if isinstance(m, _READERS) for child in m.children()}
+    getter = getattr(model, "get_output_embeddings", None)
+    head = getter() if callable(getter) else None
+    sites, skipped, inside = [], [], set()
+    for name, module in model.named_modules():
+        if module in inside or not _seems_linear(module):
+            continue
+        if fault := _fault(module):
+            skipped.append((name, fault))
+            inside.update(module.modules())
+            continue
+        is_tied = owners[_place(_own(module, "weight"))] > 1
+        why = TIED if is_tied else READ_DIRECTLY if id(module) in read else None
+        sites.append(Site(name, module, _is_conv1d(module), why, is_tied, module is head))
+    return sites, skipped
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether code besides its class's sees or changes what passes through it."""
+    hooks = (hook for kind in HOOKS for hook in getattr(module, kind).values())
+    return "forward" in vars(module) or any(not isinstance(h, BasePruningMethod) for h in hooks)
+
+
+def other_bytes(model: nn.Module, sites: list[Site]) -> int:
+    """Of all tensors but the weights that a plan may pack or split."""
+    planned = [site for site in sites if not site.untouchable]
+    free = {id(site.stored) for site in planned}
+    free |= {id(site.module._buffers.get("weight_mask")) for site in planned}
+    tensors = (*model.parameters(), *model.buffers())
+    kept = (t for t in tensors if id(t) not in free and not nn.parameter.is_lazy(t))
+    return sum(tensor.numel() * tensor.element_size() for tensor in kept)
+
+
+def _own(module: nn.Module, name: str) -> Tensor:
+    tensor = module._parameters.get(f"{name}_orig", module._parameters.get(name))
+    assert tensor is not None
+    return tensor
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    forward = type(module).forward
+    return (forward.__module__, forward.__qualname__) == (
+        "transformers.pytorch_utils",
+        "Conv1D.forward",
+    )
+
+
+def _seems_linear(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return getattr(module, "original_name", None) == "Linear"
+    kinds = [kind.__name__ for kind in type(module).__mro__]
+    has_sizes = hasattr(module, "in_features") and hasattr(module, "out_features")
+    return "Conv1D" in kinds or (has_sizes and any("Linear" in kind for kind in kinds))
+
+
+def _fault(module: nn.Module) -> str | None:
+    kind = type(module)
+    if kind.__module__.startswith("sonic."):
+        return "is already rewritten"
+    if kind.forward is not nn.Linear.forward and not _is_conv1d(module):
+        return f"is a {kind.__module__}.{kind.__name__}, whose forward Sonic does not know"
+    if "forward" in vars(module):
+        return "has had its forward replaced"
+    weight = module._parameters.get("weight_orig", module._parameters.get("weight"))
+    masks = [isinstance(hook, BasePruningMethod) for hook in module._forward_pre_hooks.values()]
+    originals = [name for name in module._parameters if name.endswith("_orig")]
+    if weight is None or sum(masks) != len(originals):
+        return "computes its weight at each call"
+    if nn.parameter.is_lazy(weight):
+        return "has not been initialised"
+    if type(weight) is not nn.Parameter or weight.layout is not torch.strided:
+        return f"has a weight that is a {type(weight).__name__} of layout {weight.layout}"
+    if weight.dtype not in _FLOATS:
+        return f"has a weight of {weight.dtype}, which is quantised or not real"
+    if extra := {*module._parameters, *module._buffers, *module._modules} - _TENSOR_NAMES:
+        return f'holds "{min(extra)}" beside its weight and bias'
+    if "bias" not in module._parameters and "bias_orig" not in module._parameters:
+        return "computes its bias at each call"
+    return None if weight.numel() else "is empty"
+
+
+def _places(module: nn.Module) -> Iterator[object]:
+    tensors = (*module._parameters.values(), *module._buffers.values())
+    return (_place(tensor) for tensor in tensors if tensor is not None)
+
+
+def _place(tensor: Tensor) -> object:
+    """The same for tensors that are tied, even through a second parameter or a transpose."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return (tensor.device, tensor.data_ptr()) if is_plain and tensor.data_ptr() else id(tensor)

@@ -1,0 +1,86 @@
+"""Arranges a model's layers in stages, from what rehearsals show of how they are called."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from torch import nn
+
+from sonic.models.pairing import Pairing, find_pairing
+from sonic.models.rehearsal import rehearsals
+from sonic.models.sites import Site, other_bytes
+from sonic.models.understudy import Inputs
+from sonic.planner.models.workload import (
+    READ_DIRECTLY,
+    Layer,
+    ModelWorkload,
+    Stage,
+    commonest_dtype,
+)
+
+
+@dataclass(frozen=True)
+class Structure:
+    workload: ModelWorkload
+    """As if every layer were dense."""
+    pairings: Mapping[str, Pairing]
+    """By the name of the pair's last layer."""
+
+
+def find_structure(
+    name: str,
+    model: nn.Module,
+    sites: Sequence[Site],
+    skipped: Sequence[tuple[str, str]],
+    inputs: Inputs | None,
+    *,
+    pairs: bool,
+) -> Structure:
+    """Without `pairs`, it does not look for MLPs and attentions, which only a split needs."""
+    records = list(rehearsals(model, sites, inputs))
+    calls = Counter(call.site for record in records for call in record.calls)
+    read = {site for record in records for site in record.read}
+    by_module = {site.module: site for site in sites}
+    resolved = {
+        site: replace(site, untouchable=site.untouchable or READ_DIRECTLY) if site in read else site
+        for site in sites
+    }
+
+    def layer(site: Site) -> Layer:
+        return replace(resolved[site].as_dense_layer(), calls=max(calls[site], 1))
+
+    stages, pairings, placed = [], {}, set()
+    for record in records:
+        groups: list[list[Site]] = []
+        for call in record.calls:
+            if call.repeats_input and calls[call.site] == 1 == calls[groups[-1][0]]:
+                groups[-1].append(call.site)
+            else:
+                groups.append([call.site])
+        for group, following in pairwise([*groups, []]):
+            if group[0] in placed:
+                continue
+            placed.update(group)
+            is_free = all(calls[s] == 1 and not resolved[s].untouchable for s in group + following)
+            pairing = None
+            if pairs and is_free and len(following) == 1:
+                pairing = find_pairing(model, group, following[0], record, by_module)
+            if pairing:
+                pairings[following[0].name] = pairing
+            stages.append(Stage(tuple(map(layer, group)), pairing.block if pairing else None))
+    alone = [site for site in sites if site not in placed]
+    stages += [Stage((layer(site),)) for site in alone]
+
+    notes = []
+    if len(sites) > 1 and (
+        unseen := [site.name for site in alone if not resolved[site].untouchable]
+    ):
+        notes.append(
+            f"{len(unseen)} layers, such as {unseen[0]}, were not reached in a trial run, "
+            "so each is planned alone and as called once."
+        )
+    dtype = commonest_dtype(one for stage in stages for one in stage.layers)
+    fixed = other_bytes(model, list(resolved.values()))
+    workload = ModelWorkload(name, tuple(stages), dtype, fixed, tuple(skipped), tuple(notes))
+    return Structure(workload, pairings)

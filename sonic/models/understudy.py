@@ -1,0 +1,140 @@
+"""Copies of a model that can be run and altered without a trace on the model itself."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from sonic.core.errors import SonicError
+from sonic.models.sites import HOOKS
+
+
+@dataclass(frozen=True)
+class Inputs:
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, given: object) -> "Inputs":
+        if isinstance(given, Mapping):
+            return cls(kwargs=dict(given))
+        if isinstance(given, Tensor | tuple | list):
+            return cls((given,) if isinstance(given, Tensor) else tuple(given))
+        raise SonicError(
+            f"example_inputs is a {type(given).__name__}. Give a tuple of the model's arguments, "
+            "or a dict of them by name."
+        )
+
+    def on(self, device: torch.device | None = None) -> "Inputs":
+        """A copy, since a model may write to what it is given."""
+
+        def copied(leaf: object) -> object:
+            if isinstance(leaf, Tensor):
+                return leaf.detach().to(device or leaf.device, copy=True)
+            is_cache = any(kind.__name__.endswith("Cache") for kind in type(leaf).__mro__)
+            return copy.deepcopy(leaf) if is_cache else leaf
+
+        return Inputs(*tree_map(copied, (self.args, dict(self.kwargs))))
+
+    def without_cache(self, model: nn.Module) -> "Inputs":
+        """A Hugging Face model would make a cache, which can be neither exported nor replayed."""
+        names = list(inspect.signature(model.forward).parameters)
+        takes_it = "use_cache" in names[len(self.args) :] or (
+            "use_cache" not in names and hasattr(model, "can_generate") and model.can_generate()  # type: ignore[operator]
+        )
+        return Inputs(self.args, {**self.kwargs, "use_cache": False}) if takes_it else self
+
+    def through(self, model: nn.Module) -> object:
+        return model(*self.args, **self.kwargs)
+
+
+def understudy(
+    model: nn.Module, doubles: Mapping[nn.Module, nn.Module], *, hooks: bool
+) -> dict[nn.Module, nn.Module]:
+    """The copy of each module, in eval mode. Parameters are shared; `doubles` replace modules."""
+    copies = dict(doubles)
+
+    def copied(module: nn.Module) -> nn.Module:
+        if module in copies:
+            return copies[module]
+        if isinstance(module, torch.jit.ScriptModule) or _is_sonics(module):
+            return copies.setdefault(module, module)
+        copies[module] = clone = object.__new__(type(module))
+        state = vars(clone)
+        for key, value in vars(module).items():
+            state[key] = copy.copy(value) if isinstance(value, dict | list | set) else value
+        state["training"] = False
+        state.pop("_compiled_call_impl", None)
+        if not hooks:
+            state.pop("forward", None)
+            for kind in HOOKS:
+                state[kind].clear()
+        for tensors, change in ((clone._parameters, _filled), (clone._buffers, _own_copy)):
+            _change_all(tensors, change)
+        clone._modules.update(
+            {k: m if m is None else copied(m) for k, m in module._modules.items()}
+        )
+        return clone
+
+    copied(model)
+    return copies
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Records no gradients, and draws the same random numbers without using up the caller's."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    used = [gpu for gpu in gpus if torch.cuda.memory_allocated(gpu)]
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(used):
+        torch.default_generator.manual_seed(0)
+        for gpu in used:
+            torch.cuda.default_generators[gpu].manual_seed(0)
+        yield
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in([getattr(value, one.name) for one in dataclasses.fields(value)])
+
+
+def device_of(model: nn.Module) -> torch.device:
+    tensors = (tensor for kind in (model.parameters, model.buffers) for tensor in kind())
+    return next((t.device for t in tensors if not t.is_meta), torch.device("cpu"))
+
+
+def cause(error: BaseException) -> str:
+    line = str(error).strip().partition("\n")[0][:160]
+    return f"{type(error).__name__}: {line}" if line else type(error).__name__
+
+
+def _is_sonics(module: nn.Module) -> bool:
+    return type(module).__module__.startswith(("sonic.models", "sonic.runtime", "sonic.kernels"))
+
+
+def _change_all(tensors: dict[str, Any], change: Callable[[Tensor], Tensor]) -> None:
+    tensors.update({name: change(t) for name, t in tensors.items() if t is not None})
+
+
+def _own_copy(buffer: Tensor) -> Tensor:
+    return _filled(buffer) if buffer.is_meta else buffer.clone()
+
+
+def _filled(tensor: Tensor) -> Tensor:
+    """For a meta tensor, arbitrary values that take the memory of one row."""
+    if not tensor.is_meta:
+        return tensor
+    row = torch.linspace(0.5, 1.5, tensor.shape[-1] if tensor.ndim else 1, device="cpu")
+    row = (row if tensor.is_floating_point() else 0 * row).to(tensor.dtype)
+    return row.expand(tensor.shape) if tensor.ndim else row[0]

@@ -1,0 +1,116 @@
+"""Finds a model's folder, on disk or on the Hugging Face hub, and reads its config.json."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sonic.core.errors import SonicError
+
+CONFIG = "config.json"
+MANIFEST = "sonic-model.json"
+WEIGHTS = (
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+)
+"""The files that a checkpoint starts from, the preferred first."""
+
+_MOST_JSON_BYTES = 1 << 26
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth")
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    name: str
+    path: Path
+    config_file: Path | None
+    config: dict[str, Any]
+    weights: Path | None
+    """An index, a single file of weights, or what `sonic.save` wrote."""
+
+
+def find_model(source: object, *, with_weights: bool) -> ModelFolder:
+    """`source` is a folder, a config or weights file, or a hub id. No code is fetched."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise SonicError(f"{source!r} is not a model. Give a folder, a config.json or a hub id.")
+    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    name = path.absolute().name
+    # Unlike Path's methods, these do not raise for a name too long or a folder closed to us.
+    if os.path.isfile(path):  # noqa: PTH113
+        if path.name.lower().endswith((*_WEIGHT_ENDINGS, ".index.json", MANIFEST)):
+            return _folder(path.absolute().parent.name, path.parent, path)
+        return ModelFolder(path.absolute().parent.name, path.parent, path, read_json(path), None)
+    if not os.path.isdir(path):  # noqa: PTH112
+        is_file_name = path.suffix.lower() in (*_WEIGHT_ENDINGS, ".json")
+        if not isinstance(source, str) or is_file_name or not _HUB_ID.fullmatch(source):
+            raise SonicError(f"{source}: no such file or folder. Give a model's folder or hub id.")
+        name, path = source, _download(source, with_weights=with_weights)
+    return _folder(name, path, _weights_in(path) if with_weights else None)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _MOST_JSON_BYTES:
+            raise SonicError(f"{path}: is over 64 MiB, the limit for a config or index. Is it one?")
+        data = json.loads(path.read_bytes())
+    except SonicError:
+        raise
+    except OSError as error:
+        raise SonicError(f"{path}: cannot read: {error.strerror}. Give a whole model.") from error
+    except json.JSONDecodeError as error:
+        raise SonicError(
+            f"{path}:{error.lineno}: not valid JSON: {error.msg}. Mend it, or download it again."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise SonicError(f"{path}: is not JSON text. Give a model's folder or config.") from error
+    if not isinstance(data, dict):
+        raise SonicError(f"{path}: is not a JSON object. Give a model's own file.")
+    return data
+
+
+def _folder(name: str, path: Path, weights: Path | None) -> ModelFolder:
+    file = path / CONFIG if (path / CONFIG).is_file() else None
+    return ModelFolder(name, path, file, read_json(file) if file else {}, weights)
+
+
+def _weights_in(path: Path) -> Path | None:
+    for name in (MANIFEST, *WEIGHTS):
+        if (path / name).is_file():
+            return path / name
+    loose = sorted(file for file in path.iterdir() if file.suffix.lower() == ".safetensors")
+    if len(loose) > 1:
+        raise SonicError(
+            f"{path}: has {len(loose)} .safetensors files and no {WEIGHTS[0]}. "
+            "Add the index, or name the one file to read."
+        )
+    return loose[0] if loose else None
+
+
+def _download(hub_id: str, *, with_weights: bool) -> Path:
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError as error:
+        raise SonicError(
+            f'"{hub_id}" is not a folder here, and reading the hub needs huggingface_hub. '
+            "Install sonic-planner[models]."
+        ) from error
+    wanted = [["model*.safetensors*", MANIFEST, "sonic-*/*"], ["pytorch_model*.bin*"]]
+    try:
+        for patterns in wanted if with_weights else [[]]:
+            path = Path(snapshot_download(hub_id, allow_patterns=[CONFIG, *patterns]))
+            if _weights_in(path):
+                break
+    except SonicError:
+        raise
+    except Exception as error:  # The client lets through the errors of whichever HTTP library.
+        cause = str(error).strip().partition("\n")[0]
+        raise SonicError(
+            f'"{hub_id}" is not a folder here, and the hub did not give it ({cause}). '
+            "Check the name, or log in if the model is gated."
+        ) from error
+    return path
