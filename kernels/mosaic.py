@@ -1,18 +1,19 @@
 """The stored form of a weight: each tile in the cheapest format that holds it exactly."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sonic.core.census import Ints, TileCensus
 from sonic.core.pattern import Orders
-from sonic.core.tiles import TILE, Format
+from sonic.core.tiles import TILE, Format, tiles_along
 from sonic.kernels.entries import Entries, as_matrix, entries_of, is_nearly_empty
 from sonic.kernels.formats import FORMATS, Payload
-from sonic.kernels.formats.scattered import Scattered
+from sonic.kernels.formats.scattered import Scattered, index_dtype
 from sonic.kernels.inspector import take_census
 from sonic.kernels.reordering import Reordering, find_reordering
 from sonic.kernels.tiled import Chunk, Inspected, Tiled, chunk_ranges, to_dense
@@ -127,6 +128,23 @@ def collect(weight: Tiled, device: torch.device) -> Mosaic:
         for room, part in zip(cursor.take(chunk.format, chunk.index), chunk.payload, strict=True):
             room.copy_(part)
     return mosaic
+
+
+def stack(mosaics: Sequence[Mosaic]) -> Mosaic:
+    """One below the other, each from the top of a tile. None may be reordered."""
+    tops = np.cumsum([0, *(tiles_along(one.shape[0]) for one in mosaics[:-1])]).tolist()
+    first, placed = mosaics[0], list(zip(mosaics, tops, strict=True))
+    shape = tops[-1] * TILE + mosaics[-1].shape[0], first.shape[1]
+    each = [replace(m.census, tile_rows=m.census.tile_rows + top).arrays() for m, top in placed]
+    census = TileCensus(shape, **{n: np.concatenate([own[n] for own in each]) for n in each[0]})
+    payloads: dict[Format, Payload] = {
+        format: tuple(map(torch.cat, zip(*(one.payloads[format] for one in mosaics), strict=True)))
+        for format in first.payloads
+    }
+    rows = torch.cat([m.payloads[Format.SCATTERED][0].long() + top * TILE for m, top in placed])
+    _, cols, values = payloads[Format.SCATTERED]
+    payloads[Format.SCATTERED] = rows.to(index := index_dtype(*shape)), cols.to(index), values
+    return Mosaic(census, first.dtype, first.device, payloads)
 
 
 def _permuted(matrix: Tensor | Entries, orders: Orders) -> Tensor | Entries:

@@ -17,11 +17,13 @@ _HOMES = {
     "build": "sonic.runtime.builder",
     "load_matrix": "sonic.readers.matrix",
     "open_matrix": "sonic.readers.matrix_file",
+    "optimize": "sonic.models.optimizing",
     "pack": "sonic.kernels.mosaic",
     "plan": "sonic.planning",
     "prune": "sonic.pruning",
-    "prune_": "sonic.pruning",
+    "prune_": "sonic.models.pruning",
     "run": "sonic.runtime.runner",
+    "save": "sonic.models.saving",
     "tune": "sonic.measure.tuning",
 }
 
@@ -33,12 +35,14 @@ if TYPE_CHECKING:
     from sonic.kernels.mosaic import Mosaic as Mosaic
     from sonic.kernels.mosaic import pack as pack
     from sonic.measure.tuning import tune as tune
+    from sonic.models.optimizing import optimize as optimize
+    from sonic.models.pruning import prune_ as prune_
+    from sonic.models.saving import save as save
     from sonic.planner.models.plan import ModelPlan as ModelPlan
     from sonic.planner.plan import Plan as Plan
     from sonic.planner.workload import Workload as Workload
     from sonic.planning import plan as plan
     from sonic.pruning import prune as prune
-    from sonic.pruning import prune_ as prune_
     from sonic.readers.matrix import load_matrix as load_matrix
     from sonic.readers.matrix_file import open_matrix as open_matrix
     from sonic.runtime.builder import build as build

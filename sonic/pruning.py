@@ -35,8 +35,8 @@ def prune_(weight: Tensor, sparsity: str) -> Tensor:
     """Prunes a tensor or a parameter in place, as `prune` would, and returns it."""
     if not isinstance(weight, Tensor):
         raise SonicError(
-            f"prune_ was given a {type(weight).__name__}, and changes only tensors in place. "
-            "Pass each weight, or use sonic.prune for a copy."
+            f"prune_ was given a {type(weight).__name__}, and changes only tensors and models in "
+            "place. Use sonic.prune for a copy."
         )
     matrix, pattern = as_weight(weight), parse_sparsity(sparsity)
     if any(step == 0 and n > 1 for step, n in zip(matrix.stride(), matrix.shape, strict=True)):

@@ -48,7 +48,7 @@ class Frozen(Tensor):
             return result
         return tree_map_only(Tensor, lambda view: cls.of(view.shape, view, view.contiguous), result)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.fetch())
 
     def __reduce_ex__(self, protocol: Any) -> Any:

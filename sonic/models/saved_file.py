@@ -146,7 +146,7 @@ def _write_layers(
     entries: list[dict[str, object]],
     found: dict[str, Tensor],
 ) -> Iterator[tuple[str, Tensor]]:
-    """Lists each in `entries` and `found`, and passes on those that are not packed."""
+    """Lists each in `entries` and `found`, and passes on any weight that is not packed."""
     for number, (layer, weight) in enumerate(layers):
         findings = layer.findings
         arrays = {name: torch.tensor(array) for name, array in findings.census.arrays().items()}

@@ -1,7 +1,9 @@
 """Stops every rank at build time, unless all are about to take the same steps."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
@@ -18,6 +20,14 @@ _MOST_CUTS_SHOWN = 9
 _MOST_VALUES_SHOWN = 3
 
 
+class Occasion(NamedTuple):
+    """What the ranks have come to do, in words for an error."""
+
+    verb: str
+    noun: str
+    function: str
+
+
 def plan_facts(layout: Layout) -> Facts:
     """Machines, batches and storage may differ, since they do not change what is sent."""
     shards = layout.shards
@@ -30,28 +40,42 @@ def plan_facts(layout: Layout) -> Facts:
         "the plan's row cuts": _listed(sorted({shard.rows.stop for shard in shards})),
         "the plan's column cuts": _listed(sorted({shard.cols.stop for shard in shards})),
         "the plan's overlap": f"chunks of {layout.chunk_rows}" if layout.chunk_rows else "none",
-        "the plan's order of features": _digest((layout.row_order, layout.col_order, parts)),
+        "the plan's order of features": digest((layout.row_order, layout.col_order, parts)),
     }
 
 
-def agree(team: Team, facts: Facts, refusal: Exception | None = None) -> None:
+@contextmanager
+def together(team: Team | None, occasion: Occasion) -> Iterator[Facts]:
+    """A rank that stopped on its own would leave the others waiting in their first collective."""
+    facts: Facts = {}
+    try:
+        yield facts
+    except Exception as refusal:
+        if team is not None:
+            _agree(team, occasion, facts, refusal)
+        raise
+    if team is not None:
+        _agree(team, occasion, facts, None)
+
+
+def _agree(team: Team, occasion: Occasion, facts: Facts, refusal: Exception | None) -> None:
     """Raises on all the team's ranks if their facts differ, or another has a `refusal` to raise."""
-    notes = {team.rank: facts}
+    notes, (verb, noun, function) = {team.rank: facts}, occasion
     if len(team) > 1:
         notes = meet(
-            PrefixStore(_digest(team.ranks), store()),
-            "to build a layer",
+            PrefixStore(digest(team.ranks), store()),
+            f"to {verb} a {noun}",
             team.ranks,
             team.rank,
             facts | ({_REFUSAL: str(refusal)} if refusal else {}),
-            remedy="Every rank must call sonic.build, for the same layers in the same order. "
-            "To build one alone, pass a group= of one rank.",
+            remedy=f"Every rank must call {function}, for the same {noun}s in the same order. "
+            f"To {verb} one alone, pass a group= of one rank.",
         )
     for topic in facts:
         _compare(topic, {rank: note[topic] for rank, note in notes.items() if topic in note})
     for rank, note in notes.items():
         if _REFUSAL in note and refusal is None:
-            raise SonicError(f"rank {rank} cannot build the layer: {note[_REFUSAL]}")
+            raise SonicError(f"rank {rank} cannot {verb} the {noun}: {note[_REFUSAL]}")
 
 
 def _compare(topic: str, values: Mapping[int, str]) -> None:
@@ -67,8 +91,8 @@ def _compare(topic: str, values: Mapping[int, str]) -> None:
 
 
 def _listed(numbers: list[int]) -> str:
-    return str(numbers) if len(numbers) <= _MOST_CUTS_SHOWN else _digest(numbers)
+    return str(numbers) if len(numbers) <= _MOST_CUTS_SHOWN else digest(numbers)
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return f"digest {hashlib.sha256(repr(value).encode()).hexdigest()[:12]}"

@@ -2,14 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
 from sonic.core.errors import SonicError, warn
 from sonic.core.formatting import counted
 from sonic.planner.plan import Plan
 from sonic.planner.usage import Data
-from sonic.runtime.agreement import Facts, agree, plan_facts
-from sonic.runtime.devices import DeviceLike, choose_devices
+from sonic.runtime.agreement import Facts, Occasion, plan_facts, together
+from sonic.runtime.devices import DeviceLike, choose_devices, device_of_group
 from sonic.runtime.distributed import GroupLike, Team, connect, team_of
 from sonic.runtime.dtensors import is_dtensor
 from sonic.runtime.elementwise import ElementwiseLayer
@@ -18,6 +17,8 @@ from sonic.runtime.layers import Layer, WholeLayer
 from sonic.runtime.sharded import ShardedLayer
 from sonic.runtime.slicing import Slicer
 from sonic.runtime.weights import WeightLike, check_operands
+
+_BUILDING = Occasion("build", "layer", "sonic.build")
 
 
 def build(
@@ -43,19 +44,14 @@ def build(
         group: the process group or `DeviceMesh` whose i-th rank is PE i, in place of all ranks.
     """
     team = team_of(group)
-    if device is None and isinstance(group, DeviceMesh):
-        device = torch.cuda.current_device() if group.device_type == "cuda" else group.device_type
+    device = device_of_group(group) if device is None else device
     if team is None:
         return _build_here(plan, weight, bias, device, kernel, None)
 
-    # A rank that stopped here on its own would leave the others waiting in their first collective.
-    facts = _facts(plan, weight, bias)
-    try:
+    with together(team, _BUILDING) as facts:
+        facts |= _facts(plan, weight, bias)
         layer = _build_here(plan, weight, bias, device, kernel, team)
-    except Exception as refusal:
-        agree(team, facts, refusal)
-        raise
-    agree(team, facts | {"the kind of device": layer.device.type})
+        facts["the kind of device"] = layer.device.type
     if groups := groups_needed(plan.layout, team):
         connect(groups, layer.device, team)
     return layer
@@ -75,7 +71,7 @@ def _build_here(
         raise _too_few_ranks(plan, len(team))
     pes = [team.pe] if team else [shard.pe for shard in plan.shards]
     weight_device = torch.device("cpu") if source is None else source.device
-    devices = choose_devices(plan, weight_device, device, pes=pes)
+    devices = choose_devices(plan.machine, weight_device, device, pes=pes)
     if devices.caveat:
         warn(devices.caveat)
     if source is None:

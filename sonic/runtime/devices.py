@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from sonic.core.errors import SonicError
 from sonic.core.formatting import counted
-from sonic.planner.plan import Plan
-from sonic.runtime.distributed import is_rank, lacks_cpu_backend
+from sonic.runtime.distributed import GroupLike, is_rank, lacks_cpu_backend
 from sonic.topologies.local import local_ranks
+from sonic.topologies.machine import Machine
 
 DeviceLike = torch.device | str | int
 
@@ -28,18 +29,18 @@ class Devices:
 
 
 def choose_devices(
-    plan: Plan, weight_device: torch.device, asked: DeviceLike | None, *, pes: Sequence[int]
+    machine: Machine, weight_device: torch.device, asked: DeviceLike | None, *, pes: Sequence[int]
 ) -> Devices:
     """Devices for the `pes` that this process stands for."""
     gpus, shards, caveats = torch.cuda.device_count(), len(pes), []
     if asked is not None:
         device = _checked(asked)
-    elif plan.machine.pes[0].kind == "cpu":
+    elif machine.pes[0].kind == "cpu":
         device = torch.device("cpu")
     elif not torch.cuda.is_available():
         device = weight_device
         caveats.append(
-            f"The plan is for the GPUs of {plan.machine.name} and torch finds none here, "
+            f"The plan is for the GPUs of {machine.name} and torch finds none here, "
             f"so it runs on {device}."
         )
     elif local_ranks() > gpus and not shown_own_gpu(gpus):
@@ -62,6 +63,12 @@ def choose_devices(
             "with the right result and not the predicted time."
         )
     return Devices(device, dict.fromkeys(pes, device), " ".join(caveats))
+
+
+def device_of_group(group: "GroupLike | None") -> DeviceLike | None:
+    if not isinstance(group, DeviceMesh):
+        return None
+    return torch.cuda.current_device() if group.device_type == "cuda" else group.device_type
 
 
 def shown_own_gpu(gpus: int) -> bool:

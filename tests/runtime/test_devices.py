@@ -30,7 +30,7 @@ def test_two_ranks_always_get_one_kind_of_device(monkeypatch, gpus, visible, ncc
     monkeypatch.setattr(devices, "is_rank", lambda: True)
     for rank, device in enumerate(expected):
         monkeypatch.setenv("LOCAL_RANK", str(rank))
-        chosen = devices.choose_devices(plan, torch.device("cpu"), None, pes=[rank])
+        chosen = devices.choose_devices(plan.machine, torch.device("cpu"), None, pes=[rank])
         assert (str(chosen.home), bool(chosen.caveat)) == (device, warns)
 
 
@@ -40,6 +40,6 @@ def test_one_process_puts_each_shard_on_its_own_pe_if_that_gpu_is_here(monkeypat
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    chosen = devices.choose_devices(plan, torch.device("cpu"), None, pes=[1, 3])
+    chosen = devices.choose_devices(plan.machine, torch.device("cpu"), None, pes=[1, 3])
     assert list(map(str, chosen.by_pe.values())) == expected
     assert (str(chosen.home), chosen.emulated) == ("cuda:0", gpus < 4)

@@ -1,0 +1,127 @@
+"""Holds a model's outputs after its rewriting against those before."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from sonic.core.dtypes import DType
+from sonic.core.errors import SonicError
+from sonic.models.sites import Site
+from sonic.models.understudy import Inputs, cause, quietly, tensors_in, understudy
+from sonic.models.values import Values
+
+_MARGIN = 3
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Relative L2 errors, of the output that came closest to what it is allowed."""
+
+    error: float
+    allowed: float
+
+
+class Reference:
+    """A deep model magnifies rounding. So each output may move a few times as far as it does when
+    every rewritten layer errs by just its dtype's guaranteed bound.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        leaving: Sequence[Site],
+        values: Values,
+        inputs: Inputs,
+        device: torch.device,
+    ) -> None:
+        """All but the weights of the layers that are `leaving` must be on `device`."""
+        self._inputs, self._device = inputs, device
+        self._least = max((DType.parse(s.stored.dtype).tolerance for s in leaving), default=0.0)
+        self._outputs = self._before(model, leaving, values, noisy=False)
+        noisy = self._before(model, leaving, values, noisy=True)
+        self._moved = list(map(_distance, noisy, self._outputs))
+
+    def compare(self, model: nn.Module, *, has_local_heads: bool) -> Comparison:
+        with quietly():
+            outputs = self._run(understudy(model, {}, hooks=True)[model], "after")
+        pairs = list(zip(outputs, self._outputs, self._moved, strict=False))
+        if has_local_heads:
+            pairs = [one for one in pairs if one[0].ndim != 4 or one[0].shape == one[1].shape]
+        found = [
+            Comparison(_distance(after, before), max(_MARGIN * moved, self._least))
+            for after, before, moved in pairs
+        ]
+        worst = max(found, key=lambda one: one.error - one.allowed)
+        if worst.error > worst.allowed or len(outputs) != len(self._outputs):
+            raise SonicError(
+                f"rewriting would change the output on example_inputs by {worst.error:.2g}, "
+                f"and rounding explains {worst.allowed:.2g}. The model is left as it was. "
+                "Find the layer at fault with exclude=."
+            )
+        return worst
+
+    def _before(
+        self, model: nn.Module, leaving: Sequence[Site], values: Values, *, noisy: bool
+    ) -> list[Tensor]:
+        generator = torch.Generator(self._device).manual_seed(0)
+        with quietly():
+            copies = understudy(model, {}, hooks=True)
+            for site in leaving:
+                clone = copies[site.module]
+                if site.stored.device != self._device or values.archive is not None:
+                    lend = partial(_lend, site, values, self._device)
+                    clone.register_forward_pre_hook(lend, prepend=True)
+                    clone.register_forward_hook(partial(_take_back, site))
+                if noisy:
+                    bound = DType.parse(site.stored.dtype).tolerance
+                    clone.register_forward_hook(partial(_blur, bound, generator), prepend=True)
+            outputs = self._run(copies[model], "before")
+        if not outputs:
+            raise SonicError("the model returns no tensor to compare. Leave out example_inputs.")
+        return outputs
+
+    def _run(self, model: nn.Module, when: str) -> list[Tensor]:
+        try:
+            return list(tensors_in(self._inputs.on(self._device).through(model)))
+        except Exception as error:
+            remedy = "Give inputs that it takes" if when == "before" else "It is left as it was"
+            raise SonicError(
+                f"the model fails on example_inputs {when} rewriting ({cause(error)}). {remedy}."
+            ) from error
+
+
+def _lend(site: Site, values: Values, device: torch.device, clone: nn.Module, _: object) -> None:
+    """One layer's weight is on the device at a time."""
+    weight = values.whole(site).to(device)
+    weight = weight.T if site.transposed else weight
+    if "weight" in site.masked:
+        clone._buffers["weight_mask"] = weight.new_ones(())
+    clone._parameters["weight_orig" if "weight" in site.masked else "weight"] = weight  # type: ignore[assignment]
+
+
+def _take_back(site: Site, clone: nn.Module, *_: object) -> None:
+    vars(clone).pop("weight", None)
+    clone._parameters["weight_orig" if "weight" in site.masked else "weight"] = site.stored  # type: ignore[assignment]
+
+
+def _blur(bound: float, generator: torch.Generator, _: nn.Module, __: object, y: Tensor) -> Tensor:
+    noise = torch.randn(y.shape, generator=generator, device=y.device, dtype=y.dtype)
+    return torch.addcmul(y, y, noise, value=bound)
+
+
+def _distance(found: Tensor, expected: Tensor) -> float:
+    """Where one is NaN or infinite, the other must be too."""
+    if found.shape != expected.shape:
+        return math.inf
+    wide = torch.promote_types(expected.dtype, torch.float32)
+    found, expected = found.to(wide), expected.to(wide)
+    if not (finite := expected.isfinite()).equal(found.isfinite()):
+        return math.inf
+    # Scaled, since the squares of a mask's most negative value overflow.
+    scale = expected.where(finite, 0).abs().max().clamp(min=1e-30) if finite.any() else 1
+    error, size = ((one.where(finite, 0) / scale).norm() for one in (found - expected, expected))
+    return float(error / size) if size else float(error > 0)

@@ -1,0 +1,169 @@
+"""The products that this process runs for one layer, or for several that read the same tensor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from sonic.core.cost import Storage
+from sonic.core.tiles import TILE, tiles_along
+from sonic.kernels.linear import ShardLinear
+from sonic.kernels.mosaic import Mosaic, stack
+from sonic.models.peers import Peers
+from sonic.planner.steps import Span
+
+
+class Part(NamedTuple):
+    """One layer's share of one piece."""
+
+    weight: Tensor | Mosaic
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where one piece runs."""
+
+    device: torch.device
+    cols: Span | None = None
+    """The features of `x` that it reads, if not all."""
+
+
+class _Waiting:
+    """What the first layer computed for the others. One attribute, so threads cannot tear it."""
+
+    results: tuple[Tensor, int, list[Tensor]] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Waiting, ()
+
+
+class _Shard(ShardLinear):
+    """Its layers speak for it in the state dict."""
+
+    def _save_to_state_dict(self, *_: Any) -> None:
+        pass
+
+    def _load_from_state_dict(self, *_: Any) -> None:
+        pass
+
+
+class Launch(nn.Module):
+    """The first of its layers multiplies for all. Another takes its result from that if it is
+    given the very same tensor, and otherwise multiplies again.
+    """
+
+    def __init__(
+        self,
+        pieces: Sequence[Sequence[Part]],
+        seats: Sequence[Seat],
+        storage: Storage,
+        *,
+        partial: bool,
+        peers: Peers | None,
+    ) -> None:
+        """`pieces` is indexed [piece][layer]. `peers` are given if they all have the same `x`."""
+        super().__init__()
+        self._storage, self._partial, self._peers = storage, partial, peers
+        self._cols, self._waiting = [seat.cols for seat in seats], _Waiting()
+        self._bind(pieces, [seat.device for seat in seats])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._first.dtype
+
+    @property
+    def kernel(self) -> str:
+        return "+".join(sorted({shard.kernel for shard in self._each()}))
+
+    def results(self, x: Tensor, member: int) -> list[Tensor]:
+        """One layer's result from each piece, on the device of `x`."""
+        if (layers := len(self._rows[0])) == 1:
+            return self._multiply(x)
+        if member == 0:
+            found = self._multiply(x)
+            self._waiting.results = x, _version(x), found
+        elif (held := self._waiting.results) and held[0] is x and held[1] == _version(x):
+            found = held[2]
+        else:
+            found = self._multiply(x)
+        if member == layers - 1:
+            self._waiting.results = None
+        pairs = zip(found, self._rows, strict=True)
+        return [y[..., rows[member][0] : rows[member][1]].contiguous() for y, rows in pairs]
+
+    def parts(self) -> list[list[Part]]:
+        """Unpacked, on the host."""
+        found = []
+        for shard, rows in zip(self._each(), self._rows, strict=True):
+            weight, bias = shard._plain_weight().to_dense(), shard._plain_bias()
+            spans = [slice(*span) for span in rows]
+            found.append([Part(weight[s], None if bias is None else bias[s]) for s in spans])
+        return found
+
+    def reload(self, member: int, parts: Sequence[Part]) -> None:
+        pieces = self.parts() if len(self._rows[0]) > 1 else [[part] for part in parts]
+        for piece, part in zip(pieces, parts, strict=True):
+            piece[member] = part
+        self._bind(pieces, [shard.device for shard in self._each()])
+
+    @property
+    def _first(self) -> ShardLinear:
+        return self._each()[0]
+
+    def _each(self) -> list[ShardLinear]:
+        return list(self._modules.values())  # type: ignore[arg-type]
+
+    def _bind(self, pieces: Sequence[Sequence[Part]], devices: Sequence[torch.device]) -> None:
+        shards, rows = [], []
+        for parts, device in zip(pieces, devices, strict=True):
+            # Each layer starts on a tile, so that its tiles keep the formats that were priced.
+            heights = [part.weight.shape[0] for part in parts]
+            tops = [0, *accumulate(tiles_along(height) * TILE for height in heights[:-1])]
+            rows.append([(top, top + height) for top, height in zip(tops, heights, strict=True)])
+            options: dict[str, Any] = {"storage": self._storage, "partial": self._partial}
+            shards.append(_Shard(*_stacked(parts), device=device, **options))
+        self._rows, self._waiting.results = rows, None
+        self._modules.update({str(number): shard for number, shard in enumerate(shards)})
+
+    def _multiply(self, x: Tensor) -> list[Tensor]:
+        if x.dtype != self.dtype and autocasts(x, self.dtype):
+            x = x.to(self.dtype)
+        if self._peers is not None:
+            x = self._peers.shared(x)
+        shards = self._each()
+        if len(shards) == 1 and self._cols[0] is None:
+            return [shards[0].forward(x)]
+        inputs = [x if cols is None else x[..., cols.start : cols.stop] for cols in self._cols]
+        found = [one.forward(own.to(one.device)) for one, own in zip(shards, inputs, strict=True)]
+        return [y.to(x.device) for y in found]
+
+
+def autocasts(x: Tensor, weight_dtype: torch.dtype) -> bool:
+    is_eligible = x.is_floating_point() and torch.float64 not in (x.dtype, weight_dtype)
+    return is_eligible and torch.is_autocast_enabled(x.device.type)
+
+
+def _version(x: Tensor) -> int:
+    return 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
+
+
+def _stacked(parts: Sequence[Part]) -> Part:
+    if len(parts) == 1:
+        return parts[0]
+    weights = [part.weight for part in parts]
+    gaps = [-weight.shape[0] % TILE for weight in weights[:-1]] + [0]
+    bias = None
+    if given := [part.bias for part in parts if part.bias is not None]:
+        biases = (given[0].new_zeros(w.shape[0]) if b is None else b.to(given[0]) for w, b in parts)
+        bias = torch.cat([pad(one, (0, gap)) for one, gap in zip(biases, gaps, strict=True)])
+    mosaics = [weight for weight in weights if isinstance(weight, Mosaic) and not weight.orders]
+    if len(mosaics) == len(weights):
+        return Part(stack(mosaics), bias)
+    plain = [weight.to_dense() for weight in weights]
+    padded = (pad(w.to(plain[0].device), (0, 0, 0, n)) for w, n in zip(plain, gaps, strict=True))
+    return Part(torch.cat(list(padded)), bias)

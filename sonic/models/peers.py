@@ -1,0 +1,115 @@
+"""The ranks that share a split layer, and their collectives, for autograd and `torch.compile`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sonic.measure.ranks import on_one_buffer
+from sonic.planner.steps import Op
+from sonic.runtime.collectives import call
+from sonic.runtime.distributed import Ranks, Team, process_group
+
+_TRACEABLE = torch.ops._c10d_functional
+
+
+@dataclass
+class Peers:
+    """This rank's run of `count` PEs."""
+
+    team: Team
+    count: int
+    group_name: str = ""
+    """torch's name for their group, once it exists."""
+
+    @property
+    def index(self) -> int:
+        return self.team.pe % self.count
+
+    @property
+    def pes(self) -> Ranks:
+        return tuple(range(first := self.team.pe - self.index, first + self.count))
+
+    def every_run(self) -> list[Ranks]:
+        return [tuple(range(n, n + self.count)) for n in range(0, len(self.team), self.count)]
+
+    def find_group(self) -> None:
+        group = process_group(self.team, self.pes) or dist.group.WORLD
+        assert group is not None
+        self.group_name = group.group_name
+
+    def shared(self, x: Tensor) -> Tensor:
+        """`x`, of whose gradient each peer will find a part."""
+        return _Shared.apply(x, self) if _is_tracked(x) else x
+
+    def summed(self, partial: Tensor) -> Tensor:
+        """It may overwrite `partial`."""
+        if _is_tracked(partial):
+            return _Summed.apply(partial, self)  # type: ignore[no-any-return]
+        if torch.compiler.is_compiling():
+            return _awaited(_TRACEABLE.all_reduce(partial, "sum", self.group_name))
+        call(self.team, self.pes, dist.all_reduce, partial)
+        return partial
+
+    def gathered(self, part: Tensor) -> Tensor:
+        """Every peer's `part`, along a new first axis."""
+        if _is_tracked(part):
+            return _Gathered.apply(part, self)  # type: ignore[no-any-return]
+        flat = part.reshape(-1)
+        if torch.compiler.is_compiling():
+            parts = _awaited(_TRACEABLE.all_gather_into_tensor(flat, self.count, self.group_name))
+        else:
+            parts = flat.new_empty(self.count * len(flat))
+            call(self.team, self.pes, on_one_buffer(Op.ALL_GATHER), parts, flat)
+        return parts.view(self.count, *part.shape)
+
+    def broadcast(self, tensor: Tensor, index: int) -> Tensor:
+        call(self.team, self.pes, dist.broadcast, tensor, self.team.ranks[self.pes[index]])
+        return tensor
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _awaited(pending: Tensor) -> Tensor:
+    result: Tensor = _TRACEABLE.wait_tensor(pending)
+    return result
+
+
+def _fresh(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+class _Shared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, peers: Peers) -> Tensor:
+        ctx.peers = peers
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.peers.summed(_fresh(gradient)), None
+
+
+class _Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, partial: Tensor, peers: Peers) -> Tensor:
+        return peers.summed(_fresh(partial))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+class _Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, peers: Peers) -> Tensor:
+        ctx.index = peers.index
+        return peers.gathered(part.detach())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient[ctx.index], None

@@ -1,0 +1,183 @@
+"""Follows zeros through a model's exported graph, to find inputs of layers that are always zero."""
+
+import operator
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_map_only
+
+from sonic.models.findings import Findings
+from sonic.models.sites import Site, is_watched
+from sonic.models.understudy import Inputs, cause, device_of, quietly, tensors_in, understudy
+from sonic.models.zeros import RULES, Known
+
+_LINEAR = torch.ops.aten.linear.default
+_EMBEDDING = torch.ops.aten.embedding.default
+
+
+class NotExportable(Exception):
+    """Says why."""
+
+
+def has_dead_features(
+    model: nn.Module, sites: Sequence[Site], found: Mapping[str, Findings]
+) -> bool:
+    """Whether there is any zero to follow. Exporting a large model takes many seconds."""
+    if any(findings.zero_rows.any() for findings in found.values()):
+        return True
+    layers = {site.module for site in sites}
+    others = (m for m in model.modules() if m not in layers and not isinstance(m, nn.Embedding))
+    named = (pair for module in others for pair in (module._parameters | module._buffers).items())
+    for name, tensor in named:
+        if "bias" not in name and (marks := _zeros_of(tensor)) is not None and marks.ndim:
+            matrix = marks.reshape(-1, marks.shape[-1])
+            if matrix.all(0).any() or (marks.ndim == 2 and matrix.all(1).any()):
+                return True
+    return False
+
+
+def dead_inputs(
+    model: nn.Module,
+    sites: Sequence[Site],
+    findings: Mapping[str, Findings],
+    weight_of: Callable[[Site], Tensor],
+    inputs: Inputs,
+) -> dict[str, Tensor]:
+    """Marks, for each layer that is called, the features that are zero in all its calls."""
+    program, layers, constants = _export(model, sites, inputs)
+    known: dict[fx.Node, Any] = {}
+    dead: dict[str, Tensor] = {}
+    for node in program.graph.nodes:
+        if node.target is _LINEAR and (site := layers.get(node.args[1].name)) is not None:
+            x = known.get(node.args[0])
+            marks = torch.zeros(site.shape[1], dtype=torch.bool, device="cpu")
+            marks = marks if x is None else x.zero.reshape(-1, site.shape[1]).all(0)
+            dead[site.name] = marks & dead.get(site.name, marks)
+            rows = _dead_rows(site, marks, findings[site.name], weight_of)
+            known[node] = _shaped(rows, node.meta["val"], is_constant=False)
+        elif node.op == "placeholder" and node.name in constants:
+            values = _zeros_of(constants[node.name])
+            known[node] = _shaped(False if values is None else values, node.meta["val"], True)
+        else:
+            known[node] = _step(node, known)
+    return dead
+
+
+def _dead_rows(
+    site: Site, dead: Tensor, findings: Findings, weight_of: Callable[[Site], Tensor]
+) -> Tensor:
+    rows, bias = findings.zero_rows, site.bias()
+    if (dead & ~findings.zero_cols).any():
+        weight = weight_of(site)
+        rows = ~(weight[:, ~dead.to(weight.device)] != 0).any(1).cpu()
+    return rows if bias is None else rows & (bias == 0).cpu()
+
+
+def _step(node: fx.Node, known: Mapping[fx.Node, Any]) -> Any:
+    """A `Known`, a list of them, or None for anything else, such as a size that data decide."""
+    inputs = [known.get(one) for one in node.all_input_nodes]
+    if node.target is operator.getitem and isinstance(inputs[0], list):
+        return inputs[0][cast(int, node.args[1])]
+    op: Any = node.target
+    marks: Any = False
+    is_constant = all(isinstance(one, Known) and one.is_constant for one in inputs)
+    is_sized = all(isinstance(one, Known) and one.zero.numel() for one in inputs)
+    if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten" and is_sized:
+        rule = (
+            RULES.get(op.overloadpacket.__name__) if op is not torch.ops.aten.view.dtype else None
+        )
+        if rule is not None and any(one.zero.any() for one in inputs if one):
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+            given = {one.name: one.default_value for one in op._schema.arguments}
+            marks = rule(op, **given | dict(zip(given, args, strict=False)) | dict(kwargs))
+    if isinstance(value := node.meta.get("val"), list | tuple):
+        each = marks if isinstance(marks, list | tuple) else [False] * len(value)
+        return [_shaped(*pair, is_constant) for pair in zip(each, value, strict=True)]
+    return _shaped(marks, value, is_constant)
+
+
+def _shaped(marks: Tensor | bool, value: object, is_constant: bool) -> Known | None:
+    if not isinstance(value, Tensor) or not all(type(length) is int for length in value.shape):
+        return None
+    if marks is False:
+        return Known.nothing(value.shape, is_constant=is_constant)
+    return Known(torch.as_tensor(marks).expand(value.shape), is_constant)
+
+
+def _zeros_of(tensor: Tensor | None) -> Tensor | None:
+    """A buffer of nothing but zeros is probably state that has yet to be written."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor is None or tensor.is_meta:
+        return None
+    if tensor.layout is not torch.strided or tensor.is_quantized or not tensor.numel():
+        return None
+    marks = (tensor == 0).cpu()
+    return None if marks.all() and not isinstance(tensor, nn.Parameter) else marks
+
+
+def _export(
+    model: nn.Module, sites: Sequence[Site], inputs: Inputs
+) -> tuple[ExportedProgram, dict[str, Site], dict[str, Tensor]]:
+    """The graph, and which of its placeholders stand for layers and for other constants."""
+    if any("forward" in vars(module) for module in model.modules()):
+        raise NotExportable("a module has had its forward replaced")
+    device = device_of(model)
+    with quietly(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        doubles = {site: _Double(site, device) for site in sites}
+        copies = understudy(model, {site.module: one for site, one in doubles.items()}, hooks=False)
+        for module, clone in copies.items():
+            if clone is not module and is_watched(module):
+                clone.register_forward_pre_hook(lambda _, *given: _revived(given), with_kwargs=True)
+                clone.register_forward_hook(lambda _, __, result: _revived(result))
+        flat, given = _Flat(copies[model]), inputs.without_cache(model).on(device)
+        try:
+            # Without in-place operators, no write can reach a value through an alias.
+            program = torch.export.export(flat, given.args, dict(given.kwargs), strict=False)
+            program = program.run_decompositions({})
+        except Exception as error:
+            raise NotExportable(cause(error)) from error
+    signature, owners = program.graph_signature, {one.weight: s for s, one in doubles.items()}
+    parameters = {node: flat.get_parameter(k) for node, k in signature.inputs_to_parameters.items()}
+    layers = {node: owners[tensor] for node, tensor in parameters.items() if tensor in owners}
+    constants: dict[str, Tensor] = {n: t for n, t in parameters.items() if n not in layers}
+    written = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
+    constants |= {node: flat.get_buffer(key) for node, key in signature.inputs_to_buffers.items()}
+    keys = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
+    used = {n.name for n in program.graph.nodes if any(u.target is not _EMBEDDING for u in n.users)}
+    return (
+        program,
+        layers,
+        {n: t for n, t in constants.items() if keys[n] not in written and n in used},
+    )
+
+
+def _revived(values: Any) -> Any:
+    """Stands for a hook, which may do anything."""
+    return tree_map_only(Tensor, lambda t: t + 1 if t.is_floating_point() else t, values)
+
+
+class _Flat(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+        return list(tensors_in(self.model(*args, **kwargs)))
+
+
+class _Double(nn.Module):
+    """Appears in the graph as one `linear`, however the layer is stored or masked."""
+
+    def __init__(self, site: Site, device: torch.device) -> None:
+        super().__init__()
+        self.out_features, self.in_features = self.nf, self.nx = site.shape
+        one = torch.ones(1, dtype=site.stored.dtype, device=device)
+        self.weight = nn.Parameter(one.expand(site.shape), requires_grad=False)
+        self.bias = None if site.bias() is None else one.expand(site.shape[0])
+
+    def forward(self, input: Tensor) -> Tensor:
+        return nn.functional.linear(input, self.weight)

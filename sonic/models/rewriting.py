@@ -1,0 +1,118 @@
+"""Builds the layers that a plan calls for, and then turns the model's own layers into them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+
+from sonic.models.findings import Findings
+from sonic.models.launch import Launch, Part, Seat
+from sonic.models.layer import Form, RewrittenLinear
+from sonic.models.pairing import Pairing, indices
+from sonic.models.peers import Peers
+from sonic.models.shedding import Shed, reduced
+from sonic.models.sites import Site
+from sonic.models.values import Values
+from sonic.planner.models.layer_plan import Decision, LayerPlan
+from sonic.planner.models.plan import ModelPlan
+from sonic.planner.models.ways import Split
+from sonic.planner.steps import Span
+from sonic.runtime.devices import Devices
+from sonic.runtime.distributed import Team
+
+
+@dataclass(frozen=True)
+class Builder:
+    sites: Mapping[str, Site]
+    values: Values
+    findings: Mapping[str, Findings]
+    dead_inputs: Mapping[str, Tensor]
+    devices: Devices
+    team: Team | None
+    peers: dict[int, Peers] = field(default_factory=dict)
+    """By their number, for each that some layer needs."""
+
+    def layers(self, plan: ModelPlan) -> Iterator[RewrittenLinear]:
+        for launch in plan.launches:
+            if launch[0].decision is Decision.REWRITTEN:
+                yield from self._launch(launch)
+
+    def _launch(self, layers: Sequence[LayerPlan]) -> Iterator[RewrittenLinear]:
+        forms = [self._form(layer, member) for member, layer in enumerate(layers)]
+        biases = [self._bias(form) for form in forms]
+        parts, sheds = zip(*map(self._parts, forms, biases), strict=True)
+        way, peers = forms[0].way, forms[0].peers
+        is_given_its_columns = way.split is Split.COLS and way.paired and peers is not None
+        seats = [
+            Seat(
+                self.devices.home if self.team else self.devices.by_pe[pe],
+                piece.cols if way.split is Split.COLS and not is_given_its_columns else None,
+            )
+            for pe, piece in enumerate(forms[0].pieces)
+        ]
+        launch = Launch(
+            list(zip(*parts, strict=True)),
+            seats,
+            way.storage,
+            partial=way.split is Split.COLS,
+            peers=None if is_given_its_columns else peers,
+        )
+        for form, bias, shed in zip(forms, biases, sheds, strict=True):
+            yield RewrittenLinear(form, launch, bias, shed, self.devices.home)
+
+    def _form(self, layer: LayerPlan, member: int) -> Form:
+        assert layer.way is not None
+        site, count, peers = self.sites[layer.name], len(layer.way.pieces), None
+        if self.team is not None and count > 1:
+            peers = self.peers.setdefault(count, Peers(self.team, count))
+        return Form(site.name, site.transposed, site.masked, layer.way, member, peers)
+
+    def _bias(self, form: Form) -> Tensor | None:
+        if (bias := self.sites[form.name].bias()) is None or form.peers is None:
+            return bias
+        return bias[indices(form.pieces[0].rows).to(bias.device)]
+
+    def _parts(self, form: Form, bias: Tensor | None) -> tuple[list[Part], Shed | None]:
+        site = self.sites[form.name]
+        if form.way.reduction is None:
+            weights = self.values.pieces(site, list(form.pieces))
+            return list(map(Part, weights, form.biases(bias))), None
+        facts = self.findings[site.name], self.dead_inputs[site.name]
+        weight, shed = reduced(self.values.whole(site), *facts, form.way.reduction)
+        if bias is not None and shed.rows is not None:
+            bias = bias[shed.rows.to(bias.device)]
+        return [Part(weight, bias)], shed
+
+
+def move_all_but(model: nn.Module, leaving: Sequence[Site], device: torch.device) -> None:
+    """The weights of the layers that are `leaving` need never reach the device."""
+    held = [(site.module._parameters, site.module._buffers) for site in leaving]
+    aside = [(own, {k: t for k, t in own.items() if "weight" in k}) for two in held for own in two]
+    for own, tensors in aside:
+        own.update(dict.fromkeys(tensors))
+    try:
+        if any(tensor.device != device for tensor in (*model.parameters(), *model.buffers())):
+            model.to(device)
+    finally:
+        for own, tensors in aside:
+            own.update(tensors)  # type: ignore[arg-type]
+
+
+def install(site: Site, layer: RewrittenLinear, pairing: Pairing | None) -> None:
+    """The module stays the same object, so references to it and hooks on it hold."""
+    module, state = site.module, vars(site.module)
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if isinstance(hook, BasePruningMethod):
+            del module._forward_pre_hooks[key]
+    for name in ("weight", "bias", "_compiled_call_impl"):
+        state.pop(name, None)
+    state.update({k: v for k, v in vars(layer).items() if "hook" not in k and k != "training"})
+    object.__setattr__(module, "__class__", RewrittenLinear)
+    assert isinstance(module, RewrittenLinear)
+    module.enrol()
+    if pairing is not None and layer.form.way.paired and layer.form.peers is not None:
+        units = Span(*(end // pairing.block.width for end in layer.form.pieces[0].cols))
+        for (holder, name), value in pairing.attributes(units).items():
+            setattr(holder, name, value)

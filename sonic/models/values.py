@@ -1,0 +1,63 @@
+"""Where the weights of a model's layers come from: the model itself, or a checkpoint."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sonic.core.errors import SonicError
+from sonic.kernels.mosaic import Mosaic
+from sonic.models.archive import Archive, read_block
+from sonic.models.layer import cut
+from sonic.models.loading import in_dtype
+from sonic.models.saved_file import PackedFile, SavedLayer
+from sonic.models.sites import Site
+from sonic.planner.models.ways import Piece
+from sonic.readers.checkpoint import ALL, Block, Stored
+
+
+@dataclass(frozen=True)
+class Values:
+    """Gives [out, in] matrices in the layer's dtype, and keeps none."""
+
+    archive: Archive | None
+
+    def saved(self, site: Site) -> SavedLayer | None:
+        """What `sonic.save` recorded of the layer."""
+        found = None if self.archive is None else self.archive.saved.get(site.key("weight"))
+        return found if found and found.findings.census.shape == site.shape else None
+
+    def is_packed(self, site: Site) -> bool:
+        return isinstance(self._stored(site), PackedFile)
+
+    def whole(self, site: Site) -> Tensor:
+        stored = self._stored(site)
+        return site.weight() if stored is None else self._read(site, stored, ALL)
+
+    def pieces(self, site: Site, pieces: list[Piece]) -> list[Tensor | Mosaic]:
+        stored = self._stored(site)
+        if pieces[0].shape == site.shape:
+            is_usable = isinstance(stored, PackedFile) and stored.dtype is site.stored.dtype
+            return [stored.mosaic() if is_usable else self.whole(site)] * len(pieces)  # type: ignore[union-attr]
+        if stored is None or isinstance(stored, PackedFile):
+            whole = self.whole(site)
+            return [cut(whole, piece) for piece in pieces]
+        return [
+            torch.cat([self._read(site, stored, (rows.slice, one.cols.slice)) for rows in one.rows])
+            for one in pieces
+        ]
+
+    def _stored(self, site: Site) -> Stored | None:
+        """An untouchable weight is loaded with the rest of the model."""
+        if self.archive is None or site.untouchable:
+            return None
+        if reason := self.archive.quantisation_of(site.name):
+            raise SonicError(
+                f"{self.archive.where}: {site.name} {reason}, and the model has a plain layer "
+                "there. Load the model with its own library, and leave out checkpoint=."
+            )
+        return self.archive.get(site.key("weight"), tuple(site.stored.shape))
+
+    def _read(self, site: Site, stored: Stored, block: Block) -> Tensor:
+        values = read_block(stored, block, transposed=site.transposed)
+        return in_dtype(values, site.stored.dtype, site.key("weight"))
