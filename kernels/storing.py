@@ -20,6 +20,8 @@ def stored_form(
     if isinstance(weight, Mosaic):
         if _is_kept_as_it_is(weight, storage):
             return weight, copy.deepcopy(weight.orders)
+        if storage is Storage.EXPANDED and weight.orders is None:
+            return with_census(plain(weight, None), weight.census.expanded()), None
         weight = plain(weight, weight.orders)
     if storage is Storage.DENSE:
         return weight, None

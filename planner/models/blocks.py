@@ -42,7 +42,7 @@ class Block:
         if stacked:
             places = [(0, 0), (0, heads * size), (0, (heads + heads // group) * size)]
         sections = (Section(*at, size, n) for at, n in zip(places, (1, group, group), strict=True))
-        return cls(heads, size, tuple(sections), is_attention=True)
+        return cls(heads, size, tuple(sections), is_attention=True, splits_groups=group > 1)
 
     @property
     def group(self) -> int:

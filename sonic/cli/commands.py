@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from sonic.cli import bench, calibrate, collective, inspect, machine, plan, run
+from sonic.cli import bench, bench_model, calibrate, collective, inspect, machine, plan, run
 
 app = Typer(
     no_args_is_help=True,
@@ -19,6 +19,7 @@ app.command("inspect")(inspect.command)
 app.command("collective")(collective.command)
 app.command("calibrate")(calibrate.command)
 app.add_typer(machine.app, name="machine")
+bench.app.command("model")(bench_model.command)
 app.add_typer(bench.app, name="bench")
 
 

@@ -3,6 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, cast
 
 import torch
@@ -93,7 +94,9 @@ def _step(node: fx.Node, known: Mapping[fx.Node, Any]) -> Any:
         if rule is not None and any(one.zero.any() for one in inputs if one):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
             given = {one.name: one.default_value for one in op._schema.arguments}
-            marks = rule(op, **given | dict(zip(given, args, strict=False)) | dict(kwargs))
+            # A rule may not fit a rare overload, and knowing nothing is always sound.
+            with suppress(RuntimeError, LookupError, TypeError):
+                marks = rule(op, **given | dict(zip(given, args, strict=False)) | dict(kwargs))
     if isinstance(value := node.meta.get("val"), list | tuple):
         each = marks if isinstance(marks, list | tuple) else [False] * len(value)
         return [_shaped(*pair, is_constant) for pair in zip(each, value, strict=True)]

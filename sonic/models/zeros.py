@@ -43,7 +43,7 @@ def _kept(op: Any, **given: Any) -> Marks:
 
 def _moved(op: Any, **given: Any) -> Marks:
     """The marks go where the values go."""
-    first, *others = given.values()
+    first, *others = (given[one.name] for one in op._schema.arguments if not one.kwarg_only)
     arguments = (one.zero if isinstance(one, Known) else one for one in others)
     found: Marks = op(first.zero.contiguous(), *arguments)
     return found

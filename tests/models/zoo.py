@@ -1,6 +1,7 @@
 """Small models, and what the tests of models have in common."""
 
 import copy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -63,7 +64,7 @@ def on_meta(config):
 
 def mlp(*widths, sparsity="2:4", bias=True, activation=nn.ReLU):
     torch.manual_seed(0)
-    pairs = zip(widths, widths[1:], strict=False)
+    pairs = pairwise(widths)
     layers = [one for a, b in pairs for one in (nn.Linear(a, b, bias=bias), activation())]
     return sonic.prune_(nn.Sequential(*layers[:-1]).eval(), sparsity)
 

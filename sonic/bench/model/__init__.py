@@ -1,0 +1,1 @@
+"""`sonic bench model`: whether optimised models are right, and how fast one decodes."""

@@ -1,0 +1,75 @@
+import json
+import resource
+
+import pytest
+
+import sonic
+from sonic.bench.model import fidelity
+from tests.planner.models import LLAMA_70B, folder_with
+from tests.processes import python
+
+
+def test_a_70b_config_is_planned_in_seconds_without_torch(tmp_path):
+    script = (
+        "import sys; sys.modules['torch'] = None; from sonic.cli import main; main(sys.argv[1:])"
+    )
+    line = f"plan --model {folder_with(tmp_path, LLAMA_70B)} --sparsity 2:4 --machine dgx-h100"
+    before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
+    text = python("-c", script, *line.split(), "--reserve", "30GiB", OPENBLAS_NUM_THREADS="1")
+    assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before < 5
+    assert "Times cover the linear layers and their communication" in text
+    assert "mlp.down_proj (×80)" in text
+
+
+def test_the_json_of_a_model_is_a_plan_file(sonic_command, tmp_path):
+    model = folder_with(tmp_path, LLAMA_70B | {"num_hidden_layers": 2}) / "config.json"
+    printed = sonic_command(
+        f"plan --model {model} --machine dgx-h100 --shards 4 --dtype bf16 --json"
+    )
+    data = json.loads(printed.out)
+    assert ([shard["pe"] for shard in data["shards"]], data["dtype"]) == ([0, 1, 2, 3], "bf16")
+    assert "planned as dense" in data["notes"][0]
+    (tmp_path / "plan.json").write_text(printed.out)
+    assert sonic.ModelPlan.load(tmp_path / "plan.json").seconds == data["seconds"]
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "words"),
+    [
+        (LLAMA_70B, "--shape 4x4", "takes the place of"),
+        (LLAMA_70B, "--data one", "Leave out data"),
+        (LLAMA_70B, "--reserve 30", "reserve"),
+        (LLAMA_70B, "--select 0", "does not fit"),
+        (LLAMA_70B | {"hidden_size": None}, "", 'has no "hidden_size"'),
+        (LLAMA_70B | {"hidden_size": "big"}, "", "must be a whole number"),
+        (LLAMA_70B | {"num_key_value_heads": 7}, "", "does not divide"),
+        (LLAMA_70B | {"num_hidden_layers": 10**9}, "", "at most 10000"),
+        ({}, "", 'has no "model_type"'),
+        ([], "", "is not a JSON object"),
+    ],
+)
+def test_a_bad_model_is_one_line_of_error(sonic_command, tmp_path, config, options, words):
+    line = f"plan --model {folder_with(tmp_path, config)} --machine dgx-h100 {options}"
+    (error,) = sonic_command(line, status=2).err.splitlines()
+    assert words in error
+
+
+@pytest.mark.parametrize("name", fidelity.MODELS)
+def test_pruned_pretrained_models_keep_their_logits_and_tokens_on_one_process_and_on_two(
+    name, sonic_command, tmp_path
+):
+    try:
+        fidelity.load(name)
+    except sonic.SonicError as reason:
+        pytest.skip(str(reason))
+    line = f"bench model --quick --only fidelity --model {name} --json --out {tmp_path}"
+    found = [
+        one for one in json.loads(sonic_command(line).out)["fidelity"] if one["dtype"] == "fp32"
+    ]
+    assert {(one["pattern"], one["ranks"]) for one in found} == {
+        (pattern, ranks) for pattern in ("2:4", "2:4@50%", "70%") for ranks in (1, 2)
+    }
+    for one in found:
+        assert one["rewritten"] == (24 if "gpt2" in name else 210)
+        assert one["same_tokens"]
+        assert one["relative_error"] < 1e-5

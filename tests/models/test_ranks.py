@@ -1,0 +1,69 @@
+"""Models on real ranks: gloo processes, and NCCL ranks that share one GPU."""
+
+import functools
+import json
+
+import pytest
+
+from sonic.runtime.launcher import launch
+from tests.models import each_rank
+from tests.models.zoo import tiny
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def seen(request, tmp_path_factory):
+    @functools.cache
+    def job(ranks):
+        folder = tmp_path_factory.mktemp("ranks")
+        tiny("qwen2").save_pretrained(folder / "plain")
+        launch(["-m", each_rank.__name__, str(folder), request.param], ranks, folder)
+        return [json.loads((folder / f"seen-{rank}.json").read_text()) for rank in range(ranks)]
+
+    return lambda ranks, stage: [one[stage] for one in job(ranks)]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "stage"), [*((2, kind) for kind in each_rank.KINDS), (4, "qwen2"), (4, "copies")]
+)
+def test_every_rank_gets_the_dense_models_logits_tokens_and_gradients(seen, ranks, stage):
+    for found in seen(ranks, stage):
+        assert max(found["error"], found["reloaded_error"]) < 1e-5
+        assert found["gradient_error"] < 1e-4
+        assert found["same_tokens"]
+        assert found["all_reduces"] == found["planned_all_reduces"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "stage", "heads"),
+    [(2, "qwen2", 1), (4, "qwen2", 1), (2, "gpt2", 4), (2, "opt", 4), (4, "copies", 4)],
+)
+def test_heads_and_their_cache_stay_local_with_one_all_reduce_a_block(seen, ranks, stage, heads):
+    assert {(one["cached_heads"], one["all_reduces"]) for one in seen(ranks, stage)} == {(heads, 4)}
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_rank_inspects_a_weight_once_and_then_loads_only_its_slice(seen, ranks):
+    found = seen(ranks, "checkpoint")
+    inspected, loaded = zip(*(one["read"] for one in found), strict=True)
+    assert set(inspected) == {128 * 320} == {sum(loaded)}
+    assert all(one["error"] < 1e-5 and one["saved_whole"] for one in found)
+
+
+def test_collectives_compile_into_one_graph(seen):
+    for found in seen(2, "traced"):
+        assert found["error"] < 1e-5
+        assert found["kinds"] == ["all_gather", "all_reduce", "compute"]
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ("one fails", "matches no linear layer"),
+        ("they differ", "ranks disagree on the plan's split"),
+        ("too few", "spans 8 PEs, and the process group has 2 ranks"),
+    ],
+)
+def test_a_refusal_reaches_every_rank_and_each_keeps_its_model(seen, case, words):
+    for message, kind in (found[case] for found in seen(2, "refusals")):
+        assert words in message
+        assert kind == "Linear"
