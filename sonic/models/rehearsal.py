@@ -4,6 +4,7 @@ It needs no weights, so it serves a model on the meta device, and costs little f
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from sonic.models.frozen import Frozen
+from sonic.models.guard import Guard
 from sonic.models.sites import Site
 from sonic.models.understudy import Inputs, cause, device_of, quietly, tensors_in, understudy
 
@@ -64,7 +66,9 @@ def rehearse(
             if module._modules and clone is not module:
                 clone.register_forward_pre_hook(partial(_note, record, module), with_kwargs=True)
         try:
-            record.outputs = list(tensors_in(inputs.on(device).through(copies[root])))
+            given = inputs.on(device)
+            with Guard() if rows else nullcontext():
+                record.outputs = list(tensors_in(given.through(copies[root])))
         except Exception as error:  # noqa: BLE001, as a model may raise anything on such inputs.
             record.failure = cause(error)
     record.latest = None

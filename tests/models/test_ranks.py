@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from sonic import SonicError
 from sonic.runtime.launcher import launch
 from tests.models import each_rank
 from tests.models.zoo import tiny
@@ -16,10 +17,18 @@ def seen(request, tmp_path_factory):
     def job(ranks):
         folder = tmp_path_factory.mktemp("ranks")
         tiny("qwen2").save_pretrained(folder / "plain")
-        launch(["-m", each_rank.__name__, str(folder), request.param], ranks, folder)
+        try:
+            launch(["-m", each_rank.__name__, str(folder), request.param], ranks, folder)
+        except SonicError as failure:
+            return str(failure)
         return [json.loads((folder / f"seen-{rank}.json").read_text()) for rank in range(ranks)]
 
-    return lambda ranks, stage: [one[stage] for one in job(ranks)]
+    def of(ranks, stage):
+        """The ranks are started once, even if they fail."""
+        assert isinstance(found := job(ranks), list), found
+        return [one[stage] for one in found]
+
+    return of
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,13 @@ def test_whatever_mixes_hidden_features_prevents_a_pair(middle, dtype):
     assert pairs(Between(nn.GELU()).to(dtype)) == ["mlp"]
 
 
+@pytest.mark.gpu
+def test_an_index_beyond_some_features_leaves_the_gpu_usable():
+    order = torch.randperm(768, device="cuda")
+    assert pairs(Between(lambda hidden: hidden[..., order]).cuda()) == []
+    assert int(order.sum()) == 767 * 768 // 2
+
+
 def test_hidden_features_that_escape_or_are_watched_prevent_a_pair():
     assert pairs(Between(nn.GELU(), also=lambda h: h.mean(-1, keepdim=True))) == []
     model = Between(nn.GELU())

@@ -71,7 +71,7 @@ def _inputs(shape: Shape, batch: int, device: torch.device) -> tuple[Tensor, lis
     torch.manual_seed(batch)
     lengths = 2, batch, shape.heads, CONTEXT, shape.hidden // shape.heads
     caches = [torch.randn(lengths, dtype=torch.float16, device=device) for _ in range(shape.layers)]
-    tokens = torch.randint(shape.vocabulary, (batch, 1), device=device)
+    tokens = torch.randint(shape.vocabulary, (batch,), device=device)
     return tokens, caches, torch.tensor([CONTEXT - 1], device=device)
 
 

@@ -43,12 +43,12 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, cache: Tensor, place: Tensor, turn: Tensor, seen: Tensor
     ) -> Tensor:
-        """`x` is [batch, 1, hidden], and `cache` [2, batch, heads, context, head size]."""
+        """`x` is [batch, hidden], and `cache` [2, batch, heads, context, head size]."""
         projected = _projections(self.qkv, self.norms[0](x), 3)
-        q, k, v = (one.unflatten(-1, (self._heads, -1)).transpose(1, 2) for one in projected)
+        q, k, v = (one.unflatten(-1, (self._heads, 1, -1)) for one in projected)
         cache.index_copy_(3, place, torch.stack((_rotated(k, turn), v)))
         mixed = scaled_dot_product_attention(_rotated(q, turn), cache[0], cache[1], seen)
-        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        x = x + self.out(mixed.flatten(1))
         gate, up = _projections(self.gate_up, self.norms[1](x), 2)
         result: Tensor = x + self.down(silu(gate) * up)
         return result
@@ -63,7 +63,7 @@ class Llama(nn.Module):
         self.head = _linear(shape.hidden, shape.vocabulary)
 
     def forward(self, tokens: Tensor, caches: list[Tensor], place: Tensor) -> Tensor:
-        """The logits after `tokens`, [batch, 1], which stand at `place` of the caches."""
+        """The logits after one token of each sequence, which stands at `place` of the caches."""
         context, size = caches[0].shape[-2:]
         angles = place * 1e4 ** (torch.arange(0, size, 2, device=place.device) / -size)
         turn = torch.stack((angles.cos(), angles.sin())).half()
