@@ -25,7 +25,8 @@ def seen(request, tmp_path_factory):
 
     def of(ranks, stage):
         """The ranks are started once, even if they fail."""
-        assert isinstance(found := job(ranks), list), found
+        found = job(ranks)
+        assert isinstance(found, list), found
         return [one[stage] for one in found]
 
     return of
