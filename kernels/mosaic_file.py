@@ -31,7 +31,7 @@ _ARRAYS = {
     Format.BITMAP: ("bitmap.mask", "bitmap.values"),
     Format.SCATTERED: ("scattered.rows", "scattered.cols", "scattered.values"),
 }
-_CENSUS = {
+CENSUS_DTYPES = {
     **dict.fromkeys(("tile_rows", "tile_cols", "nonzeros"), torch.int64),
     "fits_two_four": torch.bool,
     "formats": torch.uint8,
@@ -106,7 +106,9 @@ def _mosaic(arrays: Mapping[str, Tensor], shape: tuple[int, int], dtype: torch.d
         return found
 
     count = len(array("formats", torch.uint8, None))
-    census = TileCensus(shape, **{n: array(n, like, count).numpy() for n, like in _CENSUS.items()})
+    census = TileCensus(
+        shape, **{n: array(n, like, count).numpy() for n, like in CENSUS_DTYPES.items()}
+    )
     _check_places(census.tile_rows, census.tile_cols, tuple(map(tiles_along, shape)), "tiles")
     _require(np.isin(census.formats, [f.code for f in FORMATS]).all(), "a format is unknown")
 

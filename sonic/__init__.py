@@ -23,7 +23,7 @@ _HOMES = {
     "prune": "sonic.pruning",
     "prune_": "sonic.models.pruning",
     "run": "sonic.runtime.runner",
-    "save": "sonic.models.saving",
+    "save": "sonic.models.stored.saving",
     "tune": "sonic.measure.tuning",
 }
 
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from sonic.measure.tuning import tune as tune
     from sonic.models.optimizing import optimize as optimize
     from sonic.models.pruning import prune_ as prune_
-    from sonic.models.saving import save as save
+    from sonic.models.stored.saving import save as save
     from sonic.planner.models.plan import ModelPlan as ModelPlan
     from sonic.planner.plan import Plan as Plan
     from sonic.planner.workload import Workload as Workload

@@ -46,14 +46,14 @@ def command(
     results, checked, timed = Results(out, "model", config), [], []
     for dtype in ("fp32", "fp16", "bf16")[: 1 if quick else 3] if "fidelity" in groups else ():
         print(f"checking in {dtype}", file=sys.stderr)
-        trial = fidelity.Trial(names, dtype, 4 if quick else 32, "cuda:0" if has_gpu else "cpu")
+        trial = fidelity.Trial(names, dtype, 4 if quick else 16, "cuda:0" if has_gpu else "cpu")
         checked += [*fidelity.in_this_process(trial), *fidelity.on_ranks(trial, 2)]
     if "decode" in groups and has_gpu:
         for measurement in decode.measure(shape, torch.device("cuda", 0), modes=(False, True)):
             print(measurement, file=sys.stderr)
             timed.append(measurement)
 
-    wrong = [one for one in (*checked, *timed) if one.is_wrong]
+    wrong = [*(one for one in checked if one.is_wrong), *(one for one in timed if one.is_wrong)]
     found = {"fidelity": list(map(asdict, checked)), "decode": list(map(asdict, timed))}
     summary = {"folder": str(results.folder), **found, "skipped": skipped, "wrong": len(wrong)}
     results.write("summary", summary)

@@ -1,6 +1,7 @@
 """What a layer's values show: its census, its pattern, and whether it keeps a declared one."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
@@ -24,6 +25,17 @@ class Findings:
     pattern: str
     zero_rows: Tensor
     zero_cols: Tensor
+
+    @classmethod
+    def from_arrays(
+        cls, shape: tuple[int, int], pattern: str, arrays: Mapping[str, Tensor]
+    ) -> "Findings":
+        census = TileCensus(shape, *(arrays[one.name].numpy() for one in fields(TileCensus)[1:]))
+        return cls(census, pattern, arrays["zero_rows"], arrays["zero_cols"])
+
+    def arrays(self) -> dict[str, Tensor]:
+        counted = {name: torch.tensor(array) for name, array in self.census.arrays().items()}
+        return counted | {"zero_rows": self.zero_rows, "zero_cols": self.zero_cols}
 
     def applied_to(self, layer: Layer) -> Layer:
         dead = int(self.zero_rows.sum())

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,25 +10,23 @@ from torch import nn
 
 from sonic.core.errors import SonicError, warn
 from sonic.core.formatting import counted
-from sonic.models.archive import Archive
-from sonic.models.comparing import Reference
-from sonic.models.declared import declared_by_caller, declared_by_config, matching
-from sonic.models.loading import load_all_but, load_layers, slots, tie_again
-from sonic.models.peers import Peers
+from sonic.models.layers.peers import Peers
+from sonic.models.noticeboard import Noticeboard
+from sonic.models.opening import Opened, open_model
 from sonic.models.report import Report
 from sonic.models.rewriting import Builder, install, move_all_but
-from sonic.models.sites import Site, find_sites, unwrapped
+from sonic.models.sites import unwrapped
 from sonic.models.snapshot import restored_on_failure
-from sonic.models.structure import find_structure
+from sonic.models.stored.loading import load_layers
 from sonic.models.survey import Survey
-from sonic.models.understudy import Inputs, device_of
-from sonic.models.values import Values
+from sonic.models.trials.comparing import Reference
+from sonic.models.trials.structure import find_structure
+from sonic.models.trials.understudy import Inputs, device_of
 from sonic.planner.models.plan import ModelPlan
 from sonic.planner.models.search import Request, parse_reserve, plan_model
 from sonic.planner.usage import BatchMix
-from sonic.readers.model_folder import find_model
 from sonic.runtime.agreement import Facts, Occasion, digest, together
-from sonic.runtime.devices import DeviceLike, choose_devices, device_of_group
+from sonic.runtime.devices import DeviceLike, Devices, choose_devices, device_of_group
 from sonic.runtime.distributed import GroupLike, Team, connect, team_of
 from sonic.topologies.machine import Machine
 
@@ -40,12 +38,14 @@ class _Asked:
     machine: Machine
     request: Request
     inputs: Inputs | None
-    sparsity: str | Mapping[str, str] | None
-    exclude: Iterable[str]
     force: bool
-    checkpoint: str | os.PathLike[str] | None
     device: DeviceLike | None
+    origin: torch.device
     team: Team | None
+
+    def devices(self, pes: Sequence[int]) -> Devices:
+        own = [self.team.pe] if self.team else pes
+        return choose_devices(self.machine, self.origin, self.device, pes=own)
 
 
 def optimize(
@@ -82,6 +82,7 @@ def optimize(
         group: the process group or `DeviceMesh` whose i-th rank is PE i, in place of all ranks.
     """
     root, team = unwrapped(model), team_of(group)
+    board = None if team is None else Noticeboard(team)
     with torch.inference_mode(False), restored_on_failure(root):
         with together(team, _OPTIMISING) as facts:
             ranks = len(team) if team else None
@@ -89,17 +90,25 @@ def optimize(
                 Machine.load(machine),
                 Request(BatchMix.parse(batch), shards, parse_reserve(reserve), ranks=ranks),
                 None if example_inputs is None else Inputs.parse(example_inputs),
-                sparsity,
-                exclude
-                if isinstance(exclude, Iterable) and not isinstance(exclude, str)
-                else [exclude],
                 force,
-                checkpoint,
                 device_of_group(group) if device is None else device,
+                device_of(root),
                 team,
             )
-            report, reference, peers = _rewrite(root, asked)
-            facts |= _facts(report, asked)
+            opened = open_model(root, checkpoint, exclude, sparsity)
+            # Weights in memory may differ from rank to rank, so each inspects all of its own.
+            board = None if checkpoint is None else board
+            home = asked.devices([0]).home
+            survey = Survey.take(opened.sites, opened.values, opened.declared, home, board)
+            layers = [(site.name, site.shape, site.stored.dtype) for site in opened.sites]
+            facts["the model's layers"] = digest(layers)
+            facts["checkpoint"] = "none" if checkpoint is None else "given"
+            facts["example_inputs"] = "none" if example_inputs is None else "given"
+        with together(team, _OPTIMISING) as facts:
+            if board is not None:
+                survey.complete(board)
+            report, reference, peers = _rewrite(root, opened, survey, asked)
+            facts |= _facts(report)
         if peers:
             connect([run for one in peers for run in one.every_run()], report.device, team)
             for one in peers:
@@ -113,16 +122,12 @@ def optimize(
     return report
 
 
-def _rewrite(model: nn.Module, asked: _Asked) -> tuple[Report, Reference | None, list[Peers]]:
+def _rewrite(
+    model: nn.Module, opened: Opened, survey: Survey, asked: _Asked
+) -> tuple[Report, Reference | None, list[Peers]]:
     """Sends nothing."""
-    team, machine, origin = asked.team, asked.machine, device_of(model)
-    sites, skipped, values = _open(model, asked)
-    prunable = [site.name for site in sites if site.is_prunable]
-    declared = declared_by_config(_config(model, values), prunable)
-    declared |= declared_by_caller(asked.sparsity, [site.name for site in sites], prunable)
-    home = choose_devices(machine, origin, asked.device, pes=[team.pe if team else 0]).home
-    survey = Survey.take(sites, values, declared, home)
-
+    sites, skipped, values = opened.sites, opened.skipped, opened.values
+    team, machine = asked.team, asked.machine
     may_split = len(machine.pes) > 1 and asked.request.shards != 1
     structure = find_structure(
         type(model).__name__, model, sites, skipped, asked.inputs, pairs=may_split
@@ -132,7 +137,7 @@ def _rewrite(model: nn.Module, asked: _Asked) -> tuple[Report, Reference | None,
         survey.workload(structure.workload, force=asked.force), machine, asked.request
     )
     _check_ranks(plan, team)
-    devices = choose_devices(machine, origin, asked.device, pes=[team.pe] if team else plan.pes)
+    devices = asked.devices(plan.pes)
     if devices.caveat:
         warn(devices.caveat)
 
@@ -153,35 +158,6 @@ def _rewrite(model: nn.Module, asked: _Asked) -> tuple[Report, Reference | None,
     return report, reference, [builder.peers[count] for count in sorted(builder.peers)]
 
 
-def _open(model: nn.Module, asked: _Asked) -> tuple[list[Site], list[tuple[str, str]], Values]:
-    """Loads any checkpoint, but for the weights that the plan has yet to place."""
-    if asked.checkpoint is not None:
-        tie_again(model)
-    sites, skipped = find_sites(model)
-    names = [site.name for site in sites] + [name for name, _ in skipped]
-    excluded = {name for glob in asked.exclude for name in matching(glob, names, "exclude")}
-    sites = [replace(s, untouchable="excluded") if s.name in excluded else s for s in sites]
-    places = slots(model)
-    if asked.checkpoint is None:
-        if empty := next((own[0][0] for tensor, own in places.items() if tensor.is_meta), None):
-            raise SonicError(
-                f'"{empty}" is on the meta device and has no values. Give checkpoint=, or plan '
-                "from a config with sonic.Workload.from_model."
-            )
-        return sites, skipped, Values(None)
-    keys = (key for own in places.values() for key, _, _ in own)
-    archive = Archive.open(find_model(asked.checkpoint, with_weights=True), keys)
-    load_all_but(model, archive, [site for site in sites if not site.untouchable])
-    return sites, skipped, Values(archive)
-
-
-def _config(model: nn.Module, values: Values) -> Mapping[str, object]:
-    if values.archive is not None:
-        return {} if values.archive.saved else values.archive.config
-    config = getattr(model, "config", None)
-    return config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
-
-
 def _check_ranks(plan: ModelPlan, team: Team | None) -> None:
     if team is not None and len(team) % (span := len(plan.pes)):
         raise SonicError(
@@ -190,13 +166,8 @@ def _check_ranks(plan: ModelPlan, team: Team | None) -> None:
         )
 
 
-def _facts(report: Report, asked: _Asked) -> Facts:
-    ways = [(layer.name, layer.way) for layer in report.layers if layer.way]
-    cuts = [(way.split, way.paired, [(p.rows, p.cols) for p in way.pieces]) for _, way in ways]
-    sharing = [one.launch for one in report.layers if one.way and len(one.way.pieces) > 1]
-    return {
-        "the model's layers": digest([(name, way.shape, way.dtype) for name, way in ways]),
-        "the plan's split": digest((cuts, sharing)),
-        "example_inputs": "none" if asked.inputs is None else "given",
-        "the kind of device": report.device.type,
-    }
+def _facts(report: Report) -> Facts:
+    """Storage may differ, since it does not change what is sent."""
+    split = [(one, one.way) for one in report.layers if one.way and len(one.way.pieces) > 1]
+    cuts = [(o.name, o.launch, w.paired, [(p.rows, p.cols) for p in w.pieces]) for o, w in split]
+    return {"the plan's split": digest(cuts), "the kind of device": report.device.type}

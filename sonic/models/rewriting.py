@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 
 from sonic.models.findings import Findings
-from sonic.models.launch import Launch, Part, Seat
-from sonic.models.layer import Form, RewrittenLinear
-from sonic.models.pairing import Pairing, indices
-from sonic.models.peers import Peers
-from sonic.models.shedding import Shed, reduced
+from sonic.models.layers.launch import Launch, Part, Seat
+from sonic.models.layers.layer import Form, RewrittenLinear
+from sonic.models.layers.peers import Peers
+from sonic.models.layers.shedding import Shed, reduced
 from sonic.models.sites import Site
-from sonic.models.values import Values
+from sonic.models.stored.values import Values
+from sonic.models.trials.pairing import Pairing, indices
 from sonic.planner.models.layer_plan import Decision, LayerPlan
 from sonic.planner.models.plan import ModelPlan
 from sonic.planner.models.ways import Split

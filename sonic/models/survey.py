@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from sonic.core.dtypes import DType
 from sonic.core.sparsity import Sparsity
 from sonic.models.findings import Findings, inspect_layer, violation_of
-from sonic.models.propagation import NotExportable, dead_inputs, has_dead_features
-from sonic.models.shedding import census_after, worthwhile
+from sonic.models.layers.shedding import census_after, worthwhile
+from sonic.models.noticeboard import Noticeboard
 from sonic.models.sites import Site
-from sonic.models.understudy import Inputs
-from sonic.models.values import Values
+from sonic.models.stored.values import Values
+from sonic.models.trials.propagation import NotExportable, dead_inputs, has_dead_features
+from sonic.models.trials.understudy import Inputs
 from sonic.planner.models.workload import Layer, ModelWorkload, Violation
 
 
@@ -34,21 +35,32 @@ class Survey:
         values: Values,
         declared: Mapping[str, Sparsity],
         device: torch.device,
+        board: Noticeboard | None,
     ) -> "Survey":
-        """One weight is on `device` at a time. What `sonic.save` recorded is not found again."""
+        """One weight is on `device` at a time. With a `board`, only this rank's share is read."""
         survey = cls({site.name: site for site in sites}, values, device, {}, {}, {}, [])
-        for site in sites:
+        for number, site in enumerate(sites):
             saved, pattern = values.saved(site), declared.get(site.name)
-            weight = None if saved and pattern is None else values.whole(site).to(device)
+            none = torch.zeros(site.shape[1], dtype=torch.bool)
+            survey.dead_inputs[site.name] = none if saved is None else saved.dead_inputs
+            if board is not None and not board.is_mine(number):
+                continue
             if saved is None:
-                assert weight is not None
-                survey.findings[site.name] = inspect_layer(weight)
-                survey.dead_inputs[site.name] = torch.zeros(site.shape[1], dtype=torch.bool)
+                findings = inspect_layer(weight := values.whole(site).to(device))
             else:
-                survey.findings[site.name] = saved.findings.in_dtype(DType.parse(site.stored.dtype))
-                survey.dead_inputs[site.name] = saved.dead_inputs
-            survey.violations[site.name] = None if weight is None else violation_of(weight, pattern)
+                findings = saved.findings.in_dtype(DType.parse(site.stored.dtype))
+                weight = torch.empty(0) if pattern is None else values.whole(site).to(device)
+            found = findings, violation_of(weight, pattern)
+            survey.findings[site.name], survey.violations[site.name] = found
+            if board is not None:
+                board.post(number, *found)
         return survey
+
+    def complete(self, board: Noticeboard) -> None:
+        """Once every rank has posted its share."""
+        for number, name in enumerate(self.sites):
+            if name not in self.findings:
+                self.findings[name], self.violations[name] = board.read(number)
 
     def follow_zeros(self, model: nn.Module, outline: ModelWorkload, inputs: Inputs | None) -> None:
         sites = list(self.sites.values())

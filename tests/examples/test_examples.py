@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy.io import mmread
 
+from tests.models.zoo import pretrained
 from tests.processes import output_of, python
 from tests.runtime.jobs import free_port
 
@@ -92,3 +93,10 @@ def test_a_power_iteration_on_pubmed_keeps_step_with_scipy(shell, public_data):
         vector = matrix @ (vector / np.linalg.norm(vector))
     expected = pytest.approx([np.linalg.norm(vector)] * 2, rel=1e-5)
     assert iterate(shell, f"'{path}' --steps 8") == (19717, expected)
+
+
+def test_a_language_model_is_split_under_torchrun(shell):
+    pretrained("distilbert/distilgpt2")
+    printed = shell("examples/one_host.sh examples/optimize_model.py", RANKS="2")
+    for part in ("12 all-reduces", "Outputs on the example differ by", "Text: 'A sparse matrix is"):
+        assert part in printed

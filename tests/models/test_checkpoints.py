@@ -8,7 +8,7 @@ from torch import nn
 
 import sonic
 from sonic.kernels import inspector
-from sonic.models import saved_file
+from sonic.models.stored import saved_file
 from tests.models.zoo import (
     GPU,
     IDS,

@@ -11,7 +11,7 @@ from torch.nn.utils import prune
 
 import sonic
 from sonic.models import optimizing
-from sonic.models.launch import Launch
+from sonic.models.layers.launch import Launch
 from tests.models.zoo import (
     GPU,
     IDS,

@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 import sonic
 from sonic.models.findings import inspect_layer
-from sonic.models.propagation import dead_inputs
 from sonic.models.sites import Site, find_sites
-from sonic.models.understudy import Inputs
+from sonic.models.trials.propagation import dead_inputs
+from sonic.models.trials.understudy import Inputs
 from tests.models.zoo import IDS, by_name, error, forced, mlp, same_state, tiny
 
 WIDTH = 8

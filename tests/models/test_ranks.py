@@ -52,10 +52,10 @@ def test_heads_and_their_cache_stay_local_with_one_all_reduce_a_block(seen, rank
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_a_rank_inspects_a_weight_once_and_then_loads_only_its_slice(seen, ranks):
+def test_one_rank_inspects_a_weight_and_each_loads_only_its_slice(seen, ranks):
     found = seen(ranks, "checkpoint")
-    inspected, loaded = zip(*(one["read"] for one in found), strict=True)
-    assert set(inspected) == {128 * 320} == {sum(loaded)}
+    assert [size for one in found for size in one["read"][:-1]] == [128 * 320]
+    assert sum(one["read"][-1] for one in found) == 128 * 320
     assert all(one["error"] < 1e-5 and one["saved_whole"] for one in found)
 
 

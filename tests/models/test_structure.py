@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import sonic
-from sonic.models import families
+from sonic.models.outlines import families
 from sonic.models.sites import find_sites
-from sonic.models.structure import find_structure
+from sonic.models.trials.structure import find_structure
 from tests.models.zoo import IDS, error, forced, mlp, on_meta, same_state, tiny, tiny_config
 
 

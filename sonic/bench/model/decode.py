@@ -62,9 +62,14 @@ def measure(shape: Shape, device: torch.device, modes: Sequence[bool]) -> Iterat
                 for name, one in contenders.items():
                     found, expected = steps[name][0]().float(), one.expected[batch].float()
                     error = float((found - expected).norm() / expected.norm())
-                    timing = timings[name].median, timings[name].spread
-                    sizes = one.weight_bytes, error, one.predicted.get(batch)
-                    yield Measurement(name, batch, compiled, *timing, *sizes)
+                    yield Measurement(
+                        *(name, batch, compiled),
+                        seconds=timings[name].median,
+                        spread=timings[name].spread,
+                        weight_bytes=one.weight_bytes,
+                        relative_error=error,
+                        predicted_seconds=one.predicted.get(batch),
+                    )
 
 
 def _inputs(shape: Shape, batch: int, device: torch.device) -> tuple[Tensor, list[Tensor], Tensor]:

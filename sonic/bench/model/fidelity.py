@@ -19,7 +19,7 @@ from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.models.optimizing import optimize
 from sonic.models.pruning import prune_
-from sonic.models.understudy import cause
+from sonic.models.trials.understudy import cause
 from sonic.planner.models.layer_plan import Decision
 from sonic.runtime.launcher import launch
 from sonic.runtime.weights import torch_dtype

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map_only
 
 from sonic.models.findings import Findings
 from sonic.models.sites import Site, is_watched
-from sonic.models.understudy import Inputs, cause, device_of, quietly, tensors_in, understudy
-from sonic.models.zeros import RULES, Known
+from sonic.models.trials.understudy import Inputs, cause, device_of, quietly, tensors_in, understudy
+from sonic.models.trials.zeros import RULES, Known
 
 _LINEAR = torch.ops.aten.linear.default
 _EMBEDDING = torch.ops.aten.embedding.default

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from sonic.core.errors import SonicError, warn
-from sonic.models.frozen import Frozen
-from sonic.models.launch import Launch, Part, autocasts
-from sonic.models.pairing import indices
-from sonic.models.peers import Peers
-from sonic.models.shedding import Shed
+from sonic.models.layers.frozen import Frozen
+from sonic.models.layers.launch import Launch, Part, autocasts
+from sonic.models.layers.peers import Peers
+from sonic.models.layers.shedding import Shed
+from sonic.models.trials.pairing import indices
 from sonic.planner.models.ways import Piece, Split, Way
 
 _layers: WeakValueDictionary[int, "RewrittenLinear"] = WeakValueDictionary()
@@ -179,12 +179,12 @@ class RewrittenLinear(nn.Module):
         return weight.T.contiguous() if self.form.transposed else weight
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        from sonic.models.state import save_state
+        from sonic.models.layers.state import save_state
 
         save_state(self, state, prefix)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        from sonic.models.state import load_state
+        from sonic.models.layers.state import load_state
 
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state, prefix, *others)

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from sonic.models.pairing import indices
+from sonic.models.trials.pairing import indices
 
 if TYPE_CHECKING:
-    from sonic.models.layer import RewrittenLinear
+    from sonic.models.layers.layer import RewrittenLinear
 
 
 def save_state(layer: "RewrittenLinear", state: dict[str, Any], prefix: str) -> None:

@@ -13,7 +13,7 @@ from sonic.core.cost import Storage
 from sonic.core.tiles import TILE, tiles_along
 from sonic.kernels.linear import ShardLinear
 from sonic.kernels.mosaic import Mosaic, stack
-from sonic.models.peers import Peers
+from sonic.models.layers.peers import Peers
 from sonic.planner.steps import Span
 
 

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from sonic.core.errors import SonicError
 from sonic.kernels.mosaic import Mosaic
-from sonic.models.archive import Archive, read_block
-from sonic.models.layer import cut
-from sonic.models.loading import in_dtype
-from sonic.models.saved_file import PackedFile, SavedLayer
+from sonic.models.layers.layer import cut
 from sonic.models.sites import Site
+from sonic.models.stored.archive import Archive, read_block
+from sonic.models.stored.loading import in_dtype
+from sonic.models.stored.saved_file import PackedFile, SavedLayer
 from sonic.planner.models.ways import Piece
 from sonic.readers.checkpoint import ALL, Block, Stored
 

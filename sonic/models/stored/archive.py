@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from sonic.core.errors import SonicError
-from sonic.models.saved_file import SavedLayer, open_saved
+from sonic.models.stored.saved_file import SavedLayer, open_saved
 from sonic.readers.checkpoint import Block, Stored, open_checkpoint
 from sonic.readers.model_folder import MANIFEST, WEIGHTS, ModelFolder
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.models.sites import Site
-from sonic.models.understudy import Inputs, cause, quietly, tensors_in, understudy
-from sonic.models.values import Values
+from sonic.models.stored.values import Values
+from sonic.models.trials.understudy import Inputs, cause, quietly, tensors_in, understudy
 
 _MARGIN = 3
 

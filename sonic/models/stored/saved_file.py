@@ -13,13 +13,13 @@ from pydantic import Field, ValidationError
 from safetensors.torch import save
 from torch import Tensor
 
-from sonic.core.census import TileCensus
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.core.files import check_version, write_atomically
 from sonic.core.tiles import TILE, Format, tiles_along
 from sonic.core.validation import Section, first_mistake
 from sonic.kernels.mosaic import Mosaic
+from sonic.kernels.mosaic_file import CENSUS_DTYPES
 from sonic.models.findings import Findings
 from sonic.readers.checkpoint import Block, Stored, open_file, read, with_plain_names
 from sonic.readers.model_folder import CONFIG, MANIFEST, WEIGHTS, read_json
@@ -28,11 +28,6 @@ from sonic.topologies.language.document import Document
 VERSION = 1
 _FILE_BYTES = 1 << 30
 _FINDINGS = "findings.safetensors"
-_CENSUS = {
-    **dict.fromkeys(("tile_rows", "tile_cols", "nonzeros"), torch.int64),
-    "fits_two_four": torch.bool,
-    "formats": torch.uint8,
-}
 _Length = Annotated[int, Field(strict=True, ge=1)]
 
 
@@ -149,9 +144,7 @@ def _write_layers(
     """Lists each in `entries` and `found`, and passes on any weight that is not packed."""
     for number, (layer, weight) in enumerate(layers):
         findings = layer.findings
-        arrays = {name: torch.tensor(array) for name, array in findings.census.arrays().items()}
-        arrays |= {"zero_rows": findings.zero_rows, "zero_cols": findings.zero_cols}
-        arrays["dead_inputs"] = layer.dead_inputs
+        arrays = findings.arrays() | {"dead_inputs": layer.dead_inputs}
         found |= {f"{number}.{name}": array.clone() for name, array in arrays.items()}
         entries.append(
             {
@@ -204,7 +197,7 @@ def _read_manifest(path: Path) -> _Manifest:
 
 def _saved_layer(entry: _Layer, stored: dict[str, Stored], folder: Path) -> SavedLayer:
     (rows, cols), tiles = entry.shape, stored["formats"].shape if "formats" in stored else None
-    needed = {name: (tiles, dtype) for name, dtype in _CENSUS.items()}
+    needed = {name: (tiles, dtype) for name, dtype in CENSUS_DTYPES.items()}
     needed["zero_rows"] = (rows,), torch.bool
     needed |= dict.fromkeys(("zero_cols", "dead_inputs"), ((cols,), torch.bool))
     is_whole = {name: (one.shape, one.dtype) for name, one in stored.items()} == needed
@@ -215,6 +208,5 @@ def _saved_layer(entry: _Layer, stored: dict[str, Stored], folder: Path) -> Save
         raise SonicError(
             f'{folder / _FINDINGS}: does not describe "{entry.name}". Save the model again.'
         )
-    census = TileCensus(entry.shape, **{name: arrays[name].numpy() for name in _CENSUS})
-    findings = Findings(census, entry.pattern, arrays["zero_rows"], arrays["zero_cols"])
+    findings = Findings.from_arrays(entry.shape, entry.pattern, arrays)
     return SavedLayer(entry.name, entry.transposed, findings, arrays["dead_inputs"])

@@ -6,10 +6,10 @@ from dataclasses import replace
 from sonic.core.census import AnalyticCensus
 from sonic.core.dtypes import DType
 from sonic.core.sparsity import Unstructured
-from sonic.models.archive import Archive, read_block
 from sonic.models.declared import declared_by_config
 from sonic.models.findings import inspect_layer, violation_of
-from sonic.models.saved_file import weight_key
+from sonic.models.stored.archive import Archive, read_block
+from sonic.models.stored.saved_file import weight_key
 from sonic.planner.models.workload import Layer, ModelWorkload, Stage, commonest_dtype
 from sonic.readers.checkpoint import ALL, is_part_of_another, stored_bytes
 from sonic.readers.model_folder import ModelFolder

@@ -12,11 +12,11 @@ from sonic.core.cost import Storage
 from sonic.core.errors import SonicError
 from sonic.kernels.mosaic import Mosaic, collect, with_census
 from sonic.models.findings import inspect_layer
-from sonic.models.layer import RewrittenLinear, assembled
-from sonic.models.loading import slots
-from sonic.models.pairing import indices
-from sonic.models.saved_file import SavedLayer, write_saved
+from sonic.models.layers.layer import RewrittenLinear, assembled
 from sonic.models.sites import Site, find_sites, unwrapped
+from sonic.models.stored.loading import slots
+from sonic.models.stored.saved_file import SavedLayer, write_saved
+from sonic.models.trials.pairing import indices
 from sonic.planner.models.ways import Split
 from sonic.runtime.agreement import Occasion, together
 from sonic.runtime.distributed import GroupLike, team_of

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sonic.models.frozen import Frozen
-from sonic.models.guard import Guard
+from sonic.models.layers.frozen import Frozen
 from sonic.models.sites import Site
-from sonic.models.understudy import Inputs, cause, device_of, quietly, tensors_in, understudy
+from sonic.models.trials.guard import Guard
+from sonic.models.trials.understudy import Inputs, cause, device_of, quietly, tensors_in, understudy
 
 _TOKENS = 13
 """How many rows of a result differ, and how many of an input are kept."""

@@ -8,10 +8,10 @@ from torch import nn
 
 from sonic.core.errors import SonicError
 from sonic.core.formatting import format_bytes
-from sonic.models import families
+from sonic.models.outlines import families
 from sonic.models.sites import find_sites
-from sonic.models.structure import find_structure
-from sonic.models.understudy import cause
+from sonic.models.trials.structure import find_structure
+from sonic.models.trials.understudy import cause
 from sonic.planner.models.workload import ModelWorkload
 from sonic.readers.model_folder import ModelFolder
 from sonic.runtime.weights import torch_dtype

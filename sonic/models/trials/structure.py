@@ -7,10 +7,10 @@ from itertools import pairwise
 
 from torch import nn
 
-from sonic.models.pairing import Pairing, find_pairing
-from sonic.models.rehearsal import rehearsals
 from sonic.models.sites import Site, other_bytes
-from sonic.models.understudy import Inputs
+from sonic.models.trials.pairing import Pairing, find_pairing
+from sonic.models.trials.rehearsal import rehearsals
+from sonic.models.trials.understudy import Inputs
 from sonic.planner.models.workload import (
     READ_DIRECTLY,
     Layer,

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError, warn
-from sonic.models.archive import Archive
 from sonic.models.sites import Site
+from sonic.models.stored.archive import Archive
 from sonic.readers.checkpoint import read
 from sonic.readers.matrix import cast
 

@@ -7,9 +7,9 @@ from itertools import takewhile
 import torch
 from torch import Tensor, nn
 
-from sonic.models.rehearsal import Attributes, Rehearsal, rehearse
 from sonic.models.sites import Site, is_watched
-from sonic.models.understudy import Inputs
+from sonic.models.trials.rehearsal import Attributes, Rehearsal, rehearse
+from sonic.models.trials.understudy import Inputs
 from sonic.planner.models.blocks import Block, Section
 from sonic.planner.steps import Span
 

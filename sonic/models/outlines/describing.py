@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from sonic.core.errors import SonicError
 from sonic.core.sparsity import parse_sparsity
-from sonic.models import families
+from sonic.models.outlines import families
 from sonic.planner.models.workload import ModelWorkload
 from sonic.readers.model_folder import CONFIG, find_model
 
@@ -25,11 +25,11 @@ def describe_model(source: object, sparsity: str | None, dtype: object) -> Model
             transposed = frozenset(layer.name for layer in workload.layers if not layer.is_head)
     elif folder.config_file is not None:
         # Only these need torch, which takes seconds to import.
-        from sonic.models.architectures import workload_from_transformers
+        from sonic.models.outlines.architectures import workload_from_transformers
 
         workload, transposed = workload_from_transformers(folder)
     if folder.weights is not None:
-        from sonic.models.inspecting import inspect_checkpoint
+        from sonic.models.outlines.inspecting import inspect_checkpoint
 
         workload = inspect_checkpoint(folder, workload, transposed)
     assert workload is not None

@@ -1,0 +1,1 @@
+"""What a rewritten layer is made of."""

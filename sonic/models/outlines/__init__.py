@@ -1,0 +1,1 @@
+"""Workloads of models that are not loaded: from a config, and a checkpoint."""

@@ -1,0 +1,1 @@
+"""What running or tracing a copy of a model shows."""
