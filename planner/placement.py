@@ -111,7 +111,8 @@ def are_peers(root: Module, first: int, second: int) -> bool:
         _enclosure(root, first, second),
         (Topology.SWITCH, Topology.FULL, Topology.BUS),
     )
-    return not module.inner and all(link.topology in symmetric for link in module.links)
+    is_even = all(link.topology in symmetric and not link.slow for link in module.links)
+    return is_even and not module.inner
 
 
 def _enclosure(root: Module, first: int, second: int) -> Module:
@@ -134,6 +135,7 @@ def _telling_starts(module: Module, start: int, size: int, seen: set[Module]) ->
     """For a module that begins with a copy."""
     contained = all(size_of(member) % size == 0 for member, _ in module.runs)
     apart = all(link.topology in (Topology.SWITCH, Topology.FULL) for link in module.links)
+    apart = apart and not any(link.slow for link in module.links)
     if apart and len(module.runs) == 1 and size % size_of(module.runs[0].member) == 0:
         yield start  # Copies of whole members, which share no wire.
         return

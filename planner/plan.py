@@ -38,6 +38,11 @@ class Plan:
 
         return f"Plan({summary(self)})"
 
+    def _repr_html_(self) -> str:
+        from sonic.planner.notebook import plan_html
+
+        return plan_html(self)
+
     @property
     def shape(self) -> tuple[int, int]:
         return self.layout.shape

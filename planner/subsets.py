@@ -64,8 +64,13 @@ def _form(member: Module | Device, pes: Sequence[int]) -> Hashable:
     visits = [(seat, [pe - seat.start for pe in own]) for seat, own in groupby(pes, member.seat_of)]
     has_rails = len(visits) > 1 and any(link.rails for link in member.links)
     is_wired = any(link.topology is None or link.topology.is_lattice for link in member.links)
+    slow = {number for link in member.links if link.slow for number in link.slow.members}
     # Order counts: it decides which shards are neighbours along an axis.
     return member.name, *(
-        (_form(seat.member, own), is_wired and seat.number, has_rails and tuple(own))
+        (
+            _form(seat.member, own),
+            seat.number if is_wired or seat.number in slow else None,
+            has_rails and tuple(own),
+        )
         for seat, own in visits
     )

@@ -21,7 +21,10 @@ _HOMES = {
     "prune": "sonic.pruning",
     "prune_": "sonic.pruning",
     "run": "sonic.runtime.runner",
+    "save_html": "sonic.showing",
+    "save_trace": "sonic.reports.trace",
     "tune": "sonic.measure.tuning",
+    "whatif": "sonic.sweeping",
 }
 
 __all__ = list(_HOMES)
@@ -39,8 +42,11 @@ if TYPE_CHECKING:
     from sonic.pruning import prune_ as prune_
     from sonic.readers.matrix import load_matrix as load_matrix
     from sonic.readers.matrix_file import open_matrix as open_matrix
+    from sonic.reports.trace import save_trace as save_trace
     from sonic.runtime.builder import build as build
     from sonic.runtime.runner import run as run
+    from sonic.showing import save_html as save_html
+    from sonic.sweeping import whatif as whatif
     from sonic.topologies.machine import Machine as Machine
 else:
 

@@ -19,6 +19,14 @@ from sonic.topologies.tree import Module
 _GROUPS = ("modules.", "pe_types.", "tiers.", "templates.", "parameters.")
 
 
+class UnreadPathError(SonicError):
+    """A value was set that nothing reads."""
+
+    path: str = ""
+    known: tuple[str, ...] = ()
+    """The paths that are read."""
+
+
 @dataclass(frozen=True)
 class Source:
     document: Document
@@ -86,7 +94,9 @@ def _define(source: Source, title: str, changed: list[str] | None) -> Definition
     for path in changed or ():
         if path not in build.settings.asked:
             remedy = suggest(path, build.settings.asked)
-            raise SonicError(f'nothing in {title} reads "{path}". {remedy}')
+            error = UnreadPathError(f'nothing in {title} reads "{path}". {remedy}')
+            error.path, error.known = path, tuple(build.settings.asked)
+            raise error
     assumptions = (*build.assumptions, *_unread_rates(root))
     if changed is None:
         builder.check_unused()

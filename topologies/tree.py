@@ -57,6 +57,13 @@ class Wire(NamedTuple):
     ports: int
 
 
+class Slowdown(NamedTuple):
+    """A faulty part of a link: one member's ports, or the wire between two."""
+
+    members: tuple[int, ...]
+    factor: float
+
+
 @dataclass(frozen=True)
 class Link:
     name: str
@@ -75,6 +82,7 @@ class Link:
     in_switch_reduction: bool | None = None
     """None leaves it to the kind of link and the PEs."""
     calibration: LinkCalibration | None = None
+    slow: Slowdown | None = None
 
     @property
     def path(self) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from sonic.cli import bench, calibrate, collective, inspect, machine, plan, run
+from sonic.cli import bench, calibrate, collective, inspect, machine, plan, run, whatif
 
 app = Typer(
     no_args_is_help=True,
@@ -15,6 +15,7 @@ app = Typer(
 )
 app.command("plan")(plan.command)
 app.command("run")(run.command)
+app.command("whatif")(whatif.command)
 app.command("inspect")(inspect.command)
 app.command("collective")(collective.command)
 app.command("calibrate")(calibrate.command)

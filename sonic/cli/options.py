@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from itertools import chain
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -41,6 +42,8 @@ Set = Annotated[
     list[str] | None,
     Option("--set", metavar="PATH=VALUE", help="Such as nodes=16 or node.link.latency=1us."),
 ]
+Html = Annotated[Path | None, Option(metavar="OUT", help="Also write a page that works offline.")]
+Trace = Annotated[Path | None, Option(metavar="OUT", help="Also write a trace for Perfetto.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, in seconds and bytes.")]
 
 

@@ -1,5 +1,6 @@
 """`sonic plan`."""
 
+import sonic
 from sonic.cli import options
 from sonic.cli.source import elementwise, read_source
 from sonic.core.operations import Operation
@@ -21,6 +22,8 @@ def command(
     deadline: options.Deadline = None,
     select: options.Select = None,
     settings: options.Set = None,
+    html: options.Html = None,
+    trace: options.Trace = None,
     as_json: options.Json = False,
 ) -> None:
     """Decide whether and how to split a weight, and say why.
@@ -33,6 +36,10 @@ def command(
     read = read_source(file, shape, sparsity, dtype) if op == Operation.MATMUL else None
     weight = read.stand_in if read else elementwise(op, file, shape, sparsity, dtype)
     chosen = plan(weight, where, batch=mix, data=ends, shards=shards, uses=uses, deadline=within)
+    if html is not None:
+        sonic.save_html(chosen, html, weight=weight)
+    if trace is not None:
+        sonic.save_trace(chosen, trace)
     if as_json:
         options.print_json(chosen.to_dict())
     else:

@@ -30,6 +30,13 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
         ) from error
 
 
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Refuses, before long work, a file that could not be written after it."""
+    folder = Path(path).resolve().parent
+    if os.path.isdir(path) or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):  # noqa: PTH112
+        raise SonicError(f"{path}: cannot write there. Give a file in a folder you can write to.")
+
+
 def check_version(found: object, *, newest: int, kind: str, where: str) -> None:
     """Refuses a stored `kind` ("plan", "machine") that this release cannot read in full."""
     if not isinstance(found, int) or isinstance(found, bool) or found < 1:

@@ -31,6 +31,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def printable(text: str) -> str:
+    """Without control characters, which a terminal would obey and XML cannot hold."""
+    return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
+
+
 def format_table(rows: Sequence[Sequence[str]], *, indent: str = "  ") -> str:
     """Lines with their columns aligned on the left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -10,19 +10,19 @@ from sonic.core.errors import SonicError
 from sonic.core.files import write_atomically
 from sonic.core.tiles import TILE, Format, tiles_along
 
-_NAMES = ("empty", *Format)
+NAMES = ("empty", *Format)
 _MARKS = "·▒█▞∴"
-_COLOURS = ("#f4f4f4", "#56b4e9", "#003f6b", "#e69f00", "#cc79a7")
+COLOURS = ("#f4f4f4", "#56b4e9", "#003f6b", "#e69f00", "#cc79a7")
 _MOST_CELLS = 512
 _FLATTEST = 6
 
 
 def as_text(census: TileCensus, *, width: int = 64, height: int = 24) -> str:
-    cells, (down, across) = _cells(census, height, width)
+    cells, (down, across) = cells_of(census, height, width)
     # A character is about twice as tall as it is wide.
     repeats = 2 if 2 * cells.shape[1] <= width else 1
     lines = ["  " + "".join(_MARKS[cell] * repeats for cell in row) for row in cells.tolist()]
-    legend = "   ".join(map(" ".join, zip(_MARKS, _NAMES, strict=True)))
+    legend = "   ".join(map(" ".join, zip(_MARKS, NAMES, strict=True)))
     return "\n".join([*lines, f"  {legend}   {_scale(down, across)}".rstrip()])
 
 
@@ -35,14 +35,14 @@ def draw(census: TileCensus, title: str, out: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    cells, (down, across) = _cells(census, _MOST_CELLS, _MOST_CELLS)
+    cells, (down, across) = cells_of(census, _MOST_CELLS, _MOST_CELLS)
     (rows, cols), figure = census.shape, Figure(figsize=(7, 7))
     axes = figure.add_subplot(xlabel="column (in)", ylabel="row (out)")
     axes.imshow(
         cells,
-        cmap=ListedColormap(_COLOURS),
+        cmap=ListedColormap(COLOURS),
         vmin=0,
-        vmax=len(_COLOURS) - 1,
+        vmax=len(COLOURS) - 1,
         extent=(0, cells.shape[1] * across * TILE, cells.shape[0] * down * TILE, 0),
         interpolation="nearest",
         aspect="auto",
@@ -53,7 +53,7 @@ def draw(census: TileCensus, title: str, out: Path) -> None:
     axes.set_title(f"{title}\n{_scale(down, across)}".strip(), parse_math=False)
     patches = [
         Patch(facecolor=colour, edgecolor="grey", label=f"{name}: {census.counts[name]:,} tiles")
-        for name, colour in zip(_NAMES, _COLOURS, strict=True)
+        for name, colour in zip(NAMES, COLOURS, strict=True)
     ]
     axes.legend(handles=patches, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False)
     buffer = io.BytesIO()
@@ -61,7 +61,7 @@ def draw(census: TileCensus, title: str, out: Path) -> None:
     write_atomically(out, buffer.getvalue())
 
 
-def _cells(census: TileCensus, height: int, width: int) -> tuple[Ints, tuple[int, int]]:
+def cells_of(census: TileCensus, height: int, width: int) -> tuple[Ints, tuple[int, int]]:
     """Each cell's commonest format, or 0 if all its tiles are empty; and the tiles to a cell."""
     tile_rows, tile_cols = map(tiles_along, census.shape)
     down, across = -(-tile_rows // height), -(-tile_cols // width)

@@ -107,6 +107,7 @@ def _link(link: Link) -> Data:
         oversubscription=link.oversubscription > 1 and link.oversubscription,
         rails=link.rails,
         wires=[{"from": first, "to": second, "ports": n} for first, second, n in link.wires],
+        slow=link.slow and {"members": list(link.slow.members), "by": link.slow.factor},
     ) | {"latency": link.latency_s, **({} if sums is None else {"in_switch_reduction": sums})}
 
 

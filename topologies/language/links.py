@@ -9,7 +9,7 @@ from sonic.core.errors import SonicError, suggest
 from sonic.topologies.language.cursor import Cursor
 from sonic.topologies.language.units import Quantity
 from sonic.topologies.language.wiring import Wiring
-from sonic.topologies.tree import Link, LinkKind, Topology
+from sonic.topologies.tree import Link, LinkKind, Slowdown, Topology
 
 _MOST_LINKS = 16
 _HINTS = (
@@ -78,6 +78,7 @@ def _read_link(
         oversubscription=oversubscription,
         rails=rails,
         in_switch_reduction=_in_switch_reduction(link),
+        slow=_slowdown(own["slow"], wiring.count) if own["slow"].has_keys else None,
     )
     # Setting a topology is a way to ask what the same ports would do without the wires.
     if own["wires"].entries() and f"{own.layers[0].path}.topology" not in own.settings.values:
@@ -103,6 +104,15 @@ def _port_figures(link: Cursor) -> tuple[int, float, bool]:
 
 def _in_switch_reduction(link: Cursor) -> bool | None:
     return link["in_switch_reduction"].flag() if link["in_switch_reduction"].given else None
+
+
+def _slowdown(slow: Cursor, count: int) -> Slowdown:
+    with (place := slow["members"]).reading() as value:
+        listed = value if isinstance(value, tuple) else (value,)
+        members = tuple(sorted({place.whole_part(member, least=0) for member in listed}))
+        if not 1 <= len(members) <= 2 or members[-1] >= count:
+            raise SonicError(f"needs one member or two, from 0 to {count - 1}, as in [0, 1].")
+    return Slowdown(members, _ratio(slow["by"]))
 
 
 def _ratio(cursor: Cursor) -> float:

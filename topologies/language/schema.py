@@ -135,11 +135,19 @@ class Wiring(Section):
     ports: Number = _about("Multiplies the link's ports.")
 
 
+class Slow(Section):
+    """A faulty part of a link."""
+
+    members: Values = _about("One whose ports are slow, or the two ends of a slow wire.")
+    by: Number = _about("Divides the bandwidth of every group that has those members.")
+
+
 class Link(Tier):
     """What joins the members of a module."""
 
     tier: Text = _about("The tier that gives whatever this link leaves out.")
     wires: list[Wiring] | None = _about("In place of a topology.")
+    slow: Slow | None = None
 
 
 class Members(Section):

@@ -9,7 +9,7 @@ import numpy as np
 from sonic.core.census import Ints
 from sonic.topologies.network import regular, wired
 from sonic.topologies.network.traffic import Crossing, Mask, Traffic, run_lengths, run_starts
-from sonic.topologies.tree import LinkKind, Module
+from sonic.topologies.tree import Link, LinkKind, Module
 
 Route = tuple[Crossing, ...]
 """Innermost first."""
@@ -49,7 +49,7 @@ def _marks(root: Module, pe: int) -> tuple[object, ...]:
     """All that its links can tell of a PE: its members, its place among wires, and its rails."""
     marks, module = [], root
     for seat in root.descent(pe):
-        placed = any(link.wires for link in module.links)
+        placed = any(link.wires or link.slow for link in module.links)
         railed = any(link.rails for link in module.links)
         inner = seat.member if isinstance(seat.member, Module) else None
         marks.append((inner, placed and seat.number, railed and pe - seat.start))
@@ -121,12 +121,30 @@ def _descend(
 def _cross(traffic: Traffic) -> Crossing:
     """Links of one kind work together, and a collective runs on one kind."""
     links = traffic.module.links
-    found = [regular.carry(link, traffic) for link in links if link.topology]
-    if len(found) < len(links):
-        found += wired.carry(traffic)
+    found = [_slowed(regular.carry(one, traffic), [one], traffic) for one in links if one.topology]
+    if wires := [link for link in links if not link.topology]:
+        found += [_slowed(crossing, wires, traffic) for crossing in wired.carry(traffic)]
     kinds = ([crossing for crossing in found if crossing.link.kind is kind] for kind in LinkKind)
     fastest, *rivals = sorted(map(_together, filter(None, kinds)), key=lambda c: -c.bytes_per_s)
     return replace(fastest, rivals=tuple(rivals)) if rivals else fastest
+
+
+def _slowed(crossing: Crossing, links: Sequence[Link], traffic: Traffic) -> Crossing:
+    """NCCL does not measure its links, so a collective keeps the pace of the slowest it uses."""
+    factor = 1.0
+    for link in links:
+        if link.slow and link.kind is crossing.link.kind:
+            teams = (set(traffic.team[traffic.member == n].tolist()) for n in link.slow.members)
+            factor = max(factor, link.slow.factor if set.intersection(*teams) else 1.0)
+    if factor == 1:
+        return crossing
+    return replace(
+        crossing,
+        bytes_per_s=crossing.bytes_per_s / factor,
+        pe_bytes_per_s=crossing.pe_bytes_per_s / factor,
+        pair_bytes_per_s=crossing.pair_bytes_per_s / factor,
+        exchange_bytes_per_s=crossing.exchange_bytes_per_s / factor,
+    )
 
 
 def _together(crossings: Sequence[Crossing]) -> Crossing:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from sonic.core.formatting import printable
+
 Point = tuple[float, float]
 
 FONT_SIZE = 12.0
@@ -118,9 +120,7 @@ def caption(
     if len(text) > most:
         kept = most // 3
         text = f"{text[: most - kept - 1]}…{text[-kept:]}"
-    # XML has no way to write most control characters.
-    text = "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
-    label = Label(0, 0, text, size, colour, bold)
+    label = Label(0, 0, printable(text), size, colour, bold)
     return Sketch(math.ceil(label.width), label.height, [label])
 
 

@@ -1,0 +1,101 @@
+"""What a fault does to the plan that was made without it, and what replanning recovers."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+from sonic.core.errors import SonicError
+from sonic.planner.whatif.points import AnyPlan, Point, pes_of
+from sonic.planner.whatif.question import Question
+from sonic.topologies import damage
+from sonic.topologies.machine import Machine
+
+_SLOWEST = 1e6
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    machine: Machine
+    """With the fault."""
+    removed: int | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    fault: str
+    healthy: Point
+    old_seconds: float | None
+    """Of the healthy machine's plan on the damaged one. None if it cannot run there."""
+    replanned: Point
+
+    @property
+    def new_seconds(self) -> float | None:
+        return self.replanned.seconds
+
+    def to_dict(self) -> dict[str, Any]:
+        plan = self.replanned.plan
+        return {
+            "machine": self.healthy.machine,
+            "fault": self.fault,
+            "healthy_seconds": self.healthy.seconds,
+            "old_seconds": self.old_seconds,
+            "new_seconds": self.new_seconds,
+            "meets_deadline": self.replanned.meets_deadline,
+            "reason": self.replanned.reason,
+            "plan": plan and plan.to_dict(),
+        }
+
+
+def faults_of(machine: Machine, remove_pe: Any, slow_pe: Any, slow_link: Any) -> list[Fault]:
+    """From the options of `sonic.whatif`. Each is a case of its own."""
+    removed = remove_pe if isinstance(remove_pe, Iterable) else [remove_pe]
+    found = [
+        Fault(f"PE {pe} removed", damage.without_pe(machine, pe), int(pe))
+        for pe in (() if remove_pe is None else removed)
+    ]
+    for pe, factor in _factors(slow_pe, "slow_pe", "{3: 2}"):
+        slowed = damage.with_slow_pe(machine, pe, factor)
+        found.append(Fault(f"PE {pe} slowed {factor:g}×", slowed))
+    for ends, factor in _factors(slow_link, "slow_link", "{(0, 1): 4}"):
+        if not isinstance(ends, tuple) or len(ends) != 2:
+            raise SonicError(f"link {ends!r} is not a pair of PEs. Write it as in {{(0, 1): 4}}.")
+        slowed = damage.with_slow_link(machine, ends[0], ends[1], factor)
+        found.append(Fault(f"link {ends[0]}-{ends[1]} slowed {factor:g}×", slowed))
+    return found
+
+
+def failure(question: Question, healthy: Point, fault: Fault) -> Failure:
+    old = healthy.plan and _moved(healthy.plan, fault)
+    new = question.point(healthy.machine, {}, fault.machine)
+    return Failure(fault.name, healthy, old and old.seconds, new)
+
+
+def _moved(plan: AnyPlan, fault: Fault) -> AnyPlan | None:
+    """The same shards on the same PEs. Where a plan is repeated, the copies close ranks."""
+    layout, pes = plan.layout, pes_of(plan)
+    if fault.removed is not None and not layout.ends.repeats:
+        if fault.removed in pes:
+            return None
+        shards = (replace(s, pe=s.pe - (s.pe > fault.removed)) for s in layout.shards)
+        layout = replace(layout, shards=tuple(shards))
+    if layout.reach > len(fault.machine.pes):
+        return None
+    return replace(plan, machine=fault.machine, layout=layout)
+
+
+def _factors(given: Any, option: str, example: str) -> list[tuple[Any, float]]:
+    if given is None:
+        return []
+    if not isinstance(given, Mapping):
+        raise SonicError(f"{option} {given!r} is not a mapping. Write it as in {example}.")
+    for factor in given.values():
+        if isinstance(factor, bool) or not (
+            isinstance(factor, Real) and 1 <= float(factor) <= _SLOWEST
+        ):
+            raise SonicError(
+                f"a slowdown of {factor!r} is not a factor from 1 to {_SLOWEST:,.0f}. "
+                "Give 2 for half the speed."
+            )
+    return [(key, float(factor)) for key, factor in given.items()]

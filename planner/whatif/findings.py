@@ -1,0 +1,93 @@
+"""Answers a question: its points and flips, and any bottlenecks and failures."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from sonic.planner.usage import BatchMix, Ends
+from sonic.planner.whatif import workers, workloads
+from sonic.planner.whatif.bottlenecks import Gain, bottlenecks
+from sonic.planner.whatif.comparing import with_fronts
+from sonic.planner.whatif.failures import Failure, Fault, failure
+from sonic.planner.whatif.flips import Flip, FlipFinder
+from sonic.planner.whatif.points import Point
+from sonic.planner.whatif.question import Question
+from sonic.planner.whatif.variables import Variable
+
+Progress = Callable[[str, int, int], None]
+"""Is told the stage, how much of it is done, and how much there is."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Findings:
+    question: Question = field(repr=False)
+    points: tuple[Point, ...]
+    flips: tuple[Flip, ...]
+    bottlenecks: tuple[Gain, ...]
+    failures: tuple[Failure, ...]
+
+    @property
+    def variables(self) -> list[Variable]:
+        """Those that have more than one value."""
+        return [variable for variable in self.question.variables if len(variable.values) > 1]
+
+    @property
+    def subject(self) -> str:
+        question, paths = self.question, [variable.path for variable in self.question.variables]
+        name = workloads.name_of(
+            question.workload,
+            with_sparsity="sparsity" not in paths,
+            with_dtype="dtype" not in paths,
+        )
+        if "batch" not in paths and not workloads.is_elementwise(question.workload):
+            name += f" at batch {BatchMix.parse(question.options['batch'])}"  # type: ignore[arg-type]
+        ends = "" if "data" in paths else f", {Ends.parse(question.options['data'])}"
+        return f"{name} on {', '.join(question.machines)}{ends}"
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader must know to trust the figures."""
+        return list(dict.fromkeys(self._notes()))
+
+    def _notes(self) -> Iterator[str]:
+        question = self.question
+        for name, path in sorted(question.unread):
+            yield f"{name} has no {path}, and is the same at each of its values."
+        paths = [variable.path for variable in question.variables]
+        if "sparsity" in paths and workloads.is_real(question.workload):
+            yield "With sparsity varied, only the weight's shape is used, and not its own zeros."
+        if paths and (self.bottlenecks or self.failures):
+            yield "Bottlenecks and failures are those before anything is varied."
+        if not all(point.plan.calibrated for point in self.points if point.plan):
+            yield "Times are predictions that rest on datasheet figures, not calibrated."
+        for machine in question.machines.values():
+            yield from (f"{machine.name}: {text}" for text in machine.definition.assumptions)
+
+
+def answer(
+    question: Question,
+    *,
+    with_bottlenecks: bool,
+    faults: Mapping[str, Sequence[Fault]],
+    progress: Progress,
+) -> Findings:
+    places, points = question.places(), list[Point]()
+    progress("Planning", 0, len(places))
+    for point in workers.results(lambda n: question.full_point(*places[n]), len(places)):
+        points.append(point)
+        progress("Planning", len(points), len(places))
+    flips = FlipFinder(question, points).find(partial(progress, "Finding flips"))
+
+    gains: list[Gain] = []
+    failures: list[Failure] = []
+    for done, name in enumerate(question.machines):
+        if with_bottlenecks:
+            progress("Doubling figures", done, len(question.machines))
+            gains += bottlenecks(question, name)
+        if faults[name]:
+            healthy = question.point(name, {})
+            for number, fault in enumerate(faults[name]):
+                progress("Replanning after faults", number, len(faults[name]))
+                failures.append(failure(question, healthy, fault))
+    marked = with_fronts(points, question.variables)
+    return Findings(question, marked, flips, tuple(gains), tuple(failures))

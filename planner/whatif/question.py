@@ -1,0 +1,114 @@
+"""A workload, some machines and what is varied. It plans any point on request."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+from sonic.core.errors import SonicError
+from sonic.planner.whatif import workloads
+from sonic.planner.whatif.points import AnyPlan, Point, Setting, key_of, pes_of
+from sonic.planner.whatif.variables import OF_CALL, OF_WEIGHT, Variable
+from sonic.planner.whatif.workloads import AnyWorkload
+from sonic.topologies.machine import Machine
+
+Options = Mapping[str, object]
+"""The keywords of `sonic.plan`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    workload: AnyWorkload
+    machines: Mapping[str, Machine]
+    options: Options
+    variables: tuple[Variable, ...]
+    planner: Callable[..., AnyPlan]
+    """`sonic.plan`."""
+    unread: frozenset[tuple[str, str]] = frozenset()
+    """The machines and paths where a machine lacks a path that another has."""
+    _machines: dict[Hashable, Machine] = field(default_factory=dict, init=False)
+    _workloads: dict[Hashable, AnyWorkload] = field(default_factory=dict, init=False)
+    _dense: dict[Hashable, float | None] = field(default_factory=dict, init=False)
+
+    @property
+    def deadline(self) -> float | None:
+        deadline = self.options.get("deadline")
+        return deadline if isinstance(deadline, float) else None
+
+    def places(self) -> list[tuple[str, Setting]]:
+        """Each machine with each setting, the last variable changing fastest."""
+        return list(product(self.machines, settings_of(self.variables)))
+
+    def machine_at(self, name: str, setting: Setting) -> Machine:
+        own = {
+            path: value
+            for path, value in setting.items()
+            if path not in (*OF_WEIGHT, *OF_CALL) and (name, path) not in self.unread
+        }
+        if (key := (name, key_of(own))) not in self._machines:
+            values, machine = {path: v.setting for path, v in own.items()}, self.machines[name]
+            self._machines[key] = machine.with_values(values) if values else machine
+        return self._machines[key]
+
+    def workload_at(self, setting: Setting, *, dense: bool = False) -> AnyWorkload:
+        sparsity, dtype = (str(setting[p].setting) if p in setting else None for p in OF_WEIGHT)
+        if (key := ("dense" if dense else sparsity, dtype)) not in self._workloads:
+            self._workloads[key] = workloads.varied(self.workload, *key)
+        return self._workloads[key]
+
+    def point(self, name: str, setting: Setting, machine: Machine | None = None) -> Point:
+        """Plans afresh, on another `machine` if one is given. A refusal becomes the `reason`."""
+        on_time = None if self.deadline is None else False
+        try:
+            where, workload = machine or self.machine_at(name, setting), self.workload_at(setting)
+            plan, on_time = self._plan(workload, where, self._options_at(setting))
+        except SonicError as error:
+            return Point(name, setting, None, str(error), on_time)
+        return Point(name, setting, plan, meets_deadline=on_time)
+
+    def full_point(self, name: str, setting: Setting) -> Point:
+        """With what takes further plans: the dense time and the efficiency."""
+        if (point := self.point(name, setting)).plan is None:
+            return point
+        dense_s = point.seconds
+        if not workloads.is_dense(self.workload_at(setting)):
+            dense_s = self._dense_seconds(name, setting)
+        return replace(point, dense_seconds=dense_s, efficiency=self._efficiency(point.plan))
+
+    def without_deadline(self) -> "Question":
+        return replace(self, options={**self.options, "deadline": None})
+
+    def _options_at(self, setting: Setting) -> Options:
+        return {**self.options, **{p: setting[p].setting for p in OF_CALL if p in setting}}
+
+    def _plan(
+        self, workload: AnyWorkload, machine: Machine, options: Options
+    ) -> tuple[AnyPlan, bool | None]:
+        if self.deadline is None:
+            return self.planner(workload, machine, **options), None
+        try:
+            return self.planner(workload, machine, **options), True
+        except SonicError:
+            return self.planner(workload, machine, **{**options, "deadline": None}), False
+
+    def _dense_seconds(self, name: str, setting: Setting) -> float | None:
+        key = name, key_of({path: value for path, value in setting.items() if path != "sparsity"})
+        if key not in self._dense:
+            workload, options = self.workload_at(setting, dense=True), self._options_at(setting)
+            try:
+                plan, _ = self._plan(workload, self.machine_at(name, setting), options)
+                self._dense[key] = plan.seconds
+            except SonicError:
+                self._dense[key] = None
+        return self._dense[key]
+
+    def _efficiency(self, plan: AnyPlan) -> float | None:
+        if (count := len(pes_of(plan))) == 1:
+            return 1.0
+        alone = next((one for one in plan.alternatives if one.grid.size == 1), None)
+        return alone and alone.compute_seconds / (count * plan.seconds)
+
+
+def settings_of(variables: Sequence[Variable]) -> Iterator[Setting]:
+    paths = [variable.path for variable in variables]
+    for values in product(*(variable.values for variable in variables)):
+        yield dict(zip(paths, values, strict=True))

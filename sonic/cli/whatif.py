@@ -1,0 +1,135 @@
+"""`sonic whatif`."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from sonic.cli import options
+from sonic.cli.source import elementwise, read_source
+from sonic.core.errors import SonicError
+from sonic.core.operations import Operation
+from sonic.topologies.machine import LOCAL, Machine
+
+Machines = Annotated[
+    list[str] | None,
+    Option("--machine", help='A catalog name, a YAML file or "local". Repeat it to compare.'),
+]
+Vary = Annotated[
+    list[str] | None,
+    Option(
+        metavar="PATH=VALUES",
+        help="A path as for --set, or batch, sparsity, dtype, data, shards or uses; and a list "
+        "such as 2,4,8 or a range such as 25GB/s..450GB/s, which :12, :x2 or :+25GB/s may follow.",
+    ),
+]
+Bottleneck = Annotated[
+    bool | None,
+    Option(
+        "--bottleneck/--no-bottleneck",
+        help="Rank figures by what doubling each gains.  [default: if nothing else is asked]",
+        show_default=False,
+    ),
+]
+RemovePE = Annotated[list[int] | None, Option(metavar="PE", help="What if this PE fails?")]
+SlowPE = Annotated[
+    list[str] | None, Option(metavar="PE=FACTOR", help="3=2: what if PE 3 has half its speed?")
+]
+SlowLink = Annotated[
+    list[str] | None,
+    Option(metavar="PE-PE=FACTOR", help="0-1=4: what if this link has a quarter of its bandwidth?"),
+]
+Csv = Annotated[Path | None, Option(metavar="OUT", help="Also write the points as CSV.")]
+Out = Annotated[
+    list[Path] | None,
+    Option("--out", "-o", metavar="FILE", help="Also write a .png, .svg, .csv, .json or .html."),
+]
+
+_PE, _FACTOR = r"\s*(\d{1,18})\s*", r"=\s*(\d+\.?\d*|\.\d+)\s*[x×]?\s*"
+
+
+def command(
+    file: options.File = None,
+    shape: options.Shape = None,
+    sparsity: options.Sparsity = None,
+    op: options.OpName = "matmul",
+    dtype: options.DTypeName = None,
+    machines: Machines = None,
+    batch: options.Batch = "16",
+    data: options.DataPlacement = "all",
+    shards: options.Shards = None,
+    uses: options.Uses = None,
+    deadline: options.Deadline = None,
+    select: options.Select = None,
+    settings: options.Set = None,
+    vary: Vary = None,
+    bottleneck: Bottleneck = None,
+    remove_pe: RemovePE = None,
+    slow_pe: SlowPE = None,
+    slow_link: SlowLink = None,
+    html: options.Html = None,
+    csv: Csv = None,
+    out: Out = None,
+    as_json: options.Json = False,
+) -> None:
+    """Sweep figures, compare machines, and find break-evens, bottlenecks and what faults cost."""
+    from sonic.reports.sweep import format_of
+    from sonic.sweeping import whatif
+
+    asked = [(html, "html"), (csv, "csv"), *((path, None) for path in out or ())]
+    files = [(path, format_of(path, format)) for path, format in asked if path is not None]
+    where = [options.adjusted(Machine.load(one), settings, select) for one in machines or [LOCAL]]
+    varied = _parse_vary(vary or ())
+    pes = _parse_faults(slow_pe, _PE, "--slow-pe", "3=2")
+    links = _parse_faults(slow_link, f"{_PE}-{_PE}", "--slow-link", "0-1=4")
+    read = read_source(file, shape, sparsity, dtype) if op == Operation.MATMUL else None
+    sweep = whatif(
+        read.stand_in if read else elementwise(op, file, shape, sparsity, dtype),
+        where,
+        vary=varied,
+        batch=options.parse_batch(batch),
+        data=options.parse_data(data),
+        shards=shards,
+        uses=uses,
+        deadline=options.parse_deadline(deadline),
+        bottleneck=bottleneck,
+        remove_pe=remove_pe,
+        slow_pe={pe: factor for (pe,), factor in pes.items()},
+        slow_link={(first, second): factor for (first, second), factor in links.items()},
+    )
+    for path, format in files:
+        sweep.save(path, format=format)
+    if as_json:
+        options.print_json(sweep.to_dict())
+    else:
+        print(sweep)
+
+
+def _parse_vary(texts: Sequence[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for text in texts:
+        path, equals, values = (part.strip() for part in text.partition("="))
+        if not (path and equals):
+            raise SonicError(
+                f'--vary "{text}" is not PATH=VALUES, as in node.link.bandwidth=25GB/s,450GB/s.'
+            )
+        if path in found:
+            raise SonicError(f'--vary has "{path}" twice. Give all its values in one list.')
+        found[path] = values
+    return found
+
+
+def _parse_faults(
+    texts: Sequence[str] | None, place: str, option: str, example: str
+) -> dict[tuple[int, ...], float]:
+    found = {}
+    for text in texts or ():
+        if not (match := re.fullmatch(place + _FACTOR, text)):
+            raise SonicError(f'{option} "{text}" is not a place and a factor, as in {example}.')
+        *numbers, factor = match.groups()
+        if (pes := tuple(map(int, numbers))) in found:
+            raise SonicError(f'{option} "{text}" names its place again. Give each one factor.')
+        found[pes] = float(factor)
+    return found

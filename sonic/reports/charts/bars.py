@@ -1,0 +1,162 @@
+"""Machines side by side, their Pareto fronts, bottlenecks and failures."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import SubFigure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from sonic.core.formatting import format_seconds
+from sonic.planner.whatif.bottlenecks import NOTICEABLE, Gain
+from sonic.planner.whatif.comparing import EXPENSES, front, rivals
+from sonic.planner.whatif.failures import Failure
+from sonic.planner.whatif.findings import Findings
+from sonic.planner.whatif.points import Point, described
+from sonic.reports.charts import panels
+from sonic.reports.charts.panels import COLOURS, GREY, ROW_INCHES, Panel, TimeUnit, short
+from sonic.reports.tables import MILLION
+
+_MOST_BARS = 16
+_MOST_GAINS = 10
+_MOST_MACHINES = 4
+_MARKERS = "osD^v"
+_AXES = {"cost": ("cost per million calls (USD)", MILLION), "energy": ("energy per call (J)", 1.0)}
+
+
+def comparison(findings: Findings) -> list[Panel]:
+    """Where there are no curves to show the times."""
+    if findings.variables and any(point.plan for point in findings.points):
+        return []
+    points = list({point.machine: point for point in findings.points}.values())[:_MOST_BARS]
+    title = "Time of the best plan, with its error range"
+    return [Panel(title, 0.8 + 1.3 * ROW_INCHES * len(points), partial(_draw_times, points))]
+
+
+def pareto(findings: Findings) -> list[Panel]:
+    """For the first workload that has rivals with prices or power."""
+    fixed = [variable.path for variable in findings.variables if not variable.is_a_choice]
+    for group in rivals(findings.points, findings.variables):
+        known = [e for e in EXPENSES if len({_rate(p, e) for p in group if getattr(p, e)}) > 1]
+        if known:
+            where = described({path: group[0].setting[path] for path in fixed})
+            title = f"Time against {' and '.join(known)}" + f", with {where}" * bool(where)
+            inches = 3.0 + panels.legend_inches([*map(short, findings.question.machines), "front"])
+            return [Panel(title, inches, partial(_draw_fronts, group, known))]
+    return []
+
+
+def bottlenecks(findings: Findings) -> list[Panel]:
+    found = []
+    for name in list(findings.question.machines)[:_MOST_MACHINES]:
+        own = [gain for gain in findings.bottlenecks if gain.before.machine == name]
+        if gains := [gain for gain in own if gain.gain is not None][:_MOST_GAINS]:
+            title = f"What doubling a figure of {short(name)}, or halving a latency, would save"
+            found.append(Panel(title, 0.8 + ROW_INCHES * len(gains), partial(_draw_gains, gains)))
+    return found
+
+
+def failures(findings: Findings) -> list[Panel]:
+    if not (shown := findings.failures[:_MOST_BARS]):
+        return []
+    draw = partial(_draw_failures, shown, len(findings.question.machines) > 1)
+    return [Panel("The old plan and a new one after a fault", 1.2 + 0.7 * len(shown), draw)]
+
+
+def _rate(point: Point, expense: str) -> str:
+    """Where all points spend at one rate, the front is just the fastest."""
+    return f"{getattr(point, expense) / (point.seconds or 1):.6g}"
+
+
+def _draw_times(points: Sequence[Point], figure: SubFigure) -> None:
+    axes = figure.add_subplot()
+    unit = TimeUnit.of(max(point.seconds or 0 for point in points))
+    for row, point in enumerate(points):
+        if point.plan is None:
+            _note(axes, 0, row, "nothing fits")
+            continue
+        time, low, high = (
+            s / unit.seconds for s in (point.plan.seconds, *point.plan.seconds_range)
+        )
+        errors = [[max(time - low, 0)], [max(high - time, 0)]]
+        axes.barh(row, time, 0.6, xerr=errors, color=COLOURS[5], capsize=3)
+        _note(
+            axes,
+            high,
+            row,
+            f"{_time(point.plan.seconds)}, {point.pes:,} of {len(point.plan.machine.pes):,} PEs",
+        )
+    _rows(axes, [point.machine for point in points], f"time per call ({unit.name})", room=0.4)
+
+
+def _draw_fronts(points: Sequence[Point], expenses: Sequence[str], figure: SubFigure) -> None:
+    unit = TimeUnit.of(min(point.seconds for point in points if point.seconds))
+    names = list(dict.fromkeys(point.machine for point in points))
+    entries: dict[str, Artist] = {}
+    for column, expense in enumerate(expenses):
+        axes, (label, scale) = figure.add_subplot(1, len(expenses), column + 1), _AXES[expense]
+
+        def placed(
+            some: Sequence[Point], expense: str = expense, scale: float = scale
+        ) -> np.ndarray:
+            known = [(p.seconds, getattr(p, expense)) for p in some if getattr(p, expense)]
+            return (np.array(known).reshape(-1, 2) * (1 / unit.seconds, scale)).T
+
+        axes.step(*placed(front(points, expense)), where="post", color=GREY, lw=1)
+        axes.plot(*placed(front(points, expense)), "o", ms=12, mfc="none", mec=GREY)
+        for number, name in enumerate(names):
+            if (own := placed([point for point in points if point.machine == name])).size:
+                marker, colour = _MARKERS[number % len(_MARKERS)], COLOURS[number % len(COLOURS)]
+                [entries[name]] = axes.plot(*own, marker, color=colour)
+        axes.margins(0.12)
+        for axis, numbers in zip("xy", placed(points).tolist(), strict=True):
+            if not panels.log_if_wide(axes, axis, numbers):
+                axes.set(**{f"{axis}lim": (0, 1.12 * max(numbers))})
+        axes.set(xlabel=f"time per call ({unit.name})", ylabel=label)
+        axes.grid()
+    ring = Line2D([], [], color=GREY, lw=1, marker="o", ms=10, mfc="none")
+    panels.legend(figure, [*((h, short(n)) for n, h in entries.items()), (ring, "Pareto front")])
+
+
+def _draw_gains(gains: Sequence[Gain], figure: SubFigure) -> None:
+    axes = figure.add_subplot()
+    for row, gain in enumerate(gains):
+        share = gain.gain if gain.gain and abs(gain.gain) >= NOTICEABLE else 0.0
+        axes.barh(row, 100 * share, 0.6, color=COLOURS[0])
+        _note(axes, 100 * max(share, 0), row, f"{share:.0%}")
+    _rows(axes, [gain.path for gain in gains], "time saved after replanning (%)", room=0.1)
+
+
+def _draw_failures(shown: Sequence[Failure], several: bool, figure: SubFigure) -> None:
+    axes = figure.add_subplot()
+    times = [(one.healthy.seconds, one.old_seconds, one.new_seconds) for one in shown]
+    unit = TimeUnit.of(max(seconds or 0 for three in times for seconds in three))
+    kinds = {"before the fault": "#b0b6bd", "old plan": COLOURS[1], "new plan": COLOURS[0]}
+    for row, three in enumerate(times):
+        for place, (seconds, (kind, colour)) in enumerate(zip(three, kinds.items(), strict=True)):
+            y, length = row + 0.28 * (place - 1), (seconds or 0) / unit.seconds
+            axes.barh(y, length, 0.25, color=colour)
+            lack = "cannot run" if kind == "old plan" else "nothing fits"
+            _note(axes, length, y, _time(seconds) if seconds else f"{kind}: {lack}")
+    names = [f"{short(one.healthy.machine, 16)}: " * several + one.fault for one in shown]
+    _rows(axes, names, f"time per call ({unit.name})", room=0.15)
+    panels.legend(figure, [(Patch(color=colour), kind) for kind, colour in kinds.items()])
+
+
+def _note(axes: Axes, x: float, y: float, text: str) -> None:
+    axes.annotate(text, (x, y), (5, 0), textcoords="offset points", va="center", size=9)
+
+
+def _rows(axes: Axes, names: Sequence[str], label: str, *, room: float) -> None:
+    axes.set_yticks(range(len(names)), [short(name, 44) for name in names])
+    least, most = (min(axes.dataLim.x0, 0), axes.dataLim.x1) if axes.patches else (0, 0)
+    axes.set(xlabel=label, xlim=(least, most * (1 + room) if most > 0 else 1))
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.grid(axis="x")
+
+
+def _time(seconds: float) -> str:
+    return format_seconds(seconds).replace("us", "µs")

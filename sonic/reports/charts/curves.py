@@ -1,0 +1,182 @@
+"""Time against one variable: a curve for each machine, with its error range and its flips."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import SubFigure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from sonic.planner.whatif.comparing import grouped
+from sonic.planner.whatif.findings import Findings
+from sonic.planner.whatif.flips import Decision, Flip
+from sonic.planner.whatif.points import Point, described, key_of
+from sonic.planner.whatif.values import Kind
+from sonic.planner.whatif.variables import Variable
+from sonic.reports.charts import panels
+from sonic.reports.charts.panels import COLOURS, GREY, Panel, TimeUnit, short
+
+_MOST_CURVES = 6
+_MOST_WITH_DENSE = 2
+_MOST_MARKED = 40
+_MOST_FLIPS = 6
+_MOST_TICKS = 12
+_FLIPS = {
+    Decision.DEADLINE: ("meets the deadline", "*"),
+    Decision.SHARDING: ("sharding flips", "D"),
+    Decision.FIT: ("fit flips", "s"),
+    Decision.MACHINE: ("times cross", "P"),
+    Decision.PES: ("PEs change", "^"),
+}
+
+
+@dataclass(frozen=True)
+class _Curve:
+    label: str
+    colour: str
+    points: list[Point]
+    """Along the axis."""
+    flips: list[Flip]
+
+
+def curves(findings: Findings) -> list[Panel]:
+    if not findings.variables or not any(point.plan for point in findings.points):
+        return []
+    along = max(findings.variables, key=lambda one: (one.scale is not None, len(one.values)))
+    others = [one.path for one in findings.variables if one is not along]
+    lines = [
+        [point for point in group if point.machine == name]
+        for name in findings.question.machines
+        for group in grouped(findings.points, others)
+    ]
+    picks = np.linspace(0, len(lines) - 1, min(len(lines), _MOST_CURVES)).round().astype(int)
+    drawn = [_curve(findings, along, lines[n], c) for n, c in zip(picks, COLOURS, strict=False)]
+    chart = _Chart(findings, along, drawn)
+    some = f" ({len(drawn)} of {len(lines):,} curves)" if len(drawn) < len(lines) else ""
+    inches = 4.6 + panels.legend_inches([label for _, label in chart.entries()])
+    return [Panel(f"Time of the best plan against {along.path}{some}", inches, chart.draw)]
+
+
+def _curve(findings: Findings, along: Variable, points: Sequence[Point], colour: str) -> _Curve:
+    first = points[0]
+    others = {path: value for path, value in first.setting.items() if path != along.path}
+    names = [short(first.machine)] * (len(findings.question.machines) > 1)
+    shown = {one.path: others[one.path] for one in findings.variables if one is not along}
+    flips = [
+        flip
+        for flip in findings.flips
+        if flip.variable is along and key_of(flip.others) == key_of(others)
+        if first.machine == (flip.machine or flip.above)
+    ]
+    ordered = sorted(points, key=lambda point: point.setting[along.path].number or 0)
+    label = ", ".join(filter(None, [*names, described(shown)])) or "best plan"
+    return _Curve(label, colour, ordered, flips)
+
+
+class _Chart:
+    def __init__(self, findings: Findings, along: Variable, drawn: Sequence[_Curve]) -> None:
+        self._along, self._curves, self._deadline = along, drawn, findings.question.deadline
+        self._points = [point for curve in drawn for point in curve.points]
+        self._unit = TimeUnit.of(min(point.seconds or math.inf for point in findings.points))
+        self._flips = [(flip, curve) for curve in drawn for flip in curve.flips][:_MOST_FLIPS]
+        self._has_dense = len(drawn) <= _MOST_WITH_DENSE and any(
+            point.dense_seconds not in (None, point.seconds) for point in self._points
+        )
+        self._xs = [
+            n if value.number is None else value.number for n, value in enumerate(along.ascending)
+        ]
+
+    def entries(self) -> list[tuple[Artist, str]]:
+        found: list[tuple[Artist, str]] = [
+            (Line2D([], [], color=curve.colour, marker="o", ms=4), curve.label)
+            for curve in self._curves
+        ]
+        found.append((Patch(color=GREY, alpha=0.2, linewidth=0), "error range"))
+        if self._has_dense:
+            found.append((Line2D([], [], color=GREY, ls="--", lw=1), "if dense"))
+        if self._deadline:
+            found.append((Line2D([], [], color="black", ls="-.", lw=1), "deadline"))
+        if not all(point.plan for point in self._points):
+            found.append((Line2D([], [], color=GREY, marker="x", ls=""), "nothing fits"))
+        for flip, curve in self._flips:
+            name, marker = _FLIPS[flip.decision]
+            where = (
+                flip.edge.label if flip.is_narrowed else f"{flip.low.label} to {flip.high.label}"
+            )
+            handle = Line2D([], [], color=curve.colour, marker=marker, ls=":", mec="black")
+            found.append((handle, f"{name}: {where}"))
+        return found
+
+    def draw(self, figure: SubFigure) -> None:
+        times, counts = figure.subplots(2, sharex=True, height_ratios=[3, 1])
+        for number, curve in enumerate(self._curves):
+            self._draw_curve(times, counts, curve, number)
+        spans = [p.plan.seconds_range for p in self._points if p.plan] + [(self._deadline,)]
+        seconds = [end / self._unit.seconds for span in spans for end in span if end]
+        if self._deadline:
+            times.axhline(self._deadline / self._unit.seconds, color="black", ls="-.", lw=1)
+        for flip, curve in self._flips:
+            x, edge = flip.edge.number or 0, times.get_xaxis_transform()
+            for axes in (times, counts):
+                axes.axvline(x, color=curve.colour, ls=":", lw=1.2)
+            marker = _FLIPS[flip.decision][1]
+            times.plot(x, 0, marker, color=curve.colour, mec="black", transform=edge, clip_on=False)
+        times.margins(y=0.12)
+        if not panels.log_if_wide(times, "y", seconds):
+            times.set_ylim(bottom=0)
+        pes = [point.pes for point in self._points if point.pes]
+        if panels.log_if_wide(counts, "y", pes, base=2):
+            counts.yaxis.get_major_locator().set_params(numticks=4)
+        else:
+            counts.yaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 4, 8, 10]))
+            counts.set_ylim(0, 1.15 * max(pes, default=1))
+        times.set_ylabel(f"time per call ({self._unit.name})")
+        counts.set(xlabel=short(self._along.title, 90), ylabel="PEs used")
+        self._mark_axis(counts)
+        times.grid()
+        counts.grid()
+        figure.align_ylabels([times, counts])
+        panels.legend(figure, self.entries())
+
+    def _draw_curve(self, times: Axes, counts: Axes, curve: _Curve, number: int) -> None:
+        def scaled(seconds: Sequence[float | None]) -> list[float]:
+            return [math.nan if s is None else s / self._unit.seconds for s in seconds]
+
+        points, colour, xs = curve.points, curve.colour, self._xs
+        ranges = (point.plan.seconds_range if point.plan else (None, None) for point in points)
+        lows, highs = map(scaled, zip(*ranges, strict=True))
+        marker, is_line = "o" if len(xs) <= _MOST_MARKED else "", self._along.scale is not None
+        if is_line:
+            times.fill_between(xs, lows, highs, color=colour, alpha=0.15, linewidth=0)
+        else:
+            xs = [x + 0.1 * (number - (len(self._curves) - 1) / 2) for x in xs]
+            times.vlines(xs, lows, highs, color=colour, alpha=0.25, linewidth=7)
+        line = "-" if is_line else ""
+        times.plot(xs, scaled([p.seconds for p in points]), c=colour, marker=marker, ms=4, ls=line)
+        pes = [point.pes or math.nan for point in points]
+        counts.plot(xs, pes, c=colour, marker=marker, ms=4, ls=line, drawstyle="steps-mid")
+        if self._has_dense:
+            dense = scaled([point.dense_seconds for point in points])
+            times.plot(xs, dense, "--" if is_line else "_", color=colour, lw=1, ms=10)
+        misfits = [x for x, point in zip(xs, points, strict=True) if point.plan is None]
+        heights = [0.97 - 0.03 * number] * len(misfits)
+        times.plot(misfits, heights, "x", color=colour, transform=times.get_xaxis_transform())
+
+    def _mark_axis(self, axes: Axes) -> None:
+        scale, xs = self._along.scale, self._xs
+        if scale is None:
+            step = -(-len(xs) // _MOST_TICKS)
+            labels = [short(value.label, 20) for value in self._along.values[::step]]
+            is_tight = len(labels) * (max(map(len, labels)) + 2) > 90
+            slant = {"rotation": 30, "ha": "right"} if is_tight else {}
+            axes.set_xticks(xs[::step], labels, **slant)  # type: ignore[arg-type]
+            axes.set_xlim(-0.5, len(xs) - 0.5)
+            return
+        is_whole = scale.kind is Kind.WHOLE
+        if not panels.log_if_wide(axes, "x", xs, base=2 if is_whole else 10) and is_whole:
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))

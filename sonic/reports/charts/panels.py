@@ -1,0 +1,131 @@
+"""What all charts share: a panel, how panels become a file, and how times and names are written."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from matplotlib import style
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from sonic.core.formatting import printable
+from sonic.reports.picture.paint import Format
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#8c6d31")
+GREY = "#555d66"
+ROW_INCHES = 0.27
+
+_WIDTH_INCHES = 9.0
+_TITLE_WIDTH = 92
+_LEGEND_WIDTH = 120
+_WIDE_RATIO = 12
+_SETTINGS: dict[Any, Any] = {
+    "axes.axisbelow": True,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.size": 10,
+    "grid.alpha": 0.3,
+    "legend.fontsize": 9,
+    "legend.frameon": False,
+    # Real text, the same bytes each time, and no name taken for mathematics.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "sonic",
+    "text.parse_math": False,
+}
+
+
+class Panel(NamedTuple):
+    title: str
+    inches: float
+    """Its height, less the title."""
+    draw: Callable[[SubFigure], None]
+
+
+class TimeUnit(NamedTuple):
+    name: str
+    seconds: float
+
+    @classmethod
+    def of(cls, seconds: float) -> "TimeUnit":
+        units = (cls("s", 1.0), cls("ms", 1e-3))
+        return next((unit for unit in units if seconds >= unit.seconds), cls("µs", 1e-6))
+
+
+def render(panels: Sequence[Panel], file_format: Format, heading: str = "") -> bytes:
+    buffer, blank = io.BytesIO(), dict.fromkeys(("Date", "Creator", "Format", "Type"))
+    with styled():
+        figure = to_figure(panels, heading)
+        metadata = blank if file_format == "svg" else None
+        figure.savefig(buffer, format=file_format, dpi=110, metadata=metadata)
+    return buffer.getvalue()
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    with style.context(["default", _SETTINGS]), warnings.catch_warnings():
+        # An SVG's viewer has its own fonts, and a PNG shows a box in place of the glyph.
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
+        yield
+
+
+def to_figure(panels: Sequence[Panel], heading: str = "") -> Figure:
+    """One above the other."""
+    titles, top = [_wrapped(panel.title) for panel in panels], _wrapped(heading)
+    heights = [p.inches + _text_inches(t) for p, t in zip(panels, titles, strict=True)]
+    figure = Figure((_WIDTH_INCHES, sum(heights) + _text_inches(top)), layout="constrained")
+    if top:
+        figure.suptitle(top, size=11, weight="bold")
+    grid = figure.add_gridspec(len(panels), height_ratios=heights)
+    for row, (panel, title) in enumerate(zip(panels, titles, strict=True)):
+        part = figure.add_subfigure(grid[row])
+        part.suptitle(title, size=10.5)
+        panel.draw(part)
+    return figure
+
+
+def short(text: str, most: int = 36) -> str:
+    """Names often differ only at the end, so that is kept."""
+    kept = most // 3
+    return printable(text if len(text) <= most else f"{text[: most - kept - 1]}…{text[-kept:]}")
+
+
+def legend(figure: SubFigure, entries: Sequence[tuple[Artist, str]]) -> None:
+    """Below the axes, where it hides nothing."""
+    labels = [short(label, 90) for _, label in entries]
+    handles = [handle for handle, _ in entries]
+    figure.legend(handles, labels, loc="outside lower center", ncols=_columns(labels))
+
+
+def legend_inches(labels: Sequence[str]) -> float:
+    return 0.15 + 0.21 * -(-len(labels) // _columns(labels))
+
+
+def log_if_wide(axes: Axes, name: str, numbers: Sequence[float], *, base: int = 10) -> bool:
+    """Whether the axis "x" or "y" became logarithmic. Its ticks stay plain numbers."""
+    if not numbers or min(numbers) <= 0 or (ratio := max(numbers) / min(numbers)) < _WIDE_RATIO:
+        return False
+    axis: Axis = getattr(axes, f"{name}axis")
+    getattr(axes, f"set_{name}scale")("log", base=base)
+    subs = (1.0, 2.0, 5.0) if base == 10 and ratio < 1000 else (1.0,)
+    axis.set_major_locator(LogLocator(base, subs, numticks=10 if ratio < 1e6 else 6))
+    axis.set_major_formatter(FuncFormatter(lambda number, _: f"{number:,.10g}"))
+    axis.set_minor_formatter(NullFormatter())
+    return True
+
+
+def _columns(labels: Sequence[str]) -> int:
+    return max(1, min(len(labels), _LEGEND_WIDTH // (max(map(len, labels)) + 10)))
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(printable(text), _TITLE_WIDTH, max_lines=4, placeholder=" …")
+
+
+def _text_inches(text: str) -> float:
+    return 0.12 + 0.2 * (text.count("\n") + 1) if text else 0.0

@@ -1,0 +1,133 @@
+"""One self-contained page, with no script and nothing to fetch."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+
+from sonic.core.census import TileCensus
+from sonic.core.formatting import printable
+from sonic.planner.plan import Plan
+from sonic.planner.whatif.comparing import Contest
+from sonic.planner.whatif.conclusions import conclusion
+from sonic.planner.whatif.findings import Findings
+from sonic.planner.whatif.points import AnyPlan, Point, described, key_of, strategy_of
+from sonic.planner.workload import Workload
+from sonic.reports import machine_picture, tables
+from sonic.reports.charts import panels_of, plans
+from sonic.reports.charts.panels import Panel, render
+
+_MOST_PLANS = 6
+_MOST_NOTEBOOK_ROWS = 60
+_NEEDLESS_IN_TAG = re.compile(r' xmlns(?::\w+)?="[^"]*"|(?<=<g) id="[^"]*"')
+
+
+class Picture(NamedTuple):
+    title: str
+    svg: Markup
+
+
+class PlanView(NamedTuple):
+    title: str
+    subject: str
+    verdict: str
+    details: str
+    pictures: list[Picture]
+
+
+def plan_page(plan: AnyPlan, workload: object) -> str:
+    return _filled("plan.html", view=_view("", plan, workload))
+
+
+def findings_page(findings: Findings) -> str:
+    question = findings.question
+    views = [
+        _view(title, point.plan, question.workload_at(point.setting))
+        for title, point in _telling_points(findings)
+        if point.plan
+    ]
+    return _filled("whatif.html", views=views, most_rows=None, **_summary(findings))
+
+
+def findings_fragment(findings: Findings) -> str:
+    """For a notebook."""
+    return _filled("notebook.html", most_rows=_MOST_NOTEBOOK_ROWS, **_summary(findings))
+
+
+def _summary(findings: Findings) -> dict[str, object]:
+    return {
+        "subject": findings.subject,
+        "conclusion": conclusion(findings),
+        "flips": tables.flip_lines(findings),
+        "remarks": tables.remarks(findings),
+        "tables": tables.tables(findings),
+        "charts": [_chart(panel) for panel in panels_of(findings)],
+    }
+
+
+def _telling_points(findings: Findings) -> list[tuple[str, Point]]:
+    """Each machine's fastest, those after faults, and then one for each further strategy."""
+    ranked = Contest.of(findings.points).ranked
+    fastest = {point.machine: point for point in reversed(ranked)}
+    kinds = {(p.machine, strategy_of(p.plan, brief=True)): p for p in reversed(ranked) if p.plan}
+
+    def titled(point: Point, *more: str) -> tuple[str, Point]:
+        return ", ".join(filter(None, [point.machine, described(point.setting), *more])), point
+
+    found = [titled(fastest[name]) for name in findings.question.machines if name in fastest]
+    found += [titled(one.replanned, one.fault) for one in findings.failures if one.replanned.plan]
+    firsts = {(point.machine, key_of(point.setting)) for point in fastest.values()}
+    others = [
+        point for point in kinds.values() if (point.machine, key_of(point.setting)) not in firsts
+    ]
+    return [*found, *map(titled, sorted(others, key=lambda point: point.pes or 0))][:_MOST_PLANS]
+
+
+def _view(title: str, plan: AnyPlan, workload: object) -> PlanView:
+    panels = [plans.timeline(plan)]
+    if isinstance(plan, Plan) and not plan.op.is_elementwise:
+        census = workload.census if isinstance(workload, Workload) else None
+        panels.append(plans.mosaic(plan, census if isinstance(census, TileCensus) else None))
+    machine = Picture(
+        f"The machine {plan.machine.name}", _inline(machine_picture.render(plan.machine))
+    )
+    subject, verdict, details = [*plan.explain().split("\n\n", 2), "", ""][:3]
+    title = f"{title}: {strategy_of(plan)}"
+    return PlanView(title, subject, verdict, details, [*map(_chart, panels), machine])
+
+
+def _chart(panel: Panel) -> Picture:
+    return Picture(panel.title, _inline(render([panel], "svg")))
+
+
+def _inline(svg: bytes) -> Markup:
+    """matplotlib has escaped all text. Its prologue and its groups' ids would clash in a page."""
+    text = svg.decode()
+    text = re.sub(r"<metadata>.*?</metadata>", "", text[text.index("<svg") :], flags=re.DOTALL)
+    text = re.sub(r"<style .*?</style>", "", text, flags=re.DOTALL)
+    return Markup(re.sub(r"<(?:svg|g) [^>]*>", lambda tag: _NEEDLESS_IN_TAG.sub("", tag[0]), text))
+
+
+def _filled(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def _shown(value: object) -> object:
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return "\n".join(map(printable, value.split("\n")))
+    return value
+
+
+@cache
+def _environment() -> Environment:
+    return Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )

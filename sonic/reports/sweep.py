@@ -1,0 +1,104 @@
+"""What `sonic.whatif` returns, and the files that it can be saved as."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from sonic.core.errors import SonicError
+from sonic.core.files import check_writable, write_atomically
+from sonic.core.formatting import counted, printable
+from sonic.planner.whatif.bottlenecks import Gain
+from sonic.planner.whatif.conclusions import conclusion, flip_sentence
+from sonic.planner.whatif.failures import Failure
+from sonic.planner.whatif.findings import Findings
+from sonic.planner.whatif.flips import Flip
+from sonic.planner.whatif.points import Point
+from sonic.reports import tables
+
+VERSION = 1
+
+_FORMATS = ("html", "png", "svg", "csv", "json")
+
+
+class Sweep:
+    """Printing it gives the tables and the conclusion."""
+
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+
+    def __repr__(self) -> str:
+        return f"Sweep({counted(len(self.points), 'point')}: {printable(self.conclusion)})"
+
+    def __str__(self) -> str:
+        return tables.as_text(self._findings)
+
+    def _repr_html_(self) -> str:
+        from sonic.reports.page import findings_fragment
+
+        return findings_fragment(self._findings)
+
+    @property
+    def conclusion(self) -> str:
+        return conclusion(self._findings)
+
+    @property
+    def points(self) -> tuple[Point, ...]:
+        """By machine, and then by value, the last path changing fastest."""
+        return self._findings.points
+
+    @property
+    def flips(self) -> tuple[Flip, ...]:
+        return self._findings.flips
+
+    @property
+    def bottlenecks(self) -> tuple[Gain, ...]:
+        """For each machine, the greatest gain first."""
+        return self._findings.bottlenecks
+
+    @property
+    def failures(self) -> tuple[Failure, ...]:
+        return self._findings.failures
+
+    def to_dict(self) -> dict[str, Any]:
+        findings = self._findings
+        return {
+            "version": VERSION,
+            "conclusion": self.conclusion,
+            "notes": findings.notes,
+            "flips": [f.to_dict() | {"sentence": flip_sentence(f, findings)} for f in self.flips],
+            "bottlenecks": [gain.to_dict() for gain in self.bottlenecks],
+            "failures": [failure.to_dict() for failure in self.failures],
+            "points": [point.to_dict() for point in self.points],
+        }
+
+    def save(self, path: str | os.PathLike[str], *, format: str | None = None) -> None:
+        """As html, png, svg, csv or json: whichever the file's name ends in, unless told."""
+        write_atomically(path, self._content(format_of(path, format)))
+
+    def _content(self, format: str) -> str | bytes:
+        if format == "json":
+            return json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
+        if format == "csv":
+            return tables.as_csv(self._findings)
+        if format == "html":
+            from sonic.reports.page import findings_page
+
+            return findings_page(self._findings)
+        from sonic.reports.charts import panels, panels_of
+
+        drawn = panels_of(self._findings)
+        return panels.render(drawn, "svg" if format == "svg" else "png", self._findings.subject)
+
+
+def format_of(path: str | os.PathLike[str], format: str | None = None) -> str:
+    """Refuses a file that could not be saved."""
+    if not isinstance(path, str | os.PathLike):
+        raise SonicError(f'{path!r} is not a path. Give one such as "sweep.html".')
+    if (found := format or Path(path).suffix.lower().removeprefix(".")) not in _FORMATS:
+        raise SonicError(
+            f'{path}: a sweep cannot be saved as "{found}". '
+            f"End the file's name with one of .{', .'.join(_FORMATS)}."
+        )
+    check_writable(path)
+    return found

@@ -1,0 +1,184 @@
+"""The tables of a what-if analysis, for a terminal, a page or a spreadsheet."""
+
+import csv
+import io
+import json
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from sonic.core.formatting import (
+    format_bytes,
+    format_flops,
+    format_joules,
+    format_rate,
+    format_seconds,
+    format_table,
+    printable,
+)
+from sonic.planner.whatif.bottlenecks import NOTICEABLE, Gain
+from sonic.planner.whatif.conclusions import conclusion, flip_sentence
+from sonic.planner.whatif.failures import Failure
+from sonic.planner.whatif.findings import Findings
+from sonic.planner.whatif.points import Point, strategy_of
+from sonic.topologies.language.units import Quantity
+
+MILLION = 1e6
+
+_MOST_FLIPS = 16
+_MOST_REASONS = 3
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_FORMATS: dict[Quantity | None, Callable[[float], str]] = {
+    Quantity.RATE: format_rate,
+    Quantity.SIZE: format_bytes,
+    Quantity.TIME: format_seconds,
+    Quantity.FLOPS: format_flops,
+    None: "{:,.0f}".format,
+}
+
+
+class Table(NamedTuple):
+    title: str
+    head: list[str]
+    rows: list[list[str]]
+
+
+def tables(findings: Findings) -> list[Table]:
+    several = len(findings.question.machines) > 1
+    competes = several or any(variable.is_a_choice for variable in findings.variables)
+    is_sparse = any(point.dense_seconds != point.seconds for point in findings.points)
+    found = [
+        _table("Points", [_point_row(p, several, competes, is_sparse) for p in findings.points])
+    ]
+    if findings.bottlenecks:
+        rows = [_gain_row(gain, several) for gain in findings.bottlenecks]
+        found.append(_table("Each figure made twice as good", rows))
+    if findings.failures:
+        found.append(_table("Failures", [_failure_row(one, several) for one in findings.failures]))
+    return found
+
+
+def flip_lines(findings: Findings) -> list[str]:
+    lines = [flip_sentence(flip, findings) for flip in findings.flips[:_MOST_FLIPS]]
+    rest = len(findings.flips) - _MOST_FLIPS
+    return lines + [f"And {rest:,} more, which the JSON lists."] * (rest > 0)
+
+
+def remarks(findings: Findings) -> list[str]:
+    """Why points have no plan, and then the notes."""
+    points = [*findings.points, *(failure.replanned for failure in findings.failures)]
+    reasons = list(dict.fromkeys(point.reason for point in points if point.reason))
+    rest = len(reasons) - _MOST_REASONS
+    more = [f"The JSON and the CSV give {rest:,} more reasons."] * (rest > 0)
+    return [*(f"No plan: {reason}" for reason in reasons[:_MOST_REASONS]), *more, *findings.notes]
+
+
+def as_text(findings: Findings) -> str:
+    def lines(texts: Sequence[str], indent: str = "") -> str:
+        return "\n".join(indent + printable(text) for text in texts)
+
+    first, *others = tables(findings)
+    flips = [line for line in flip_lines(findings) if line != conclusion(findings)]
+    sections = [
+        lines([findings.subject]),
+        format_table([first.head, *first.rows]),
+        *(f"{table.title}\n{format_table([table.head, *table.rows])}" for table in others),
+        f"Flips\n{lines(flip_lines(findings), '  ')}" if flips else "",
+        lines(remarks(findings)),
+        lines([conclusion(findings)]),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def as_csv(findings: Findings) -> str:
+    """A row for each point, in the JSON's units."""
+    rows = [
+        [("machine", point.machine), *point.values.items(), *point.figures().items()]
+        for point in findings.points
+    ]
+    buffer = io.StringIO()
+    writer = csv.writer(buffer)
+    writer.writerow(_cell(name) for name, _ in rows[0])
+    writer.writerows([_cell(value) for _, value in row] for row in rows)
+    return buffer.getvalue()
+
+
+def _figure(value: float, quantity: Quantity | None) -> str:
+    return _FORMATS[quantity](value)
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run text that looks like a formula."""
+    if isinstance(value, list):
+        value = " ".join(value) if all(isinstance(v, str) for v in value) else json.dumps(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+
+
+def _table(title: str, rows: Sequence[Sequence[tuple[str, str]]]) -> Table:
+    """From each row's headings and cells. A column with nothing in it is left out."""
+    kept = [n for n in range(len(rows[0])) if any(row[n][1] for row in rows)]
+    cells = [[printable(row[n][1]) for n in kept] for row in rows]
+    return Table(title, [printable(rows[0][n][0]) for n in kept], cells)
+
+
+def _point_row(
+    point: Point, several: bool, competes: bool, is_sparse: bool
+) -> list[tuple[str, str]]:
+    plan, cost, energy = point.plan, point.cost, point.energy
+    dense = "does not fit" if plan and point.dense_seconds is None else _time(point.dense_seconds)
+    return [
+        ("machine", point.machine * several),
+        *((path, value.label) for path, value in point.setting.items()),
+        ("time", _time(point.seconds)),
+        ("error range", " to ".join(map(format_seconds, plan.seconds_range)) if plan else ""),
+        ("deadline", {None: "", True: "met", False: "missed"}[point.meets_deadline]),
+        ("plan", _strategy(point)),
+        ("PEs", f"{point.pes:,}" if point.pes else ""),
+        ("efficiency", f"{point.efficiency:.0%}" if point.efficiency else ""),
+        ("if dense", dense * is_sparse),
+        ("USD/M calls", f"{cost * MILLION:,.3g}" if cost else ""),
+        ("energy/call", _joules(energy) if energy else ""),
+        ("Pareto", ", ".join(point.pareto) * competes),
+    ]
+
+
+def _gain_row(gain: Gain, several: bool) -> list[tuple[str, str]]:
+    figure, share = gain.figure, gain.gain
+    saved = "" if share is None else f"{share:.0%}" if abs(share) >= NOTICEABLE else "nothing"
+    return [
+        ("machine", gain.before.machine * several),
+        ("figure", gain.path),
+        ("now", _figure(figure.value, figure.quantity)),
+        ("then", _figure(figure.doubled, figure.quantity)),
+        ("time", _time(gain.after.seconds)),
+        ("saves", "makes it fit" if gain.makes_it_fit else saved),
+        ("plan", _strategy(gain.after)),
+    ]
+
+
+def _failure_row(failure: Failure, several: bool) -> list[tuple[str, str]]:
+    return [
+        ("machine", failure.healthy.machine * several),
+        ("fault", failure.fault),
+        ("before", _time(failure.healthy.seconds) or "nothing fits"),
+        ("old plan", _time(failure.old_seconds) or "cannot run"),
+        ("new plan", _time(failure.new_seconds)),
+        ("deadline", {None: "", True: "met", False: "missed"}[failure.replanned.meets_deadline]),
+        ("which is", _strategy(failure.replanned)),
+    ]
+
+
+def _strategy(point: Point) -> str:
+    return strategy_of(point.plan) if point.plan else "nothing fits"
+
+
+def _time(seconds: float | None) -> str:
+    return "" if seconds is None else format_seconds(seconds)
+
+
+def _joules(joules: float) -> str:
+    return format_joules(joules) if joules >= 0.9995 else f"{joules * 1e3:.3g} mJ"

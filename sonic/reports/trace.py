@@ -1,0 +1,53 @@
+"""A plan's predicted call in Chrome's trace format, which Perfetto opens."""
+
+import json
+import os
+from typing import Any
+
+from sonic.core.errors import SonicError, warn
+from sonic.core.files import write_atomically
+from sonic.planner.timeline import COMPUTE, JOIN, timeline_of
+from sonic.planner.whatif.points import AnyPlan
+
+_MOST_PES = 1024
+_TRACKS = ("compute", "communication")
+
+
+def save_trace(plan: AnyPlan, path: str | os.PathLike[str]) -> None:
+    """Writes one call at the largest planned batch: a process for each PE, with two tracks."""
+    check_plan(plan)
+    timeline, events = timeline_of(plan, _MOST_PES), list[dict[str, Any]]()
+    if timeline.unshown:
+        warn(f"The trace has the first {_MOST_PES:,} PEs, and leaves out {timeline.unshown:,}.")
+    for pe in timeline.pes:
+        name = f"PE {pe} ({plan.machine.pes[pe].name})"
+        events.append(_about(pe, 0, "process_name", name=name))
+        events.append(_about(pe, 0, "process_sort_index", sort_index=pe))
+        events += [_about(pe, n, "thread_name", name=track) for n, track in enumerate(_TRACKS)]
+    for event in timeline.events:
+        track = int(event.kind not in (COMPUTE, JOIN))
+        # Perfetto counts in nanoseconds, and drops a slice that overlaps the one before.
+        start_ns, end_ns = (round(s * 1e9) for s in (event.start_s, event.start_s + event.seconds))
+        when = {"ts": start_ns / 1e3, "dur": (end_ns - start_ns) / 1e3}
+        events.append(
+            {"name": event.name, "cat": _TRACKS[track], "ph": "X", **when, **_ids(event.pe, track)}
+        )
+    about = {"machine": plan.machine.name, "batch": timeline.batch, "predicted": True}
+    trace = {"traceEvents": events, "displayTimeUnit": "ns", "otherData": about}
+    write_atomically(path, json.dumps(trace) + "\n")
+
+
+def check_plan(plan: object) -> None:
+    if not isinstance(plan, AnyPlan):
+        raise SonicError(
+            f"the plan is a {type(plan).__name__}. Give one from sonic.plan or sonic.Plan.load."
+        )
+
+
+def _about(pe: int, track: int, what: str, **arguments: object) -> dict[str, Any]:
+    return {"name": what, "ph": "M", **_ids(pe, track), "args": arguments}
+
+
+def _ids(pe: int, track: int) -> dict[str, int]:
+    """Perfetto takes process 0 and thread 0 for the kernel's idle task."""
+    return {"pid": pe + 1, "tid": len(_TRACKS) * pe + track + 1}

@@ -1,0 +1,39 @@
+"""`sonic.save_html`: one plan as a page."""
+
+import os
+from typing import TYPE_CHECKING
+
+from sonic.core.errors import SonicError
+from sonic.core.files import write_atomically
+from sonic.planner.plan import Plan
+from sonic.planner.usage import Ends
+from sonic.planner.whatif.points import AnyPlan
+from sonic.planner.whatif.workloads import AnyWorkload
+from sonic.planning import as_workload
+from sonic.reports.page import plan_page
+from sonic.reports.trace import check_plan
+
+if TYPE_CHECKING:
+    from sonic.runtime.weights import WeightLike
+
+
+def save_html(
+    plan: AnyPlan,
+    path: str | os.PathLike[str],
+    *,
+    weight: "WeightLike | AnyWorkload | None" = None,
+) -> None:
+    """Writes a page that works offline: the verdict, a timeline, the cuts and the machine.
+
+    A plan holds no tiles, so give its `weight` to see where each format lies.
+    """
+    check_plan(plan)
+    workload = None
+    if weight is not None and isinstance(plan, Plan):
+        workload = as_workload(weight, Ends.parse("all"))
+        if workload.shape != plan.shape:
+            raise SonicError(
+                f"the plan was made for a weight of shape {plan.shape}, and this one has shape "
+                f"{workload.shape}. Give the plan's own weight, or none."
+            )
+    write_atomically(path, plan_page(plan, workload))
