@@ -13,6 +13,8 @@ from sonic.core.census import Ints
 from sonic.core.operations import Operation
 from sonic.planner.usage import Data, Ends
 
+_MOST_REMEMBERED = 256
+
 
 class Axis(StrEnum):
     BATCH = "batch"
@@ -82,14 +84,24 @@ class Grid:
         return ours == theirs and all(map(int.__ge__, self.shape, other.shape))
 
     def parts(self, axes: Collection[Axis]) -> int:
-        return math.prod(count for axis, count in self.splits if axis in axes)
+        return math.prod([count for axis, count in self.splits if axis in axes])
 
     def groups(self, along: Collection[Axis]) -> Ints:
         """The sets of shards that differ only along these axes: [group, member], both ascending."""
-        splits = self.splits[::-1]
-        order = sorted(range(len(splits)), key=lambda index: splits[index][0] in along)
-        numbers = np.arange(self.size).reshape([count for _, count in splits])
-        return numbers.transpose(order).reshape(-1, self.parts(along))
+        find = _remembered_groups if self.size <= _MOST_REMEMBERED else _groups
+        return find(self, tuple(along))
+
+
+def _groups(grid: Grid, along: tuple[Axis, ...]) -> Ints:
+    splits = grid.splits[::-1]
+    order = sorted(range(len(splits)), key=lambda index: splits[index][0] in along)
+    numbers = np.arange(grid.size).reshape([count for _, count in splits])
+    groups = numbers.transpose(order).reshape(-1, grid.parts(along))
+    groups.flags.writeable = False
+    return groups
+
+
+_remembered_groups = lru_cache(maxsize=1024)(_groups)
 
 
 @lru_cache(maxsize=64)

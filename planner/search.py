@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -28,6 +30,7 @@ _RUNNERS_UP = 4
 _MOST_SHARDS_PRICED = 10_000
 _MOST_SHARDS_REFUSED = 256
 _CLEAR_GAIN = 0.97
+_EXPLAINS = ContextVar("explains", default=True)
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ def search(problem: Problem, *, shards: int | None = None) -> Plan:
         for _, candidate in estimates.ranked(fresh, partial(may_win, after=after)):
             priced.append(_price(problem, candidate, forced))
 
-    consider(on_first_pes(problem, estimates, shards), after=1 + _RUNNERS_UP)
+    consider(on_first_pes(problem, estimates, shards), after=1 + _RUNNERS_UP * _EXPLAINS.get())
     centre = None
     while priced and not forced and (best := _best(priced)) is not centre:
         centre = best
@@ -75,6 +78,16 @@ def search(problem: Problem, *, shards: int | None = None) -> Plan:
         raise refusals.lacks_rate(problem)
     priced += _with_sparse_traffic(problem, _best(priced), shards)
     return _choose(problem, priced, forced=forced)
+
+
+@contextmanager
+def without_runners_up() -> Iterator[None]:
+    """Searches price only what may win, for a caller that wants the time and not the reasons."""
+    token = _EXPLAINS.set(False)
+    try:
+        yield
+    finally:
+        _EXPLAINS.reset(token)
 
 
 def plan_on(problem: Problem, grid: Grid, pes: Sequence[int] | None = None) -> Plan:
@@ -171,7 +184,7 @@ def _choose(problem: Problem, priced: Sequence[_Priced], *, forced: bool) -> Pla
     kinds = [(o.grid, o.sparse_traffic, o.reordered) for o in (one.outcome for one in ranked)]
     others = [one.outcome for i, one in enumerate(ranked) if kinds.index(kinds[i]) == i]
     others = others[1 : 1 + _RUNNERS_UP]
-    if all(outcome.grid.size > 1 for outcome in (best.outcome, *others)):
+    if _EXPLAINS.get() and all(one.grid.size > 1 for one in (best.outcome, *others)):
         alone = [one for one in priced if one.outcome.grid.size == 1]
         if not alone and problem.can_run_on(first := problem.on_first(1)):
             alone = [_price(problem, Candidate(Grid(), first), forced)]

@@ -82,7 +82,8 @@ def _position(machine: Machine, pe: int) -> int:
 
 def _changed(machine: Machine, position: int, change: Callable[[Member], Member]) -> Machine:
     """Members that hold the position become kinds of their own, so that alike ones stay sound."""
-    taken = {member.name for member in (*machine.root.modules, *machine.root.devices)}
+    members: tuple[Member, ...] = (*machine.root.modules, *machine.root.devices)
+    taken = {member.name for member in members}
 
     def apart(member: Member, inside: int) -> Member:
         changed = change(member)

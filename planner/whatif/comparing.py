@@ -6,6 +6,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from sonic.planner.whatif.points import Point, key_of
+from sonic.planner.whatif.values import rounded
 from sonic.planner.whatif.variables import Variable
 
 EXPENSES = ("cost", "energy")
@@ -51,6 +52,16 @@ def with_fronts(points: Sequence[Point], variables: Sequence[Variable]) -> tuple
             for point in front(group, expense):
                 fronts.setdefault(id(point), []).append(expense)
     return tuple(replace(point, pareto=tuple(fronts.get(id(point), ()))) for point in points)
+
+
+def contested(points: Sequence[Point]) -> list[str]:
+    """The expenses that these points run up at unequal rates. For others the fastest is best."""
+
+    def rates(expense: str) -> set[float]:
+        spent = ((getattr(point, expense), point.seconds) for point in points)
+        return {rounded(amount / seconds, 9) for amount, seconds in spent if amount and seconds}
+
+    return [expense for expense in EXPENSES if len(rates(expense)) > 1]
 
 
 def front(points: Sequence[Point], expense: str) -> list[Point]:

@@ -69,7 +69,7 @@ def faults_of(machine: Machine, remove_pe: Any, slow_pe: Any, slow_link: Any) ->
 def failure(question: Question, healthy: Point, fault: Fault) -> Failure:
     old = healthy.plan and _moved(healthy.plan, fault)
     new = question.point(healthy.machine, {}, fault.machine)
-    return Failure(fault.name, healthy, old and old.seconds, new)
+    return Failure(fault.name, healthy, old.seconds if old else None, new)
 
 
 def _moved(plan: AnyPlan, fault: Fault) -> AnyPlan | None:

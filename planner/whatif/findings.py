@@ -23,6 +23,8 @@ class Findings:
     question: Question = field(repr=False)
     points: tuple[Point, ...]
     flips: tuple[Flip, ...]
+    probes: tuple[Point, ...]
+    """What was planned between the points, to find the flips."""
     bottlenecks: tuple[Gain, ...]
     failures: tuple[Failure, ...]
 
@@ -76,7 +78,7 @@ def answer(
     for point in workers.results(lambda n: question.full_point(*places[n]), len(places)):
         points.append(point)
         progress("Planning", len(points), len(places))
-    flips = FlipFinder(question, points).find(partial(progress, "Finding flips"))
+    flips = (finder := FlipFinder(question, points)).find(partial(progress, "Finding flips"))
 
     gains: list[Gain] = []
     failures: list[Failure] = []
@@ -90,4 +92,4 @@ def answer(
                 progress("Replanning after faults", number, len(faults[name]))
                 failures.append(failure(question, healthy, fault))
     marked = with_fronts(points, question.variables)
-    return Findings(question, marked, flips, tuple(gains), tuple(failures))
+    return Findings(question, marked, flips, tuple(finder.probes), tuple(gains), tuple(failures))

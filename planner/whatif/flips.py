@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from sonic.core.errors import SonicError
+from sonic.planner.whatif import workers
 from sonic.planner.whatif.points import Point, Setting, key_of
 from sonic.planner.whatif.question import Question, settings_of
 from sonic.planner.whatif.values import Kind, Scale, Value, rounded
@@ -46,8 +47,9 @@ class Flip:
 
     @property
     def edge(self) -> Value:
-        """The end at which the deadline is met, sharding wins or the workload fits."""
-        return self.low if self.below is True else self.high
+        """The value to name: sharding wins beyond it, and all else holds from it on."""
+        is_low = (self.below is True) != (self.decision is Decision.SHARDING)
+        return self.low if is_low else self.high
 
     @property
     def value(self) -> object:
@@ -71,15 +73,27 @@ class FlipFinder:
     def __init__(self, question: Question, points: Sequence[Point]) -> None:
         self._question = question
         self._points = {(point.machine, key_of(point.setting)): point for point in points}
+        self.probes: list[Point] = []
+        """The points that were planned in between."""
 
     def find(self, on_step: Callable[[int, int], None]) -> tuple[Flip, ...]:
         """Every flip between neighbouring values. The weightiest few are narrowed down."""
         order = list(Decision)
         coarse = sorted(self._coarse(), key=lambda flip: order.index(flip.decision))
         found: list[Flip] = []
-        for done, flip in enumerate(first := coarse[:_MOST_NARROWED]):
-            on_step(done, len(first))
-            found.append(self._narrowed(flip))
+        first, known = coarse[:_MOST_NARROWED], set(self._points)
+
+        def narrow(number: int) -> tuple[Flip, list[Point]]:
+            before = len(self._points)
+            return self._narrowed(first[number]), list(self._points.values())[before:]
+
+        on_step(0, len(first))
+        for flip, probes in workers.results(narrow, len(first)):
+            # One from another process has a copy of its variable.
+            found.append(replace(flip, variable=first[len(found)].variable))
+            self._points |= {(probe.machine, key_of(probe.setting)): probe for probe in probes}
+            on_step(len(found), len(first))
+        self.probes = [point for key, point in self._points.items() if key not in known]
         return (*found, *coarse[_MOST_NARROWED:])
 
     def _coarse(self) -> Iterator[Flip]:

@@ -37,21 +37,21 @@ class Point:
 
     @property
     def seconds(self) -> float | None:
-        return self.plan and self.plan.seconds
+        return self.plan.seconds if self.plan else None
 
     @property
     def pes(self) -> int | None:
-        return self.plan and len(pes_of(self.plan))
+        return len(pes_of(self.plan)) if self.plan else None
 
     @property
     def cost(self) -> float | None:
         """USD for a call, which holds the whole machine. None if its file gives no price."""
-        return self.plan and (self.plan.machine.price_per_s * self.plan.seconds or None)
+        return (self.plan.machine.price_per_s * self.plan.seconds or None) if self.plan else None
 
     @property
     def energy(self) -> float | None:
         """The same in joules, at the machine's full power."""
-        return self.plan and (self.plan.machine.watts * self.plan.seconds or None)
+        return (self.plan.machine.watts * self.plan.seconds or None) if self.plan else None
 
     def to_dict(self) -> dict[str, Any]:
         return {

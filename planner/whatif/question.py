@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 from sonic.core.errors import SonicError
+from sonic.planner.search import without_runners_up
 from sonic.planner.whatif import workloads
 from sonic.planner.whatif.points import AnyPlan, Point, Setting, key_of, pes_of
 from sonic.planner.whatif.variables import OF_CALL, OF_WEIGHT, Variable
@@ -95,7 +96,8 @@ class Question:
         if key not in self._dense:
             workload, options = self.workload_at(setting, dense=True), self._options_at(setting)
             try:
-                plan, _ = self._plan(workload, self.machine_at(name, setting), options)
+                with without_runners_up():
+                    plan, _ = self._plan(workload, self.machine_at(name, setting), options)
                 self._dense[key] = plan.seconds
             except SonicError:
                 self._dense[key] = None
@@ -105,7 +107,7 @@ class Question:
         if (count := len(pes_of(plan))) == 1:
             return 1.0
         alone = next((one for one in plan.alternatives if one.grid.size == 1), None)
-        return alone and alone.compute_seconds / (count * plan.seconds)
+        return alone.compute_seconds / (count * plan.seconds) if alone else None
 
 
 def settings_of(variables: Sequence[Variable]) -> Iterator[Setting]:

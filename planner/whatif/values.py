@@ -99,7 +99,7 @@ def read(given: object, quantity: Quantity | None) -> Reading | None:
     A number in Python is in the base unit of `quantity`, and text must say its own unit.
     """
     if isinstance(given, Real) and not isinstance(given, bool):
-        if not abs(given) < _LARGEST:
+        if not -_LARGEST < given < _LARGEST:  # type: ignore[operator]
             raise SonicError(f"{given!r} is out of range. Give a finite number.")
         number = int(given) if isinstance(given, Integral) else float(given)
         return Reading(number / (scale := Scale.of(quantity, number)).size, scale)

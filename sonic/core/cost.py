@@ -14,6 +14,7 @@ from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.core.operations import Operation
 from sonic.core.paths import PATHS, PathCost, priced_path
+from sonic.core.remembering import remembered
 from sonic.core.tiles import TILE, Format
 
 
@@ -55,6 +56,7 @@ def weight_bytes(blocks: Blocks, dtype: DType, storage: Storage) -> Floats:
     return total + (storage is Storage.REORDERED) * 8 * (2 * blocks.rows + blocks.cols)
 
 
+@remembered
 def kernel_seconds(
     blocks: Blocks, batch: int | Ints, dtype: DType, device: Device, storage: Storage
 ) -> Floats:

@@ -26,7 +26,7 @@ class DType(StrEnum):
 
     @property
     def nbytes(self) -> int:
-        return int(self.value[2:]) // 8
+        return _BYTES[self]
 
     @property
     def accumulator(self) -> "DType":
@@ -39,4 +39,5 @@ class DType(StrEnum):
         return _TOLERANCE[self]
 
 
+_BYTES = {DType.FP16: 2, DType.BF16: 2, DType.FP32: 4, DType.FP64: 8}
 _TOLERANCE = {DType.FP16: 1e-3, DType.BF16: 8e-3, DType.FP32: 1e-5, DType.FP64: 1e-12}

@@ -16,6 +16,7 @@ from sonic.core.formatting import (
     printable,
 )
 from sonic.planner.whatif.bottlenecks import NOTICEABLE, Gain
+from sonic.planner.whatif.comparing import contested, rivals
 from sonic.planner.whatif.conclusions import conclusion, flip_sentence
 from sonic.planner.whatif.failures import Failure
 from sonic.planner.whatif.findings import Findings
@@ -44,7 +45,7 @@ class Table(NamedTuple):
 
 def tables(findings: Findings) -> list[Table]:
     several = len(findings.question.machines) > 1
-    competes = several or any(variable.is_a_choice for variable in findings.variables)
+    competes = several or any(map(contested, rivals(findings.points, findings.variables)))
     is_sparse = any(point.dense_seconds != point.seconds for point in findings.points)
     found = [
         _table("Points", [_point_row(p, several, competes, is_sparse) for p in findings.points])

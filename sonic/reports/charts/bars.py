@@ -10,9 +10,10 @@ from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from sonic.core.census import Floats
 from sonic.core.formatting import format_seconds
 from sonic.planner.whatif.bottlenecks import NOTICEABLE, Gain
-from sonic.planner.whatif.comparing import EXPENSES, front, rivals
+from sonic.planner.whatif.comparing import contested, front, rivals
 from sonic.planner.whatif.failures import Failure
 from sonic.planner.whatif.findings import Findings
 from sonic.planner.whatif.points import Point, described
@@ -40,8 +41,7 @@ def pareto(findings: Findings) -> list[Panel]:
     """For the first workload that has rivals with prices or power."""
     fixed = [variable.path for variable in findings.variables if not variable.is_a_choice]
     for group in rivals(findings.points, findings.variables):
-        known = [e for e in EXPENSES if len({_rate(p, e) for p in group if getattr(p, e)}) > 1]
-        if known:
+        if known := contested(group):
             where = described({path: group[0].setting[path] for path in fixed})
             title = f"Time against {' and '.join(known)}" + f", with {where}" * bool(where)
             inches = 3.0 + panels.legend_inches([*map(short, findings.question.machines), "front"])
@@ -64,11 +64,6 @@ def failures(findings: Findings) -> list[Panel]:
         return []
     draw = partial(_draw_failures, shown, len(findings.question.machines) > 1)
     return [Panel("The old plan and a new one after a fault", 1.2 + 0.7 * len(shown), draw)]
-
-
-def _rate(point: Point, expense: str) -> str:
-    """Where all points spend at one rate, the front is just the fastest."""
-    return f"{getattr(point, expense) / (point.seconds or 1):.6g}"
 
 
 def _draw_times(points: Sequence[Point], figure: SubFigure) -> None:
@@ -97,14 +92,8 @@ def _draw_fronts(points: Sequence[Point], expenses: Sequence[str], figure: SubFi
     names = list(dict.fromkeys(point.machine for point in points))
     entries: dict[str, Artist] = {}
     for column, expense in enumerate(expenses):
-        axes, (label, scale) = figure.add_subplot(1, len(expenses), column + 1), _AXES[expense]
-
-        def placed(
-            some: Sequence[Point], expense: str = expense, scale: float = scale
-        ) -> np.ndarray:
-            known = [(p.seconds, getattr(p, expense)) for p in some if getattr(p, expense)]
-            return (np.array(known).reshape(-1, 2) * (1 / unit.seconds, scale)).T
-
+        axes, label = figure.add_subplot(1, len(expenses), column + 1), _AXES[expense][0]
+        placed = partial(_placed, expense, unit)
         axes.step(*placed(front(points, expense)), where="post", color=GREY, lw=1)
         axes.plot(*placed(front(points, expense)), "o", ms=12, mfc="none", mec=GREY)
         for number, name in enumerate(names):
@@ -119,6 +108,15 @@ def _draw_fronts(points: Sequence[Point], expenses: Sequence[str], figure: SubFi
         axes.grid()
     ring = Line2D([], [], color=GREY, lw=1, marker="o", ms=10, mfc="none")
     panels.legend(figure, [*((h, short(n)) for n, h in entries.items()), (ring, "Pareto front")])
+
+
+def _placed(expense: str, unit: TimeUnit, points: Sequence[Point]) -> Floats:
+    """[axis, point]."""
+    known = [
+        (point.seconds, getattr(point, expense)) for point in points if getattr(point, expense)
+    ]
+    places: Floats = np.array(known).reshape(-1, 2) * (1 / unit.seconds, _AXES[expense][1])
+    return places.T
 
 
 def _draw_gains(gains: Sequence[Gain], figure: SubFigure) -> None:

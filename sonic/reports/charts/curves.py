@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -41,6 +42,7 @@ class _Curve:
     colour: str
     points: list[Point]
     """Along the axis."""
+    probes: list[Point]
     flips: list[Flip]
 
 
@@ -75,7 +77,12 @@ def _curve(findings: Findings, along: Variable, points: Sequence[Point], colour:
     ]
     ordered = sorted(points, key=lambda point: point.setting[along.path].number or 0)
     label = ", ".join(filter(None, [*names, described(shown)])) or "best plan"
-    return _Curve(label, colour, ordered, flips)
+    probes = [
+        probe
+        for probe in findings.probes
+        if probe.machine == first.machine and all(probe.setting[p] == others[p] for p in others)
+    ]
+    return _Curve(label, colour, ordered, probes, flips)
 
 
 class _Chart:
@@ -148,18 +155,23 @@ class _Chart:
             return [math.nan if s is None else s / self._unit.seconds for s in seconds]
 
         points, colour, xs = curve.points, curve.colour, self._xs
-        ranges = (point.plan.seconds_range if point.plan else (None, None) for point in points)
-        lows, highs = map(scaled, zip(*ranges, strict=True))
-        marker, is_line = "o" if len(xs) <= _MOST_MARKED else "", self._along.scale is not None
-        if is_line:
-            times.fill_between(xs, lows, highs, color=colour, alpha=0.15, linewidth=0)
-        else:
+        if not (is_line := self._along.scale is not None):
             xs = [x + 0.1 * (number - (len(self._curves) - 1) / 2) for x in xs]
-            times.vlines(xs, lows, highs, color=colour, alpha=0.25, linewidth=7)
-        line = "-" if is_line else ""
-        times.plot(xs, scaled([p.seconds for p in points]), c=colour, marker=marker, ms=4, ls=line)
-        pes = [point.pes or math.nan for point in points]
-        counts.plot(xs, pes, c=colour, marker=marker, ms=4, ls=line, drawstyle="steps-mid")
+        between = [(probe.setting[self._along.path].number or 0, probe) for probe in curve.probes]
+        fine, every = zip(
+            *sorted([*zip(xs, points, strict=True), *between], key=itemgetter(0)), strict=True
+        )
+        ranges = (point.plan.seconds_range if point.plan else (None, None) for point in every)
+        lows, highs = map(scaled, zip(*ranges, strict=True))
+        if is_line:
+            times.fill_between(fine, lows, highs, color=colour, alpha=0.15, linewidth=0)
+            times.plot(fine, scaled([point.seconds for point in every]), color=colour)
+            counts.step(fine, [point.pes or math.nan for point in every], where="mid", color=colour)
+        else:
+            times.vlines(fine, lows, highs, color=colour, alpha=0.25, linewidth=7)
+        if len(xs) <= _MOST_MARKED or not is_line:
+            times.plot(xs, scaled([point.seconds for point in points]), "o", color=colour, ms=4)
+            counts.plot(xs, [point.pes or math.nan for point in points], "o", color=colour, ms=4)
         if self._has_dense:
             dense = scaled([point.dense_seconds for point in points])
             times.plot(xs, dense, "--" if is_line else "_", color=colour, lw=1, ms=10)
