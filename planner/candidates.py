@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import islice
 
+from sonic.core.operations import Operation
 from sonic.core.tiles import tiles_along
 from sonic.planner.estimates import Candidate, Estimates
 from sonic.planner.grid import Grid, divisors, grids_of
 from sonic.planner.placement import Placement
 from sonic.planner.problem import Problem
-from sonic.planner.usage import Rank
+from sonic.planner.usage import Ends, Rank
 from sonic.topologies.tree import Module, size_of
 
 _EVERY_COUNT_UP_TO = 16
@@ -83,16 +85,26 @@ def on_pes(
     For a `forced` number of shards it cuts inside tiles if there are too few, and leaves shards
     empty if it must.
     """
-    (rows, cols), batch = problem.workload.shape, problem.batch.largest
     if not problem.can_run_on(placement):
         return []
-    every = grids_of(placement.size, every_order=every_order or not placement.is_uniform)
-    grids = [grid for grid in every if grid.suits((rows, cols), problem.ends, problem.workload.op)]
+    workload, size = problem.workload, placement.size
+    lengths = min(problem.batch.largest, size), *workload.shape
+    every_order = every_order or not placement.is_uniform
+    grids = _suitable(size, lengths, problem.ends, workload.op, forced, every_order)
+    return [Candidate(grid, placement) for grid in grids]
+
+
+@lru_cache(maxsize=256)
+def _suitable(
+    size: int, lengths: tuple[int, ...], ends: Ends, op: Operation, forced: bool, every_order: bool
+) -> tuple[Grid, ...]:
+    (batch, rows, cols), every = lengths, grids_of(size, every_order=every_order)
+    grids = [grid for grid in every if grid.suits((rows, cols), ends, op)]
     tiles = tiles_along(rows), tiles_along(cols)
     kept = _within(grids, (batch, *tiles))
     if forced and not _within(grids, (1, *tiles)):
         kept = _within(grids, (batch, rows, cols)) or grids
-    return [Candidate(grid, placement) for grid in kept]
+    return tuple(kept)
 
 
 def _leaders(estimates: Estimates, leaders: _Leaders, fresh: list[Candidate]) -> _Leaders:

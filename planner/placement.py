@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -115,6 +115,7 @@ def are_peers(root: Module, first: int, second: int) -> bool:
     return is_even and not module.inner
 
 
+@lru_cache(maxsize=256)
 def _enclosure(root: Module, first: int, second: int) -> Module:
     found = root
     for _, start, member in root.descent(first):

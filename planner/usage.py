@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from numbers import Real
 from typing import NamedTuple, SupportsIndex
 
@@ -81,7 +82,7 @@ class BatchMix:
     def largest(self) -> int:
         return self.calls[-1][0]
 
-    @property
+    @cached_property
     def shares(self) -> list[tuple[int, float]]:
         """Each size with its share of all calls."""
         total = sum(calls for _, calls in self.calls)

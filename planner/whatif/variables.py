@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
@@ -109,8 +110,12 @@ def _entries(given: object) -> Iterable[object]:
         return [part.strip() for part in _OUTER_COMMA.split(given)]
     if isinstance(given, Mapping) or not isinstance(given, Iterable):
         return [given]
-    listed = islice(given, MOST_POINTS + 1)
-    return [one.tolist() if hasattr(one, "tolist") else one for one in listed]
+    return [_plain(one) for one in islice(given, MOST_POINTS + 1)]
+
+
+def _plain(entry: Any) -> object:
+    """An element of an array or a tensor, as Python has it."""
+    return entry.tolist() if hasattr(entry, "tolist") and not isinstance(entry, type) else entry
 
 
 def _value(entry: object, reading: Reading | None, scale: Scale | None) -> Value:
