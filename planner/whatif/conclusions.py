@@ -1,25 +1,28 @@
-"""The one sentence that answers a question, and one for each flip."""
+"""The one sentence that answers a question."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from sonic.core.formatting import counted, format_seconds
+from sonic.core.formatting import format_seconds
 from sonic.planner.whatif.bottlenecks import NOTICEABLE, Gain
 from sonic.planner.whatif.comparing import Contest, grouped
 from sonic.planner.whatif.failures import Failure
 from sonic.planner.whatif.findings import Findings
-from sonic.planner.whatif.flips import Decision, Flip
-from sonic.planner.whatif.points import Point, described, noun_of, strategy_of
+from sonic.planner.whatif.flips import Decision
+from sonic.planner.whatif.phrases import (
+    flip_sentence,
+    name_text,
+    outcome_text,
+    pes_text,
+    time_text,
+    values_text,
+)
+from sonic.planner.whatif.points import Point
 from sonic.planner.whatif.variables import Variable
 from sonic.topologies.language.units import Quantity
 
 _AS_GOOD = 1.05
 _MOST_NAMED = 3
-_CLAIMS = {
-    Decision.DEADLINE: "the deadline is met",
-    Decision.SHARDING: "sharding wins",
-    Decision.FIT: "it fits",
-}
 
 
 def conclusion(findings: Findings) -> str:
@@ -32,52 +35,10 @@ def conclusion(findings: Findings) -> str:
     if findings.question.deadline is not None and (sentence := _of_deadline(findings)):
         return sentence
     if len(findings.question.machines) > 1:
-        return _of_machines(findings)
+        return _of_rivals(findings, None)
     if findings.variables:
         return _of_sweep(findings)
-    return _of_bottleneck(findings.bottlenecks) or f"It takes {_outcome(findings.points[0])}."
-
-
-def flip_sentence(flip: Flip, findings: Findings) -> str:
-    path, low, high = flip.variable.path, flip.low.label, flip.high.label
-    claim, rises = _CLAIMS.get(flip.decision, ""), flip.below is not True
-    if flip.decision is Decision.MACHINE:
-        claim = f"the lowest predicted time passes from {flip.below} to {flip.above}"
-    elif flip.decision is Decision.PES:
-        claim = f"the best plan goes from {flip.below} to {flip.above} PEs"
-    if not flip.is_narrowed:
-        side = "" if flip.decision not in _CLAIMS else "from " if rises else "up to "
-        where = f"{side}somewhere between {path} {low} and {high}"
-    elif flip.decision not in _CLAIMS:
-        where = f"at {path} {high}"
-    elif flip.decision is Decision.SHARDING:
-        where = f"above {path} {low}" if rises else f"below {path} {high}"
-    else:
-        where = f"from {path} {high} up" if rises else f"up to {path} {low}"
-    machine = f"on {flip.machine}" if flip.machine and len(findings.question.machines) > 1 else ""
-    others = {v.path: flip.others[v.path] for v in findings.variables if v.path in flip.others}
-    context = " ".join(filter(None, [machine, f"with {described(others)}" * bool(others)]))
-    sentence = f"{context}, {claim} {where}." if context else f"{claim} {where}."
-    return sentence[0].upper() + sentence[1:]
-
-
-def _of_sweep(findings: Findings) -> str:
-    points, [variable, *others] = findings.points, findings.variables
-    if not others and variable.counts_parts:
-        return _of_growth(points, variable)
-    if findings.flips:
-        return _first_flip(findings)
-    if not others and variable.is_a_choice and variable.scale is None:
-        return _of_contest(Contest.of(points), len(points), variable.path)
-    ranked = Contest.of(points).ranked
-    best, worst, joined = ranked[0], ranked[-1], "It"
-    if len({point.pes for point in ranked}) == 1:
-        extent = "throughout" if len(ranked) == len(points) else "wherever it fits"
-        joined = f"It stays on {_pes(best)} {extent}, and"
-    if _time(best) == _time(worst):
-        return f"{joined} takes {_time(best)}."
-    ends = (f"{_time(p)} at {_where(p, findings.variables)}" for p in (best, worst))
-    return f"{joined} takes from {next(ends)} to {next(ends)}."
+    return _of_bottleneck(findings.bottlenecks) or f"It takes {outcome_text(findings.points[0])}."
 
 
 def _first_flip(findings: Findings) -> str:
@@ -87,20 +48,94 @@ def _first_flip(findings: Findings) -> str:
     return f"{flip_sentence(first, findings)[:-1]}{more}."
 
 
-def _of_growth(points: Sequence[Point], variable: Variable) -> str:
-    def number(point: Point) -> float:
-        return point.setting[variable.path].number or 0
-
+def _of_sweep(findings: Findings) -> str:
+    points, variables = findings.points, findings.variables
+    choices = [variable for variable in variables if variable.is_a_choice]
+    choice = choices[0] if len(choices) == 1 else None
+    if choice and choice.counts_parts:
+        return _of_growth(findings, choice)
+    if choice and choice.scale is None:
+        return _of_rivals(findings, choice)
+    if findings.flips:
+        return _first_flip(findings)
     ranked = Contest.of(points).ranked
-    good = [
-        point for point in ranked if (point.seconds or 0) <= _AS_GOOD * (ranked[0].seconds or 0)
-    ]
-    enough, first = min(good, key=number), min(ranked, key=number)
-    where = _where(enough, [variable])
-    gain = "" if enough is first else f", against {_time(first)} at {_where(first, [variable])}"
-    if enough is max(ranked, key=number):
-        return f"It is fastest at {where}, the most that has a plan: {_outcome(enough)}{gain}."
-    return f"More than {where} gains under 5%: it takes {_outcome(enough)}{gain}."
+    best, worst, joined = ranked[0], ranked[-1], "It"
+    if len({point.pes for point in ranked}) == 1:
+        extent = "throughout" if len(ranked) == len(points) else "wherever it fits"
+        joined = f"It stays on {pes_text(best)} {extent}, and"
+    if time_text(best) == time_text(worst):
+        return f"{joined} takes {time_text(best)}."
+    ends = (f"{time_text(point)} ({values_text(point, variables)})" for point in (best, worst))
+    return f"{joined} takes from {next(ends)} to {next(ends)}."
+
+
+def _of_growth(findings: Findings, count: Variable) -> str:
+    """How many still help."""
+
+    def number(point: Point) -> float:
+        return point.setting[count.path].number or 0
+
+    def enough(ranked: Sequence[Point]) -> Point:
+        limit_s = _AS_GOOD * (ranked[0].seconds or 0)
+        return min((point for point in ranked if (point.seconds or 0) <= limit_s), key=number)
+
+    others = [variable for variable in findings.variables if variable is not count]
+    groups = grouped(findings.points, [variable.path for variable in others])
+    lines = [ranked for group in groups if (ranked := Contest.of(group).ranked)]
+    if others:
+        ends = sorted(map(enough, lines), key=number)
+        ends = ends if len(ends) <= _MOST_NAMED else [ends[0], ends[-1]]
+        parts = [f"{number(point):g} with {values_text(point, others)}" for point in ends]
+        joined = f"from {' to '.join(parts)}" if len(ends) < len(lines) else ", ".join(parts)
+        return f"The least {count.path} within 5% of the best time is {joined}."
+    point, first = enough(lines[0]), min(lines[0], key=number)
+    gain = (
+        "" if point is first else f", against {time_text(first)} at {values_text(first, [count])}"
+    )
+    if number(point) == count.ascending[-1].number:
+        start = f"It is fastest at {values_text(point, [count])}, the most that was tried"
+    else:
+        start = f"Raising {count.path} above {number(point):g} gains under 5%"
+    return f"{start}: {outcome_text(point)}{gain}."
+
+
+def _of_rivals(findings: Findings, choice: Variable | None) -> str:
+    """Of the values of a `choice`, or else of the machines."""
+
+    def name(point: Point) -> str:
+        return values_text(point, [choice]) if choice else point.machine
+
+    paths = [variable.path for variable in findings.variables if variable is not choice]
+    contests = [Contest.of(group) for group in grouped(findings.points, paths)]
+    if len(contests) == 1:
+        return _of_contest(contests[0], name)
+    wins = Counter(name(contest.winner) for contest in contests if contest.winner)
+    ties = sum(len(contest.leaders) > 1 for contest in contests)
+    if not wins:
+        return "No winner: at every setting the error ranges of the fastest overlap."
+    (leader, most), *rest = wins.most_common()
+    if most < len(contests):
+        parts = [f"{leader} wins at {most} of {len(contests)} settings"]
+        parts += [f"{other} at {count}" for other, count in rest]
+        return ", ".join(parts) + f"; at {ties} the error ranges overlap" * bool(ties) + "."
+    leads = sorted(_lead(contest) for contest in contests if len(contest.ranked) > 1)
+    span = " to ".join(dict.fromkeys(f"{lead:.1f}×" for lead in leads[:1] + leads[-1:]))
+    return f"{leader} wins at every setting, {f'by {span}' if span else 'as no other fits'}."
+
+
+def _of_contest(contest: Contest, name: Callable[[Point], str]) -> str:
+    if (winner := contest.winner) is None:
+        named = [f"{name(point)} ({time_text(point)})" for point in contest.leaders]
+        if len(named) > _MOST_NAMED:
+            named[_MOST_NAMED - 1 :] = [f"{len(named) - _MOST_NAMED + 1} more"]
+        return f"No winner: the error ranges of {', '.join(named[:-1])} and {named[-1]} overlap."
+    if len(contest.ranked) == 1:
+        return f"It fits only with {name(winner)}: {outcome_text(winner)}."
+    second = contest.ranked[1]
+    return (
+        f"{name(winner)} wins: {time_text(winner)} on {pes_text(winner)}, {_lead(contest):.1f}× as fast as "
+        f"{name(second)} ({time_text(second)})."
+    )
 
 
 def _of_deadline(findings: Findings) -> str | None:
@@ -109,54 +144,17 @@ def _of_deadline(findings: Findings) -> str | None:
         return _first_flip(findings).replace("he deadline", f"he deadline of {deadline}", 1)
     on_time = [point for point in points if point.meets_deadline]
     best = min(on_time, key=lambda p: (p.pes, p.seconds), default=Contest.of(points).ranked[0])
-    where = f" ({_name(best, findings)})" if len(points) > 1 else ""
+    where = f" ({name_text(best, findings)})" if len(points) > 1 else ""
     if not on_time:
-        return f"Nothing meets the deadline of {deadline}: the fastest takes {_time(best)}{where}."
+        return (
+            f"Nothing meets the deadline of {deadline}: the fastest takes {time_text(best)}{where}."
+        )
     if len(points) == 1:
-        return f"The deadline of {deadline} is met, in {_outcome(best)}."
+        return f"The deadline of {deadline} is met, in {outcome_text(best)}."
     share = "all" if len(on_time) == len(points) else f"{len(on_time):,} of"
     return (
         f"The deadline of {deadline} is met at {share} {len(points):,} points, "
-        f"on as few as {_pes(best)}{where}."
-    )
-
-
-def _of_machines(findings: Findings) -> str:
-    groups = grouped(findings.points, [variable.path for variable in findings.variables])
-    contests = [Contest.of(group) for group in groups]
-    if len(contests) == 1:
-        return _of_contest(contests[0], len(findings.points), None)
-    wins = Counter(contest.winner.machine for contest in contests if contest.winner)
-    ties = sum(len(contest.leaders) > 1 for contest in contests)
-    if not wins:
-        return "No machine wins: wherever something fits, the leaders' error ranges overlap."
-    (name, most), *rest = wins.most_common()
-    if most < len(contests):
-        parts = [f"{name} wins at {most} of {len(contests)} settings"]
-        parts += [f"{other} at {count}" for other, count in rest]
-        return ", ".join(parts) + f"; at {ties} the error ranges overlap" * bool(ties) + "."
-    leads = sorted(_lead(contest) for contest in contests if len(contest.ranked) > 1)
-    span = " to ".join(dict.fromkeys(f"{lead:.1f}×" for lead in leads[:1] + leads[-1:]))
-    return f"{name} wins at all {most} settings, " + (
-        f"by {span}." if span else "as no other fits."
-    )
-
-
-def _of_contest(contest: Contest, entrants: int, path: str | None) -> str:
-    def name(point: Point) -> str:
-        return f"{path} {point.setting[path].label}" if path else point.machine
-
-    if (winner := contest.winner) is None:
-        named = [f"{name(point)} ({_time(point)})" for point in contest.leaders]
-        if len(named) > _MOST_NAMED:
-            named[_MOST_NAMED - 1 :] = [f"{len(named) - _MOST_NAMED + 1} more"]
-        return f"No winner: the error ranges of {', '.join(named[:-1])} and {named[-1]} overlap."
-    if len(contest.ranked) == 1:
-        return f"Of the {entrants}, it fits only with {name(winner)}: {_outcome(winner)}."
-    second = contest.ranked[1]
-    return (
-        f"{name(winner)} wins: {_time(winner)} on {_pes(winner)}, {_lead(contest):.1f}× as fast as "
-        f"{name(second)} ({_time(second)})."
+        f"on as few as {pes_text(best)}{where}."
     )
 
 
@@ -164,11 +162,11 @@ def _of_bottleneck(gains: Sequence[Gain]) -> str | None:
     if not gains or (top := gains[0]).gain is None:
         return None
     if top.gain < NOTICEABLE:
-        return f"No one figure holds it back: it takes {_outcome(top.before)}."
+        return f"No one figure holds it back: it takes {outcome_text(top.before)}."
     verb = "halving" if top.figure.quantity is Quantity.TIME else "doubling"
     return (
         f"The bottleneck is {top.path}: {verb} it saves {top.gain:.0%}, "
-        f"from {_time(top.before)} to {_time(top.after)}."
+        f"from {time_text(top.before)} to {time_text(top.after)}."
     )
 
 
@@ -185,34 +183,12 @@ def _of_failure(findings: Findings) -> str:
     old = (
         "cannot run" if worst.old_seconds is None else f"takes {format_seconds(worst.old_seconds)}"
     )
-    new = f"a new one takes {_time(worst.replanned)}" if worst.new_seconds else "no new one fits"
-    return f"{start}, the old plan {old} and {new}, against {_time(worst.healthy)} before."
+    new = (
+        f"a new one takes {time_text(worst.replanned)}" if worst.new_seconds else "no new one fits"
+    )
+    return f"{start}, the old plan {old} and {new}, against {time_text(worst.healthy)} before."
 
 
 def _lead(contest: Contest) -> float:
     first, second = (point.seconds or 1 for point in contest.ranked[:2])
     return second / first
-
-
-def _name(point: Point, findings: Findings) -> str:
-    machine = point.machine * (len(findings.question.machines) > 1)
-    return ", ".join(filter(None, [machine, _where(point, findings.variables)]))
-
-
-def _where(point: Point, variables: Sequence[Variable]) -> str:
-    return described({variable.path: point.setting[variable.path] for variable in variables})
-
-
-def _outcome(point: Point) -> str:
-    assert point.plan is not None
-    split = f" ({strategy_of(point.plan, brief=True)})" if point.pes != 1 else ""
-    return f"{_time(point)} on {_pes(point)}{split}"
-
-
-def _pes(point: Point) -> str:
-    assert point.plan is not None
-    return counted(point.pes or 0, noun_of(point.plan))
-
-
-def _time(point: Point) -> str:
-    return format_seconds(point.seconds or 0)

@@ -60,6 +60,11 @@ class Findings:
             yield "With sparsity varied, only the weight's shape is used, and not its own zeros."
         if paths and (self.bottlenecks or self.failures):
             yield "Bottlenecks and failures are those before anything is varied."
+        if any(
+            (p.cost or p.energy) and p.plan and p.pes != len(p.plan.machine.pes)
+            for p in self.points
+        ):
+            yield "Cost and energy are those of the whole machine, however few PEs a plan uses."
         if not all(point.plan.calibrated for point in self.points if point.plan):
             yield "Times are predictions that rest on datasheet figures, not calibrated."
         for machine in question.machines.values():

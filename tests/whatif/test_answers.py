@@ -56,7 +56,7 @@ def test_growth_is_said_to_stop_where_a_further_pe_gains_little():
     times = {point.values["node.count"]: point.seconds for point in sweep.points}
     enough = min(n for n, seconds in times.items() if seconds <= 1.05 * min(times.values()))
     assert 1 < enough < 32
-    assert sweep.conclusion.startswith(f"More than node.count {enough} gains under 5%")
+    assert sweep.conclusion.startswith(f"Raising node.count above {enough} gains under 5%")
 
 
 @pytest.mark.parametrize(

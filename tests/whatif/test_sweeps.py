@@ -86,7 +86,7 @@ def test_a_clear_lead_names_a_winner_and_overlapping_ranges_name_none(tmp_path):
     assert "dgx-h100 #2" in close.conclusion
     assert "pcie" not in close.conclusion
     swept = sonic.whatif(LARGE, ["dgx-h100", near], vary={"batch": [1, 16]})
-    assert swept.conclusion.startswith("No machine wins")
+    assert swept.conclusion.startswith("No winner: at every setting")
 
 
 def test_efficiency_is_the_speed_up_over_one_pe_for_each_pe():

@@ -44,7 +44,7 @@ def pareto(findings: Findings) -> list[Panel]:
         if known := contested(group):
             where = described({path: group[0].setting[path] for path in fixed})
             title = f"Time against {' and '.join(known)}" + f", with {where}" * bool(where)
-            inches = 3.0 + panels.legend_inches([*map(short, findings.question.machines), "front"])
+            inches = 3.0 + panels.legend_inches([*_series(group), "Pareto front"])
             return [Panel(title, inches, partial(_draw_fronts, group, known))]
     return []
 
@@ -89,15 +89,15 @@ def _draw_times(points: Sequence[Point], figure: SubFigure) -> None:
 
 def _draw_fronts(points: Sequence[Point], expenses: Sequence[str], figure: SubFigure) -> None:
     unit = TimeUnit.of(min(point.seconds for point in points if point.seconds))
-    names = list(dict.fromkeys(point.machine for point in points))
+    names = _series(points)
     entries: dict[str, Artist] = {}
     for column, expense in enumerate(expenses):
         axes, label = figure.add_subplot(1, len(expenses), column + 1), _AXES[expense][0]
         placed = partial(_placed, expense, unit)
         axes.step(*placed(front(points, expense)), where="post", color=GREY, lw=1)
         axes.plot(*placed(front(points, expense)), "o", ms=12, mfc="none", mec=GREY)
-        for number, name in enumerate(names):
-            if (own := placed([point for point in points if point.machine == name])).size:
+        for number, (name, members) in enumerate(names.items()):
+            if (own := placed(members)).size:
                 marker, colour = _MARKERS[number % len(_MARKERS)], COLOURS[number % len(COLOURS)]
                 [entries[name]] = axes.plot(*own, marker, color=colour)
         axes.margins(0.12)
@@ -107,7 +107,18 @@ def _draw_fronts(points: Sequence[Point], expenses: Sequence[str], figure: SubFi
         axes.set(xlabel=f"time per call ({unit.name})", ylabel=label)
         axes.grid()
     ring = Line2D([], [], color=GREY, lw=1, marker="o", ms=10, mfc="none")
-    panels.legend(figure, [*((h, short(n)) for n, h in entries.items()), (ring, "Pareto front")])
+    panels.legend(figure, [*((h, n) for n, h in entries.items()), (ring, "Pareto front")])
+
+
+def _series(points: Sequence[Point]) -> dict[str, list[Point]]:
+    """A few points are named one by one, and many by their machines."""
+    paths = [path for path in points[0].setting if len({p.setting[path].label for p in points}) > 1]
+    several, found = len({point.machine for point in points}) > 1, dict[str, list[Point]]()
+    for point in points:
+        values = described({p: point.setting[p] for p in paths}) * (len(points) <= len(COLOURS))
+        machine = short(point.machine) * (several or not values)
+        found.setdefault(", ".join(filter(None, [machine, values])), []).append(point)
+    return found
 
 
 def _placed(expense: str, unit: TimeUnit, points: Sequence[Point]) -> Floats:

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from sonic.planner.whatif.comparing import grouped
 from sonic.planner.whatif.findings import Findings
@@ -136,14 +136,8 @@ class _Chart:
         times.margins(y=0.12)
         if not panels.log_if_wide(times, "y", seconds):
             times.set_ylim(bottom=0)
-        pes = [point.pes for point in self._points if point.pes]
-        if panels.log_if_wide(counts, "y", pes, base=2):
-            counts.yaxis.get_major_locator().set_params(numticks=4)
-        else:
-            counts.yaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 4, 8, 10]))
-            counts.set_ylim(0, 1.15 * max(pes, default=1))
         times.set_ylabel(f"time per call ({self._unit.name})")
-        counts.set(xlabel=short(self._along.title, 90), ylabel="PEs used")
+        self._mark_use(counts)
         self._mark_axis(counts)
         times.grid()
         counts.grid()
@@ -166,12 +160,13 @@ class _Chart:
         if is_line:
             times.fill_between(fine, lows, highs, color=colour, alpha=0.15, linewidth=0)
             times.plot(fine, scaled([point.seconds for point in every]), color=colour)
-            counts.step(fine, [point.pes or math.nan for point in every], where="mid", color=colour)
+            style = "default" if self._along.path == "shards" else "steps-mid"
+            counts.plot(fine, list(map(self._use, every)), drawstyle=style, color=colour)
         else:
             times.vlines(fine, lows, highs, color=colour, alpha=0.25, linewidth=7)
         if len(xs) <= _MOST_MARKED or not is_line:
             times.plot(xs, scaled([point.seconds for point in points]), "o", color=colour, ms=4)
-            counts.plot(xs, [point.pes or math.nan for point in points], "o", color=colour, ms=4)
+            counts.plot(xs, list(map(self._use, points)), "o", color=colour, ms=4)
         if self._has_dense:
             dense = scaled([point.dense_seconds for point in points])
             times.plot(xs, dense, "--" if is_line else "_", color=colour, lw=1, ms=10)
@@ -179,8 +174,25 @@ class _Chart:
         heights = [0.97 - 0.03 * number] * len(misfits)
         times.plot(misfits, heights, "x", color=colour, transform=times.get_xaxis_transform())
 
+    def _use(self, point: Point) -> float:
+        """Its PEs; or where those are what is varied, how well it uses them."""
+        use = 100 * (point.efficiency or 0) if self._along.path == "shards" else point.pes
+        return use or math.nan
+
+    def _mark_use(self, axes: Axes) -> None:
+        pes = [point.pes for point in self._points if point.pes]
+        axes.set_ylabel("PEs used")
+        if self._along.path == "shards":
+            axes.set(ylabel="efficiency (%)", ylim=(0, None))
+        elif panels.log_if_wide(axes, "y", pes, base=2):
+            axes.yaxis.set_major_locator(LogLocator(2, numticks=4))
+        else:
+            axes.yaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 4, 8, 10]))
+            axes.set_ylim(0, 1.15 * max(pes, default=1))
+
     def _mark_axis(self, axes: Axes) -> None:
         scale, xs = self._along.scale, self._xs
+        axes.set_xlabel(short(self._along.title, 90))
         if scale is None:
             step = -(-len(xs) // _MOST_TICKS)
             labels = [short(value.label, 20) for value in self._along.values[::step]]

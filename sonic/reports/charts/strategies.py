@@ -23,6 +23,7 @@ _MISFIT, _OTHER = "nothing fits", "others"
 _FILLS = (
     *("#9ecae9", "#ffbf79", "#88d27a", "#ff9d98", "#d6a5c9", "#f2cf5b"),
     *("#83bcb6", "#d8b5a5", "#b9b0f0", "#5f9bd1", "#e08a3c", "#c5d86d"),
+    *("#5fb868", "#e8706b", "#b57edc", "#c9a227", "#4fc3d9", "#b08d7a", "#ffd9ec", "#d9f5e5"),
 )
 
 
