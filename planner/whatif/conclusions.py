@@ -86,8 +86,8 @@ def _of_growth(findings: Findings, count: Variable) -> str:
         ends = sorted(map(enough, lines), key=number)
         ends = ends if len(ends) <= _MOST_NAMED else [ends[0], ends[-1]]
         parts = [f"{number(point):g} with {values_text(point, others)}" for point in ends]
-        joined = f"from {' to '.join(parts)}" if len(ends) < len(lines) else ", ".join(parts)
-        return f"The least {count.path} within 5% of the best time is {joined}."
+        joined = (", up to " if len(ends) < len(lines) else ", and ").join(parts)
+        return f"To come within 5% of the best time takes {count.path} {joined}."
     point, first = enough(lines[0]), min(lines[0], key=number)
     gain = (
         "" if point is first else f", against {time_text(first)} at {values_text(first, [count])}"
@@ -133,8 +133,8 @@ def _of_contest(contest: Contest, name: Callable[[Point], str]) -> str:
         return f"It fits only with {name(winner)}: {outcome_text(winner)}."
     second = contest.ranked[1]
     return (
-        f"{name(winner)} wins: {time_text(winner)} on {pes_text(winner)}, {_lead(contest):.1f}× as fast as "
-        f"{name(second)} ({time_text(second)})."
+        f"{name(winner)} wins: {time_text(winner)} on {pes_text(winner)}, "
+        f"{_lead(contest):.1f}× as fast as {name(second)} ({time_text(second)})."
     )
 
 

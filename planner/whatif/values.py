@@ -76,7 +76,9 @@ class Scale:
         if self.quantity is None:
             return Value(float(digits), float(digits), f"{number:.6g}", float(digits))
         base = float(f"{number * self.size:.12g}")
-        return Value(f"{digits} {self.unit}", base, f"{number:.6g} {self.unit}", float(digits))
+        shown = self if not number or 1e-3 <= number < 1e6 else Scale.of(self.quantity, base)
+        label = f"{base / shown.size:.6g} {shown.unit}"
+        return Value(f"{digits} {self.unit}", base, label, float(digits))
 
     def is_like(self, other: "Scale") -> bool:
         marks = ((s.quantity, s.prefix, s.kind is Kind.SHARE) for s in (self, other))
