@@ -1,16 +1,19 @@
 """`sonic plan`."""
 
+from typing import Any
+
 import sonic
 from sonic.cli import options
-from sonic.cli.source import elementwise, read_source
-from sonic.core.operations import Operation
-from sonic.planning import plan
+from sonic.cli.source import read_weight
+from sonic.planner.usage import Ends
+from sonic.planning import as_workload, plan
 from sonic.topologies.machine import LOCAL, Machine
 
 
 def command(
     file: options.File = None,
     shape: options.Shape = None,
+    model: options.Model = None,
     sparsity: options.Sparsity = None,
     op: options.OpName = "matmul",
     dtype: options.DTypeName = None,
@@ -20,22 +23,25 @@ def command(
     shards: options.Shards = None,
     uses: options.Uses = None,
     deadline: options.Deadline = None,
+    reserve: options.Reserve = None,
     select: options.Select = None,
     settings: options.Set = None,
     html: options.Html = None,
     trace: options.Trace = None,
     as_json: options.Json = False,
 ) -> None:
-    """Decide whether and how to split a weight, and say why.
+    """Decide whether and how to split a weight or a model, and say why.
 
-    The output of --json is a plan file, which sonic.Plan.load reads.
+    The output of --json is a plan file, which sonic.Plan.load or sonic.ModelPlan.load reads.
     """
     where = options.adjusted(Machine.load(machine), settings, select)
     mix, ends = options.parse_batch(batch), options.parse_data(data)
     within = options.parse_deadline(deadline)
-    read = read_source(file, shape, sparsity, dtype) if op == Operation.MATMUL else None
-    weight = read.stand_in if read else elementwise(op, file, shape, sparsity, dtype)
-    chosen = plan(weight, where, batch=mix, data=ends, shards=shards, uses=uses, deadline=within)
+    weight: Any = read_weight(file, shape, model, sparsity, op, dtype)
+    if html is not None and model is None:
+        weight = as_workload(weight, Ends.parse(ends))
+    asked: dict[str, Any] = {"data": ends, "uses": uses, "deadline": within, "reserve": reserve}
+    chosen = plan(weight, where, batch=mix, shards=shards, **asked)
     if html is not None:
         sonic.save_html(chosen, html, weight=weight)
     if trace is not None:

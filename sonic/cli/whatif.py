@@ -8,9 +8,8 @@ from typing import Annotated
 from typer import Option
 
 from sonic.cli import options
-from sonic.cli.source import elementwise, read_source
+from sonic.cli.source import read_weight
 from sonic.core.errors import SonicError
-from sonic.core.operations import Operation
 from sonic.topologies.machine import LOCAL, Machine
 
 Machines = Annotated[
@@ -53,6 +52,7 @@ _PE, _FACTOR = r"\s*(\d{1,18})\s*", r"=\s*(\d+\.?\d*|\.\d+)\s*[x×]?\s*"
 def command(
     file: options.File = None,
     shape: options.Shape = None,
+    model: options.Model = None,
     sparsity: options.Sparsity = None,
     op: options.OpName = "matmul",
     dtype: options.DTypeName = None,
@@ -62,6 +62,7 @@ def command(
     shards: options.Shards = None,
     uses: options.Uses = None,
     deadline: options.Deadline = None,
+    reserve: options.Reserve = None,
     select: options.Select = None,
     settings: options.Set = None,
     vary: Vary = None,
@@ -84,9 +85,11 @@ def command(
     varied = _parse_vary(vary or ())
     pes = _parse_faults(slow_pe, _PE, "--slow-pe", "3=2")
     links = _parse_faults(slow_link, f"{_PE}-{_PE}", "--slow-link", "0-1=4")
-    read = read_source(file, shape, sparsity, dtype) if op == Operation.MATMUL else None
+    if model and "sparsity" in varied and not (bottleneck or remove_pe or pes or links):
+        # No point needs the checkpoint's own zeros, so its config is enough.
+        sparsity = sparsity or "dense"
     sweep = whatif(
-        read.stand_in if read else elementwise(op, file, shape, sparsity, dtype),
+        read_weight(file, shape, model, sparsity, op, dtype),
         where,
         vary=varied,
         batch=options.parse_batch(batch),
@@ -94,6 +97,7 @@ def command(
         shards=shards,
         uses=uses,
         deadline=options.parse_deadline(deadline),
+        reserve=reserve,
         bottleneck=bottleneck,
         remove_pe=remove_pe,
         slow_pe={pe: factor for (pe,), factor in pes.items()},
