@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import NamedTuple
 
+from sonic.planner.models.plan import ModelPlan
 from sonic.planner.overlap import turn_seconds, turns
 from sonic.planner.plan import Plan
 from sonic.planner.pricing import contention_of, price
@@ -33,8 +35,10 @@ class Timeline:
     unshown: int
 
 
-def timeline_of(plan: Plan, most_pes: int) -> Timeline:
+def timeline_of(plan: Plan | ModelPlan, most_pes: int) -> Timeline:
     """At the largest planned batch, for the first PEs of one copy of the plan."""
+    if isinstance(plan, ModelPlan):
+        return _of_model(plan, plan.pes[:most_pes])
     talking = {pe for step in plan.steps for group in groups_of(step) for pe in group}
     every = sorted({*talking, *plan.layout.pes.tolist()})
     shown, batch = every[:most_pes], plan.batch.largest
@@ -43,6 +47,17 @@ def timeline_of(plan: Plan, most_pes: int) -> Timeline:
     if len(plan.chunks) > 1 and not math.isclose(end_s, total_s):
         events += [Event(pe, JOIN, JOIN, end_s, total_s - end_s) for pe in shown]
     return Timeline(tuple(events), total_s, batch, tuple(shown), len(every) - len(shown))
+
+
+def _of_model(plan: ModelPlan, shown: tuple[int, ...]) -> Timeline:
+    """Every PE is taken to be as busy as the slowest."""
+    starts = [0.0, *accumulate(phase.seconds for phase in plan.phases)]
+    events = tuple(
+        Event(pe, phase.kind, f"{phase.kind}: {phase.name}", start_s, phase.seconds)
+        for phase, start_s in zip(plan.phases, starts, strict=False)
+        for pe in shown
+    )
+    return Timeline(events, starts[-1], plan.batch.largest, shown, len(plan.pes) - len(shown))
 
 
 def _events(plan: Plan, shown: Sequence[int]) -> Iterator[Event]:

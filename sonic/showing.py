@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from sonic.core.errors import SonicError
 from sonic.core.files import write_atomically
+from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.plan import Plan
 from sonic.planner.usage import Ends
 from sonic.planner.whatif.points import AnyPlan
@@ -28,8 +29,10 @@ def save_html(
     A plan holds no tiles, so give its `weight` to see where each format lies.
     """
     check_plan(plan)
-    workload = None
-    if weight is not None and isinstance(plan, Plan):
+    workload: AnyWorkload | None = None
+    if isinstance(weight, ModelWorkload):
+        workload = weight
+    elif weight is not None and isinstance(plan, Plan):
         workload = as_workload(weight, Ends.parse("all"))
         if workload.shape != plan.shape:
             raise SonicError(

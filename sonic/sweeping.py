@@ -6,6 +6,7 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from sonic.core.errors import SonicError
+from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.usage import BatchMix, Ends, Goal
 from sonic.planner.whatif.checks import checked
 from sonic.planner.whatif.failures import faults_of
@@ -35,6 +36,7 @@ def whatif(
     shards: int | None = None,
     uses: int | None = None,
     deadline: float | None = None,
+    reserve: str | float | None = None,
     bottleneck: bool | None = None,
     remove_pe: int | Iterable[int] | None = None,
     slow_pe: Mapping[int, float] | None = None,
@@ -65,13 +67,15 @@ def whatif(
         "data": data,
         "shards": None if shards is None else whole_number(shards, "shards"),
         "uses": uses,
+        "reserve": reserve,
         "deadline": Goal.parse(uses, deadline).deadline,
     }
     faults = {name: faults_of(one, remove_pe, slow_pe, slow_link) for name, one in named.items()}
     placements = [data, *(v.setting for one in variables if one.path == "data" for v in one.values)]
     # Data that is not on all PEs needs the closest look at the weight.
     ends = min(map(Ends.parse, placements), key=lambda one: one.repeats)
-    question = checked(Question(as_workload(weight, ends), named, options, variables, plan))
+    workload = weight if isinstance(weight, ModelWorkload) else as_workload(weight, ends)
+    question = checked(Question(workload, named, options, variables, plan))
     if bottleneck is None:
         bottleneck = len(named) == 1 and not variables and not any(faults.values())
     with progress_bar(progress) as on_step:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from operator import getitem
+from operator import attrgetter, getitem
 from typing import Any
 
 from sonic.core.dtypes import DType
@@ -15,6 +15,7 @@ from sonic.topologies.language.schema import VERSION
 from sonic.topologies.language.units import Quantity
 from sonic.topologies.machine import Machine
 
+_BOUNDLESS_BYTES = 1 << 55
 _QUANTITIES = {
     "bandwidth": Quantity.RATE,
     "capacity": Quantity.SIZE,
@@ -76,6 +77,14 @@ def with_figure(machine: Machine, figure: Figure, value: float) -> Machine:
     else:
         owner[key] = value
     return rewritten(machine, data)
+
+
+def with_boundless_memory(machine: Machine) -> Machine:
+    """Its first PE alone, with room for anything in its largest store."""
+    alone, name = machine.select([0]), machine.pes[0].name
+    own = (one for one in figures(alone, DType.FP16) if one.keys[:2] == ("pe_types", name))
+    largest = max((one for one in own if one.quantity is Quantity.SIZE), key=attrgetter("value"))
+    return with_figure(alone, largest, _BOUNDLESS_BYTES)
 
 
 def rewritten(machine: Machine, data: Data) -> Machine:

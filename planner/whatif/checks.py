@@ -5,6 +5,9 @@ from dataclasses import replace
 from itertools import islice
 
 from sonic.core.errors import SonicError
+from sonic.planner.models.search import parse_reserve
+from sonic.planner.models.workload import ModelWorkload
+from sonic.planner.usage import Ends
 from sonic.planner.whatif import workloads
 from sonic.planner.whatif.question import Question, settings_of
 from sonic.planner.whatif.values import Kind, Value
@@ -17,12 +20,7 @@ _MOST_CHECKED = 64
 
 def checked(question: Question) -> Question:
     """The same question, knowing which machines lack which paths."""
-    if workloads.is_elementwise(question.workload):
-        for variable in question.variables:
-            if variable.path in ("batch", "sparsity"):
-                raise SonicError(
-                    f"an elementwise operation has no {variable.path}. Vary something else."
-                )
+    _check_workload(question)
     of_machine = [variable for variable in question.variables if variable.is_of_machine]
     unread: set[tuple[str, str]] = set()
     for variable in of_machine:
@@ -36,6 +34,20 @@ def checked(question: Question) -> Question:
         for value in _telling(variable):
             _check_value(question, variable, value)
     return question
+
+
+def _check_workload(question: Question) -> None:
+    paths, options = {variable.path for variable in question.variables}, question.options
+    if workloads.is_elementwise(question.workload) and (lacking := paths & {"batch", "sparsity"}):
+        raise SonicError(f"an elementwise operation has no {min(lacking)}. Vary something else.")
+    if isinstance(question.workload, ModelWorkload):
+        parse_reserve(options["reserve"])
+        if paths & {"data", "uses"} or options["uses"] or not Ends.parse(options["data"]).repeats:
+            raise SonicError(
+                "a model's weights are in place, and its data on all PEs. Leave out data and uses."
+            )
+    elif options["reserve"] is not None:
+        raise SonicError("reserve is for whole models. Leave it out, or vary the PE's capacity.")
 
 
 def _paths_instead(question: Question, name: str, variable: Variable) -> list[str]:

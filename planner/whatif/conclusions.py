@@ -114,13 +114,13 @@ def _of_rivals(findings: Findings, choice: Variable | None) -> str:
     if not wins:
         return "No winner: at every setting the error ranges of the fastest overlap."
     (leader, most), *rest = wins.most_common()
-    if most < len(contests):
-        parts = [f"{leader} wins at {most} of {len(contests)} settings"]
-        parts += [f"{other} at {count}" for other, count in rest]
-        return ", ".join(parts) + f"; at {ties} the error ranges overlap" * bool(ties) + "."
-    leads = sorted(_lead(contest) for contest in contests if len(contest.ranked) > 1)
+    won = (one for one in contests if one.winner and name(one.winner) == leader)
+    leads = sorted(_lead(contest) for contest in won if len(contest.ranked) > 1)
     span = " to ".join(dict.fromkeys(f"{lead:.1f}×" for lead in leads[:1] + leads[-1:]))
-    return f"{leader} wins at every setting, {f'by {span}' if span else 'as no other fits'}."
+    share = f"{most:,} of {len(contests):,} settings" if most < len(contests) else "every setting"
+    parts = [f"{leader} wins at {share}, {f'by {span}' if span else 'as no other fits'}"]
+    parts += [f"{other} at {count:,}" for other, count in rest]
+    return "; ".join(parts + [f"at {ties:,} the error ranges overlap"] * bool(ties)) + "."
 
 
 def _of_contest(contest: Contest, name: Callable[[Point], str]) -> str:

@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 
 from sonic.core.errors import SonicError
+from sonic.planner.models.plan import ModelPlan
 from sonic.planner.whatif.points import AnyPlan, Point, pes_of
 from sonic.planner.whatif.question import Question
 from sonic.topologies import damage
@@ -67,13 +68,15 @@ def faults_of(machine: Machine, remove_pe: Any, slow_pe: Any, slow_link: Any) ->
 
 
 def failure(question: Question, healthy: Point, fault: Fault) -> Failure:
-    old = healthy.plan and _moved(healthy.plan, fault)
+    old_s = _old_seconds(healthy.plan, fault) if healthy.plan else None
     new = question.point(healthy.machine, {}, fault.machine)
-    return Failure(fault.name, healthy, old.seconds if old else None, new)
+    return Failure(fault.name, healthy, old_s, new)
 
 
-def _moved(plan: AnyPlan, fault: Fault) -> AnyPlan | None:
-    """The same shards on the same PEs. Where a plan is repeated, the copies close ranks."""
+def _old_seconds(plan: AnyPlan, fault: Fault) -> float | None:
+    """Of the same shards on the same PEs. Where a plan is repeated, the copies close ranks."""
+    if isinstance(plan, ModelPlan):
+        return plan.seconds_on(fault.machine) if len(plan.pes) <= len(fault.machine.pes) else None
     layout, pes = plan.layout, pes_of(plan)
     if fault.removed is not None and not layout.ends.repeats:
         if fault.removed in pes:
@@ -82,7 +85,7 @@ def _moved(plan: AnyPlan, fault: Fault) -> AnyPlan | None:
         layout = replace(layout, shards=tuple(shards))
     if layout.reach > len(fault.machine.pes):
         return None
-    return replace(plan, machine=fault.machine, layout=layout)
+    return replace(plan, machine=fault.machine, layout=layout).seconds
 
 
 def _factors(given: Any, option: str, example: str) -> list[tuple[Any, float]]:

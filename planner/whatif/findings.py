@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from sonic.planner.models.explain import SCOPE
+from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.usage import BatchMix, Ends
 from sonic.planner.whatif import workers, workloads
 from sonic.planner.whatif.bottlenecks import Gain, bottlenecks
@@ -44,6 +46,7 @@ class Findings:
         if "batch" not in paths and not workloads.is_elementwise(question.workload):
             name += f" at batch {BatchMix.parse(question.options['batch'])}"  # type: ignore[arg-type]
         ends = "" if "data" in paths else f", {Ends.parse(question.options['data'])}"
+        ends *= not isinstance(question.workload, ModelWorkload)
         return f"{name} on {', '.join(question.machines)}{ends}"
 
     @property
@@ -58,6 +61,8 @@ class Findings:
         paths = [variable.path for variable in question.variables]
         if "sparsity" in paths and workloads.is_real(question.workload):
             yield "With sparsity varied, only the weight's shape is used, and not its own zeros."
+        if isinstance(question.workload, ModelWorkload):
+            yield from (SCOPE, *question.workload.notes)
         if paths and (self.bottlenecks or self.failures):
             yield "Bottlenecks and failures are those before anything is varied."
         if any(

@@ -11,7 +11,7 @@ from sonic.core.errors import SonicError
 from sonic.planner.whatif import workers
 from sonic.planner.whatif.points import Point, Setting, key_of
 from sonic.planner.whatif.question import Question, settings_of
-from sonic.planner.whatif.values import Kind, Scale, Value, rounded
+from sonic.planner.whatif.values import Kind, Value, rounded
 from sonic.planner.whatif.variables import Variable
 
 _MOST_NARROWED = 16
@@ -123,9 +123,8 @@ class FlipFinder:
                 yield Flip(decision, name, variable, others, low, high, below, above)
 
     def _narrowed(self, flip: Flip) -> Flip:
-        assert flip.variable.scale is not None
         for _ in range(_MOST_STEPS):
-            if (middle := _between(flip.low, flip.high, flip.variable.scale)) is None:
+            if (middle := _between(flip.low, flip.high, flip.variable)) is None:
                 return replace(flip, is_narrowed=True)
             setting = {**flip.others, flip.variable.path: middle}
             if not self._exists(flip.machine, setting):
@@ -168,14 +167,17 @@ class FlipFinder:
         return self._points[key]
 
 
-def _between(low: Value, high: Value, scale: Scale) -> Value | None:
+def _between(low: Value, high: Value, variable: Variable) -> Value | None:
+    scale = variable.scale
+    assert scale is not None
     assert low.number is not None
     assert high.number is not None
     middle = (low.number + high.number) / 2
     if low.number and scale.kind is not Kind.SHARE:
         middle = math.sqrt(low.number * high.number)
     if scale.kind is Kind.WHOLE:
-        middle = low.number + 1 if high.number - low.number <= _SCANNED else round(middle)
+        scans = variable.counts_parts and high.number - low.number <= _SCANNED
+        middle = low.number + 1 if scans else max(round(middle), low.number + 1)
     else:
         middle = rounded(middle)
     return scale.at(middle) if low.number < middle < high.number else None

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from sonic.planner.models.plan import ModelPlan
 from sonic.planner.plan import Plan
 from sonic.planner.tables import split_name
 from sonic.planner.whatif.values import Value
 
-AnyPlan = Plan
+AnyPlan = Plan | ModelPlan
 Setting = Mapping[str, Value]
 """A value for each path that is varied."""
 
@@ -87,6 +88,8 @@ def pes_of(plan: AnyPlan) -> list[int]:
 
 def strategy_of(plan: AnyPlan, *, brief: bool = False) -> str:
     """A `brief` one leaves out the placement and the chunks."""
+    if isinstance(plan, ModelPlan):
+        return plan.strategy
     return str(plan.layout.grid) if brief else split_name(plan.outcome)
 
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 from sonic.core.errors import SonicError
+from sonic.planner.models.plan import ModelPlan
 from sonic.planner.search import without_runners_up
 from sonic.planner.whatif import workloads
 from sonic.planner.whatif.points import AnyPlan, Point, Setting, key_of, pes_of
 from sonic.planner.whatif.variables import OF_CALL, OF_WEIGHT, Variable
 from sonic.planner.whatif.workloads import AnyWorkload
+from sonic.topologies.figures import with_boundless_memory
 from sonic.topologies.machine import Machine
 
 Options = Mapping[str, object]
@@ -29,6 +31,7 @@ class Question:
     _machines: dict[Hashable, Machine] = field(default_factory=dict, init=False)
     _workloads: dict[Hashable, AnyWorkload] = field(default_factory=dict, init=False)
     _dense: dict[Hashable, float | None] = field(default_factory=dict, init=False)
+    _alone: dict[Hashable, float] = field(default_factory=dict, init=False)
 
     @property
     def deadline(self) -> float | None:
@@ -73,7 +76,9 @@ class Question:
         dense_s = point.seconds
         if not workloads.is_dense(self.workload_at(setting)):
             dense_s = self._dense_seconds(name, setting)
-        return replace(point, dense_seconds=dense_s, efficiency=self._efficiency(point.plan))
+        return replace(
+            point, dense_seconds=dense_s, efficiency=self._efficiency(point.plan, setting)
+        )
 
     def without_deadline(self) -> "Question":
         return replace(self, options={**self.options, "deadline": None})
@@ -103,11 +108,23 @@ class Question:
                 self._dense[key] = None
         return self._dense[key]
 
-    def _efficiency(self, plan: AnyPlan) -> float | None:
+    def _efficiency(self, plan: AnyPlan, setting: Setting) -> float | None:
         if (count := len(pes_of(plan))) == 1:
             return 1.0
-        alone = next((one for one in plan.alternatives if one.grid.size == 1), None)
-        return alone.compute_seconds / (count * plan.seconds) if alone else None
+        if isinstance(plan, ModelPlan):
+            alone_s: float | None = self._model_alone_seconds(plan, setting)
+        else:
+            alone = (one.compute_seconds for one in plan.alternatives if one.grid.size == 1)
+            alone_s = next(alone, None)
+        return alone_s and alone_s / (count * plan.seconds)
+
+    def _model_alone_seconds(self, plan: ModelPlan, setting: Setting) -> float:
+        """The PE is given room, as a model that lacks it is stored to save bytes and not time."""
+        own = {path: value for path, value in setting.items() if path in ("batch", *OF_WEIGHT)}
+        if (key := (plan.machine.pes[0], key_of(own))) not in self._alone:
+            roomy, batch = with_boundless_memory(plan.machine), self._options_at(own)["batch"]
+            self._alone[key] = self.planner(self.workload_at(own), roomy, batch=batch).seconds
+        return self._alone[key]
 
 
 def settings_of(variables: Sequence[Variable]) -> Iterator[Setting]:

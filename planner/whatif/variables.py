@@ -52,7 +52,8 @@ class Variable:
         if self.scale is None:
             return self.path
         unit = f"% of tiles {self.scale.prefix[:-1]}" if self.scale.prefix else ""
-        unit = unit or _NOUNS.get(self.path, self.scale.unit or "count" * self.counts_parts)
+        unit = unit or _NOUNS.get(self.path, self.scale.unit)
+        unit = unit or ("members" if self.path.endswith(".count") else "count" * self.counts_parts)
         return f"{self.path} ({unit})" if unit else self.path
 
     @property

@@ -8,8 +8,10 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from typing import Any, TypeVar
+
+from sonic.core.errors import warn
 
 ResultT = TypeVar("ResultT")
 
@@ -24,14 +26,21 @@ _work: Callable[[int], Any]
 
 def results(work: Callable[[int], ResultT], count: int) -> Iterator[ResultT]:
     """`work` of each number in order. The first ones show how long the rest would take."""
-    began, workers = time.monotonic(), _workers()
-    for done in range(1, count + 1):
-        yield work(done - 1)
+    began, workers, done = time.monotonic(), _workers(), 0
+    while done < count:
+        yield work(done)
+        done += 1
         spent_s = time.monotonic() - began
         each_s = spent_s / done
         if workers > 1 and spent_s > _WARMING_S and each_s * (count - done) > _WORTH_FORKING_S:
-            yield from _forked(work, range(done, count), workers, max(1, int(_TASK_S / each_s)))
-            return
+            chunk = max(1, int(_TASK_S / each_s))
+            try:
+                for result in _forked(work, range(done, count), workers, chunk):
+                    yield result
+                    done += 1
+            except (OSError, NotImplementedError, BrokenExecutor) as error:
+                warn(f"The sweep goes on in one process, as others could not serve: {error}")
+                workers = 1
 
 
 def _workers() -> int:

@@ -1,56 +1,59 @@
-"""A workload with another sparsity or dtype, made without looking at the weight again."""
+"""What a sweep needs of a workload, be it one weight or a model."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from sonic.core.census import AnalyticCensus, TileCensus
+from sonic.core.census import AnalyticCensus, Census
 from sonic.core.dtypes import DType
-from sonic.core.errors import SonicError
-from sonic.core.tiles import tiles_along
+from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.workload import Workload
 
-AnyWorkload = Workload
+AnyWorkload = Workload | ModelWorkload
 
 
 def varied(workload: AnyWorkload, sparsity: str | None, dtype: str | None) -> AnyWorkload:
-    """Under another sparsity, only the shape of a real weight is left."""
-    if sparsity is None and dtype is None:
+    """Never looks at the weight again. Under another sparsity, only its shape is left."""
+    if sparsity is None and dtype in (None, workload.dtype):
         return workload
-    element, census = DType.parse(dtype or workload.dtype), workload.census
-    if workload.op.is_elementwise:
-        if sparsity not in (None, "dense"):
-            raise SonicError(f"{workload.op} has no weight to be sparse. Vary something else.")
-        return Workload.elementwise(workload.shape[0], op=workload.op, dtype=element)
+    if isinstance(workload, ModelWorkload):
+        return workload.with_values(sparsity=sparsity, dtype=dtype)
+    element = DType.parse(dtype or workload.dtype)
     if sparsity is not None:
         return Workload.matmul(workload.shape, sparsity=sparsity, dtype=element)
-    if isinstance(census, AnalyticCensus):
-        return replace(workload, census=replace(census, dtype=element), dtype=element)
-    if element is workload.dtype:
-        return workload
-    reordered = workload.reordered and _stored_in(workload.reordered, element)
-    return replace(workload, census=_stored_in(census, element), dtype=element, reordered=reordered)
+    census, reordered = workload.census.in_dtype(element), workload.reordered
+    reordered = reordered and reordered.in_dtype(element)
+    return replace(workload, census=census, dtype=element, reordered=reordered)
 
 
 def is_real(workload: AnyWorkload) -> bool:
-    return isinstance(workload.census, TileCensus)
+    return None in _patterns(workload)
 
 
 def is_dense(workload: AnyWorkload) -> bool:
-    return isinstance(workload.census, AnalyticCensus) and str(workload.census.sparsity) == "dense"
+    return _patterns(workload) == {"dense"}
 
 
 def is_elementwise(workload: AnyWorkload) -> bool:
-    return workload.op.is_elementwise
+    return isinstance(workload, Workload) and workload.op.is_elementwise
 
 
 def name_of(workload: AnyWorkload, *, with_sparsity: bool, with_dtype: bool) -> str:
-    (rows, cols), census = workload.shape, workload.census
-    dtype = f" {workload.dtype}" * with_dtype
+    dtype, patterns = f" {workload.dtype}" * with_dtype, _patterns(workload)
+    declared = list(patterns - {None, "dense"})
+    pattern = f" {declared[0]}" if with_sparsity and len(declared) == 1 else ""
+    if isinstance(workload, ModelWorkload):
+        return f"{workload.name}{pattern}{dtype}"
+    rows, cols = workload.shape
     if workload.op.is_elementwise:
         return f"{workload.op} of {rows:,}{dtype} elements"
-    pattern = f" {census.sparsity}" if with_sparsity and isinstance(census, AnalyticCensus) else ""
     return f"{rows}×{cols}{pattern}{dtype}"
 
 
-def _stored_in(census: TileCensus, dtype: DType) -> TileCensus:
-    places = census.tile_rows * tiles_along(census.shape[1]) + census.tile_cols
-    return TileCensus.choosing(census.shape, places, census.nonzeros, census.fits_two_four, dtype)
+def _patterns(workload: AnyWorkload) -> set[str | None]:
+    """None for a real weight, whose zeros lie where they lie."""
+    censuses: Sequence[Census] = (
+        [workload.census]
+        if isinstance(workload, Workload)
+        else [one.census for one in workload.layers]
+    )
+    return {str(one.sparsity) if isinstance(one, AnalyticCensus) else None for one in censuses}

@@ -9,7 +9,10 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
 import sonic
-from sonic.reports.charts import panels, panels_of, plans
+from sonic.reports.charts import panels, panels_of
+from sonic.reports.charts.mosaic import mosaic
+from sonic.reports.charts.timeline import timeline
+from sonic.runtime.weights import workload_of
 from tests.whatif.cases import BANDWIDTH, LARGE, LAYER, machine_file
 
 HOSTILE = '=1+1 <script>alert("x")</script> $\\frac$ [bold]&\x1b[2J'
@@ -95,11 +98,11 @@ def test_the_mosaic_shows_a_weights_own_tiles_and_the_plans_cuts():
     weight = torch.randn(1024, 512, dtype=torch.float16)
     weight[:512] = sonic.prune(weight[:512], "2:4")
     plan = sonic.plan(weight, "dgx-h100", shards=2, batch=1)
-    panel = plans.mosaic(plan, sonic.pack(weight).census)
+    [panel] = mosaic(plan, workload_of(weight, with_pattern=False))
     [axes] = panels.to_figure([panel]).axes
     assert axes.images[0].get_array().tolist() == [[1] * 4] * 4 + [[2] * 4] * 4
     assert [line[0][1] for line in axes.collections[0].get_segments()] == [plan.shards[1].rows[0]]
-    assert overlaps([panel, plans.timeline(plan)]) == []
+    assert overlaps([panel, timeline(plan)]) == []
 
 
 @pytest.mark.parametrize(

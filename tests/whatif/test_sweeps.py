@@ -125,3 +125,13 @@ def test_a_sweep_on_several_cores_gives_the_same_answer(monkeypatch):
     monkeypatch.setattr(workers, "_WORTH_FORKING_S", 0)
     assert set(workers.results(lambda _: os.getpid(), 4)) > {os.getpid()}
     assert sweep() == alone
+
+
+@pytest.mark.skipif(workers._workers() < 2, reason="needs Linux and two cores")
+def test_a_worker_that_dies_loses_no_point(monkeypatch):
+    monkeypatch.setattr(workers, "_WARMING_S", 0)
+    monkeypatch.setattr(workers, "_WORTH_FORKING_S", 0)
+    here = os.getpid()
+    with pytest.warns(sonic.SonicWarning, match="goes on in one process"):
+        found = list(workers.results(lambda n: n if os.getpid() == here else os._exit(1), 5))
+    assert found == [0, 1, 2, 3, 4]

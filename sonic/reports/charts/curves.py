@@ -30,7 +30,7 @@ _MOST_TICKS = 12
 _FLIPS = {
     Decision.DEADLINE: ("meets the deadline", "*"),
     Decision.SHARDING: ("sharding flips", "D"),
-    Decision.FIT: ("fit flips", "s"),
+    Decision.FIT: ("just fits", "s"),
     Decision.MACHINE: ("times cross", "P"),
     Decision.PES: ("PEs change", "^"),
 }

@@ -8,17 +8,17 @@ from typing import NamedTuple
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from sonic.core.census import TileCensus
 from sonic.core.formatting import printable
-from sonic.planner.plan import Plan
 from sonic.planner.whatif.comparing import Contest
 from sonic.planner.whatif.conclusions import conclusion
 from sonic.planner.whatif.findings import Findings
 from sonic.planner.whatif.points import AnyPlan, Point, described, key_of, strategy_of
-from sonic.planner.workload import Workload
+from sonic.planner.whatif.workloads import AnyWorkload
 from sonic.reports import machine_picture, tables
-from sonic.reports.charts import panels_of, plans
+from sonic.reports.charts import panels_of
+from sonic.reports.charts.mosaic import mosaic
 from sonic.reports.charts.panels import Panel, render
+from sonic.reports.charts.timeline import timeline
 
 _MOST_PLANS = 6
 _MOST_NOTEBOOK_ROWS = 60
@@ -38,7 +38,7 @@ class PlanView(NamedTuple):
     pictures: list[Picture]
 
 
-def plan_page(plan: AnyPlan, workload: object) -> str:
+def plan_page(plan: AnyPlan, workload: AnyWorkload | None) -> str:
     return _filled("plan.html", view=_view("", plan, workload))
 
 
@@ -86,11 +86,8 @@ def _telling_points(findings: Findings) -> list[tuple[str, Point]]:
     return [*found, *map(titled, sorted(others, key=lambda point: point.pes or 0))][:_MOST_PLANS]
 
 
-def _view(title: str, plan: AnyPlan, workload: object) -> PlanView:
-    panels = [plans.timeline(plan)]
-    if isinstance(plan, Plan) and not plan.op.is_elementwise:
-        census = workload.census if isinstance(workload, Workload) else None
-        panels.append(plans.mosaic(plan, census if isinstance(census, TileCensus) else None))
+def _view(title: str, plan: AnyPlan, workload: AnyWorkload | None) -> PlanView:
+    panels = [timeline(plan), *mosaic(plan, workload)]
     machine = Picture(
         f"The machine {plan.machine.name}", _inline(machine_picture.render(plan.machine))
     )
