@@ -74,7 +74,9 @@ def phases(grid: Grid, ends: Ends, op: Operation) -> tuple[Phase, ...]:
 
 def handovers(pes: Ints, ends: Ends, total: int) -> list[Handover]:
     """For a grid on `pes`, of so many in `total`."""
-    first, found = int(pes[0]), []
+    first, found = int(pes[0]), list[Handover]()
+    if ends.repeats and pes[-1] == len(pes) - 1 and total % len(pes) == 0:
+        return found
     if first and ends.x is Data.ONE:
         found.append(Handover(Op.SEND_RECV, "x", np.array([0, first])))
     if first and ends.y is Data.ONE:

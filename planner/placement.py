@@ -1,7 +1,7 @@
 """Where a grid lies on a machine: the PEs that run each shard, and the links between them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -17,6 +17,7 @@ from sonic.topologies.tree import Module, Topology, size_of
 _SAMPLED_PES = 512
 """Copies of a grid along a run of alike members are taken to fare like those on so many PEs."""
 _MOST_COMPARED = 8
+_MOST_REMEMBERED = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,8 @@ class Placement:
 
     @classmethod
     def of(cls, machine: Machine, pes: ArrayLike, *, repeats: bool) -> "Placement":
+        if isinstance(pes, range) and len(pes) <= _MOST_REMEMBERED:
+            return _remembered(_Request(machine, machine.root, machine.selection, pes, repeats))
         listed = np.arange(pes.start, pes.stop, pes.step) if isinstance(pes, range) else pes
         return cls(machine, np.asarray(listed, dtype=np.int64), repeats)
 
@@ -103,6 +106,23 @@ class Placement:
             return every
         starts = set(_telling_starts(root, 0, self.size, set()))
         return np.array(sorted(start for start in starts if start <= last))
+
+
+@dataclass(frozen=True)
+class _Request:
+    """Machines are slow to compare, and trees are compared by identity."""
+
+    machine: Machine = field(compare=False)
+    root: Module
+    selection: tuple[int, ...] | None
+    pes: range
+    repeats: bool
+
+
+@lru_cache(maxsize=256)
+def _remembered(request: _Request) -> Placement:
+    """Plans for one machine share what their placements have found out about it."""
+    return Placement(request.machine, np.array(request.pes, dtype=np.int64), request.repeats)
 
 
 def are_peers(root: Module, first: int, second: int) -> bool:
