@@ -7,7 +7,6 @@ from sonic.core.errors import SonicError
 from sonic.core.files import write_atomically
 from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.plan import Plan
-from sonic.planner.usage import Ends
 from sonic.planner.whatif.points import AnyPlan
 from sonic.planner.whatif.workloads import AnyWorkload
 from sonic.planning import as_workload
@@ -33,7 +32,7 @@ def save_html(
     if isinstance(weight, ModelWorkload):
         workload = weight
     elif weight is not None and isinstance(plan, Plan):
-        workload = as_workload(weight, Ends.parse("all"))
+        workload = as_workload(weight, plan.layout.ends)
         if workload.shape != plan.shape:
             raise SonicError(
                 f"the plan was made for a weight of shape {plan.shape}, and this one has shape "

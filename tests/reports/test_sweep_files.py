@@ -128,3 +128,18 @@ def test_a_trace_lasts_as_long_as_the_plan_and_no_track_overlaps(
     computes = [e for e in events if e["name"].startswith("compute")]
     assert len(computes) == len(plan.shards) * len(plan.chunks)
     assert sum(e["name"] == "process_name" for e in events) == len(plan.shards)
+
+
+def test_a_reordered_plan_is_drawn_in_its_own_order():
+    order = torch.randperm(1024, generator=torch.Generator().manual_seed(0))
+    chain = torch.ones(512, 512).triu(-4).tril(4)
+    weight = workload_of(torch.block_diag(chain, chain)[order][:, order], with_pattern=True)
+    plan = sonic.plan(weight, "pcie-l40sx8", data="sharded", shards=2, batch=4096)
+    assert plan.row_order is not None
+    [axes] = panels.to_figure(mosaic(plan, weight)).axes
+    tiles = axes.images[0].get_array()
+    assert (tiles[:4, 4:].any(), tiles[4:, :4].any(), tiles.diagonal().all()) == (
+        False,
+        False,
+        True,
+    )

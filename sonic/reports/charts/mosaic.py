@@ -11,7 +11,7 @@ from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from sonic.core.census import Census, Ints, TileCensus
+from sonic.core.census import Ints, TileCensus
 from sonic.core.cost import Storage
 from sonic.core.tiles import TILE, Format, tiles_along
 from sonic.planner.models.plan import ModelPlan
@@ -49,11 +49,11 @@ class _Weight(NamedTuple):
 
 
 def mosaic(plan: AnyPlan, workload: AnyWorkload | None) -> list[Panel]:
-    """Without a real weight, or in another order, only each part's shares of formats are known."""
+    """Without a real weight, only each part's shares of formats are known."""
     if isinstance(plan, ModelPlan):
         weight = _largest_layer(plan, workload if isinstance(workload, ModelWorkload) else None)
     else:
-        weight = _whole(plan, workload.census if isinstance(workload, Workload) else None)
+        weight = _whole(plan, workload if isinstance(workload, Workload) else None)
     if weight is None:
         return []
     is_cut = len({(part.rows, part.cols) for part in weight.parts}) > 1
@@ -64,15 +64,19 @@ def mosaic(plan: AnyPlan, workload: AnyWorkload | None) -> list[Panel]:
     return [Panel(title, 4.6, partial(_draw, weight))]
 
 
-def _whole(plan: Plan, census: Census | None) -> _Weight | None:
+def _whole(plan: Plan, workload: Workload | None) -> _Weight | None:
     if plan.op.is_elementwise:
         return None
     parts = [
         _Part(s.pe, s.rows, s.cols, _shares(s.tiles, (s.rows.length, s.cols.length)))
         for s in plan.shards
     ]
-    is_reordered = bool(plan.row_order or plan.col_order)
-    real = census if isinstance(census, TileCensus) and not is_reordered else None
+    census, orders = workload.census if workload else None, (plan.row_order, plan.col_order)
+    if is_reordered := any(orders):
+        rows, cols = (np.array(o or range(n)) for o, n in zip(orders, plan.shape, strict=True))
+        pattern = workload.pattern if workload else None
+        census = pattern.reordered(rows, cols).census(plan.dtype) if pattern else None
+    real = census if isinstance(census, TileCensus) else None
     return _Weight("The weight", plan.shape, parts, real, is_reordered)
 
 
