@@ -12,7 +12,7 @@ from sonic.topologies.language.flatten import flatten
 from sonic.topologies.machine import Machine
 from sonic.topologies.network import lattice
 from sonic.topologies.network.routes import pair_route
-from sonic.topologies.tree import Link, Module, Run, Slowdown, Topology
+from sonic.topologies.tree import FAULTY, Link, Module, Run, Slowdown, Topology
 
 Member = Module | Device
 
@@ -93,7 +93,7 @@ def _changed(machine: Machine, position: int, change: Callable[[Member], Member]
                 changed = replace(changed, runs=_with_member(changed, number, own))
         if member is machine.root or (isinstance(member, Device) and changed is member):
             return changed
-        name = f"faulty {member.name}"
+        name = FAULTY + member.name
         while name in taken:
             name += "'"
         return replace(changed, name=name)

@@ -17,6 +17,9 @@ from sonic.core.census import Ints
 from sonic.core.device import Device
 from sonic.topologies.calibration import LinkCalibration
 
+FAULTY = "faulty "
+"""Begins the name of a member that is a copy of another, but for one fault."""
+
 
 class Topology(StrEnum):
     SWITCH = "switch"
@@ -189,6 +192,15 @@ class Module:
         """Where in `inner` the member of each run is, or -1 for a PE."""
         places: dict[Module | Device, int] = {module: n for n, module in enumerate(self.inner)}
         return np.array([places.get(member, -1) for member, _ in self.runs])
+
+    @cached_property
+    def twins(self) -> list[tuple[int, int]]:
+        """Where in `inner` a module is, and its faulty copy."""
+        places = {(m.name, m.shape, m.size): n for n, m in enumerate(self.inner)}
+        copies = (
+            (n, places.get((FAULTY + m.name, m.shape, m.size))) for n, m in enumerate(self.inner)
+        )
+        return [(sound, faulty) for sound, faulty in copies if faulty is not None]
 
     @cached_property
     def _run_table(self) -> Ints:

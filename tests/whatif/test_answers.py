@@ -139,9 +139,11 @@ def test_a_slow_link_slows_only_the_pairs_that_use_it(name, link, slow, sound):
 @pytest.mark.parametrize("name", ["h100-superpod", "sonic-128"])
 def test_a_fault_of_no_size_changes_nothing_and_a_slow_pe_is_the_only_one(name):
     machine = sonic.Machine.load(name).select(range(8, 24))
-    sweep = sonic.whatif(LARGE, machine, shards=16, slow_pe={9: 1}, slow_link={(0, 9): 1})
+    sweep = sonic.whatif(
+        LARGE, machine, shards=16, slow_pe={9: 1}, slow_link={(0, 9): 1, (0, 1): 1}
+    )
     for failure in sweep.failures:
-        assert failure.old_seconds == pytest.approx(failure.healthy.seconds, rel=0.02)
+        assert failure.old_seconds == pytest.approx(failure.healthy.seconds)
     rates = [pe.bytes_per_s for pe in damage.with_slow_pe(machine, 9, 4).pes]
     assert rates == [machine.pes[0].bytes_per_s / (4 if pe == 9 else 1) for pe in range(16)]
 

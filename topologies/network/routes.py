@@ -112,6 +112,10 @@ def _descend(
             own, leaves = [(crossing, group[sends])], sends & (not crossing.direct)
     if module.inner:
         kinds = module.run_kinds[seats.run]
+        for sound, faulty in module.twins:
+            # Data crosses them side by side. As two kinds, their latencies would add up.
+            if (kinds == faulty).any():
+                kinds[kinds == sound] = faulty
         for kind in np.bincount(kinds + 1)[1:].nonzero()[0].tolist():
             inner, here = module.inner[kind], kinds == kind
             yield from _descend(inner, size, group[here], position[here], start[here], leaves[here])
