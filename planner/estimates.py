@@ -12,7 +12,7 @@ from sonic.core.cost import Storage, weight_bytes
 from sonic.core.device import Device
 from sonic.planner.fit import fit_means
 from sonic.planner.floors import Floor
-from sonic.planner.grid import Axis, Grid
+from sonic.planner.grid import Grid
 from sonic.planner.layout import token_width
 from sonic.planner.moving import moving_seconds
 from sonic.planner.overlap import added_seconds, chunk_rows_to_try, contention_on, turn_seconds
@@ -160,8 +160,7 @@ class Estimates:
             return self._sent[grid.shape]
         workload, found = self._problem.workload, self._sent.setdefault(grid.shape, [])
         for phase in phases(grid, self._problem.ends, workload.op):
-            axis = Axis.COLS if phase.tensor == "x" else Axis.ROWS
-            pieces = grid.parts({Axis.BATCH, axis} - set(phase.along))
+            pieces = grid.parts(phase.across)
             width = token_width(workload.shape, workload.op, phase.tensor)
             token_bytes = width * phase.travels_as(workload.dtype).nbytes / pieces
             found += [(phase, n * token_bytes, share) for n, share in self._problem.batch.shares]

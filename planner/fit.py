@@ -5,9 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from sonic.core.census import Blocks, Flags, Floats, Ints, stacked
+from sonic.core.census import AnalyticCensus, Blocks, Flags, Floats, Ints, stacked
 from sonic.core.cost import Storage, at_worst, elementwise_seconds, kernel_seconds, weight_bytes
 from sonic.core.device import Device
+from sonic.core.sparsity import Unstructured
+from sonic.core.tiles import Format
 from sonic.planner.grid import Grid
 from sonic.planner.layout import token_width
 from sonic.planner.placement import Placement
@@ -90,6 +92,10 @@ def _mean_blocks(problem: Problem, parts: _Parts) -> Blocks:
 
 def _forms(problem: Problem, blocks: Blocks) -> dict[Storage, Blocks]:
     """The storages that could differ, the one to prefer in a tie first."""
+    census = problem.workload.census
+    is_full = isinstance(census, AnalyticCensus) and census.sparsity == Unstructured(0.0)
+    if is_full and list(blocks.tiles) == [Format.DENSE]:
+        return {Storage.DENSE: blocks}
     forms = {Storage.DENSE: blocks, Storage.MOSAIC: blocks}
     if blocks.nonzeros:
         forms[Storage.EXPANDED] = blocks.expanded()
@@ -137,7 +143,8 @@ def _choose(
     if Storage.REORDERED in forms:
         # The orders were found for the whole weight, and say nothing of a part of it.
         sizes[-1] = np.where(_is_whole(problem, first), sizes[-1], np.inf)
-    place, feared, needed, time = np.zeros((), dtype=np.int64), times[0], sizes[0], times[0]
+    shape = np.broadcast(times[0], sizes[0]).shape
+    place, feared, needed, time = np.zeros(shape, dtype=np.int64), times[0], sizes[0], times[0]
     for other in range(1, len(forms)):
         both_fit = np.maximum(needed, sizes[other]) <= capacity
         cautious = at_worst(times[other], problem.batch.largest)
@@ -152,7 +159,7 @@ def _choose(
 
 def _picked(forms: list[Blocks], place: Ints) -> Blocks:
     """Each block from the form at its `place`."""
-    if len(forms) == 2:
+    if len(forms) <= 2:
         return forms[0]
 
     tallies = zip(*(form.tallies[:2] for form in forms), strict=True)

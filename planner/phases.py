@@ -1,7 +1,7 @@
 """The collectives that a grid needs. This is the only place that decides who talks to whom."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal
 
 import numpy as np
@@ -24,6 +24,12 @@ class Phase:
     op: Op
     tensor: Tensor
     along: tuple[Axis, ...]
+
+    @cached_property
+    def across(self) -> frozenset[Axis]:
+        """The axes that cut its tensor into the parts of different groups."""
+        axis = Axis.COLS if self.tensor == "x" else Axis.ROWS
+        return frozenset({Axis.BATCH, axis}).difference(self.along)
 
     def groups(self, grid: Grid) -> Ints:
         """[group, member], as numbers of shards."""
