@@ -184,9 +184,9 @@ def _choose(problem: Problem, priced: Sequence[_Priced], *, forced: bool) -> Pla
     kinds = [(o.grid, o.sparse_traffic, o.reordered) for o in (one.outcome for one in ranked)]
     others = [one.outcome for i, one in enumerate(ranked) if kinds.index(kinds[i]) == i]
     others = others[1 : 1 + _RUNNERS_UP]
-    if _EXPLAINS.get() and all(one.grid.size > 1 for one in (best.outcome, *others)):
+    if all(outcome.grid.size > 1 for outcome in (best.outcome, *others)):
         alone = [one for one in priced if one.outcome.grid.size == 1]
-        if not alone and problem.can_run_on(first := problem.on_first(1)):
+        if not alone and _EXPLAINS.get() and problem.can_run_on(first := problem.on_first(1)):
             alone = [_price(problem, Candidate(Grid(), first), forced)]
         others += [one.outcome for one in sorted(alone, key=lambda one: one.rank)[:1]]
     plan = Plan(
