@@ -1,8 +1,8 @@
 """Where a grid lies on a machine: the PEs that run each shard, and the links between them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,6 +17,7 @@ from sonic.topologies.tree import Module, Topology, size_of
 _SAMPLED_PES = 512
 """Copies of a grid along a run of alike members are taken to fare like those on so many PEs."""
 _MOST_COMPARED = 8
+_MOST_REMEMBERED = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,8 @@ class Placement:
 
     @classmethod
     def of(cls, machine: Machine, pes: ArrayLike, *, repeats: bool) -> "Placement":
+        if isinstance(pes, range) and len(pes) <= _MOST_REMEMBERED:
+            return _remembered(_Request(machine, machine.root, machine.selection, pes, repeats))
         listed = np.arange(pes.start, pes.stop, pes.step) if isinstance(pes, range) else pes
         return cls(machine, np.asarray(listed, dtype=np.int64), repeats)
 
@@ -105,15 +108,34 @@ class Placement:
         return np.array(sorted(start for start in starts if start <= last))
 
 
+@dataclass(frozen=True)
+class _Request:
+    """Machines are slow to compare, and trees are compared by identity."""
+
+    machine: Machine = field(compare=False)
+    root: Module
+    selection: tuple[int, ...] | None
+    pes: range
+    repeats: bool
+
+
+@lru_cache(maxsize=256)
+def _remembered(request: _Request) -> Placement:
+    """Plans for one machine share what their placements have found out about it."""
+    return Placement(request.machine, np.array(request.pes, dtype=np.int64), request.repeats)
+
+
 def are_peers(root: Module, first: int, second: int) -> bool:
     """Whether two positions are members of one module whose links favour no pair."""
     module, symmetric = (
         _enclosure(root, first, second),
         (Topology.SWITCH, Topology.FULL, Topology.BUS),
     )
-    return not module.inner and all(link.topology in symmetric for link in module.links)
+    is_even = all(link.topology in symmetric and not link.slow for link in module.links)
+    return is_even and not module.inner
 
 
+@lru_cache(maxsize=256)
 def _enclosure(root: Module, first: int, second: int) -> Module:
     found = root
     for _, start, member in root.descent(first):
@@ -134,6 +156,7 @@ def _telling_starts(module: Module, start: int, size: int, seen: set[Module]) ->
     """For a module that begins with a copy."""
     contained = all(size_of(member) % size == 0 for member, _ in module.runs)
     apart = all(link.topology in (Topology.SWITCH, Topology.FULL) for link in module.links)
+    apart = apart and not any(link.slow for link in module.links)
     if apart and len(module.runs) == 1 and size % size_of(module.runs[0].member) == 0:
         yield start  # Copies of whole members, which share no wire.
         return

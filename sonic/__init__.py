@@ -24,7 +24,10 @@ _HOMES = {
     "prune_": "sonic.models.pruning",
     "run": "sonic.runtime.runner",
     "save": "sonic.models.stored.saving",
+    "save_html": "sonic.showing",
+    "save_trace": "sonic.reports.trace",
     "tune": "sonic.measure.tuning",
+    "whatif": "sonic.sweeping",
 }
 
 __all__ = list(_HOMES)
@@ -45,8 +48,11 @@ if TYPE_CHECKING:
     from sonic.pruning import prune as prune
     from sonic.readers.matrix import load_matrix as load_matrix
     from sonic.readers.matrix_file import open_matrix as open_matrix
+    from sonic.reports.trace import save_trace as save_trace
     from sonic.runtime.builder import build as build
     from sonic.runtime.runner import run as run
+    from sonic.showing import save_html as save_html
+    from sonic.sweeping import whatif as whatif
     from sonic.topologies.machine import Machine as Machine
 else:
 

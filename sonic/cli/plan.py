@@ -2,11 +2,11 @@
 
 from typing import Any
 
+import sonic
 from sonic.cli import options
-from sonic.cli.source import elementwise, read_model, read_source
-from sonic.core.errors import SonicError
-from sonic.core.operations import Operation
-from sonic.planning import plan
+from sonic.cli.source import read_weight
+from sonic.planner.usage import Ends
+from sonic.planning import as_workload, plan
 from sonic.topologies.machine import LOCAL, Machine
 
 
@@ -26,6 +26,8 @@ def command(
     reserve: options.Reserve = None,
     select: options.Select = None,
     settings: options.Set = None,
+    html: options.Html = None,
+    trace: options.Trace = None,
     as_json: options.Json = False,
 ) -> None:
     """Decide whether and how to split a weight or a model, and say why.
@@ -35,17 +37,15 @@ def command(
     where = options.adjusted(Machine.load(machine), settings, select)
     mix, ends = options.parse_batch(batch), options.parse_data(data)
     within = options.parse_deadline(deadline)
-    weight: Any
-    if model is not None and op != Operation.MATMUL:
-        raise SonicError("--op is for a --shape. Leave it out with --model.")
-    if model is not None:
-        weight = read_model(model, file, shape, sparsity, dtype)
-    elif op == Operation.MATMUL:
-        weight = read_source(file, shape, sparsity, dtype).stand_in
-    else:
-        weight = elementwise(op, file, shape, sparsity, dtype)
+    weight: Any = read_weight(file, shape, model, sparsity, op, dtype)
+    if html is not None and model is None:
+        weight = as_workload(weight, Ends.parse(ends))
     asked: dict[str, Any] = {"data": ends, "uses": uses, "deadline": within, "reserve": reserve}
     chosen = plan(weight, where, batch=mix, shards=shards, **asked)
+    if html is not None:
+        sonic.save_html(chosen, html, weight=weight)
+    if trace is not None:
+        sonic.save_trace(chosen, trace)
     if as_json:
         options.print_json(chosen.to_dict())
     else:

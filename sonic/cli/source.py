@@ -73,6 +73,24 @@ def read_source(
     return FromFile(load_matrix(file, dtype))
 
 
+def read_weight(
+    file: str | None,
+    shape: str | None,
+    model: str | None,
+    sparsity: str | None,
+    op: str,
+    dtype: str | None,
+) -> "Tensor | Workload | ModelWorkload":
+    """Whichever of them the options name, as `sonic.plan` takes it."""
+    if model is not None and op != Operation.MATMUL:
+        raise SonicError("--op is for a --shape. Leave it out with --model.")
+    if model is not None:
+        return read_model(model, file, shape, sparsity, dtype)
+    if op == Operation.MATMUL:
+        return read_source(file, shape, sparsity, dtype).stand_in
+    return elementwise(op, file, shape, sparsity, dtype)
+
+
 def read_model(
     model: str, file: str | None, shape: str | None, sparsity: str | None, dtype: str | None
 ) -> ModelWorkload:

@@ -29,6 +29,7 @@ def test_rows_then_columns_with_one_all_reduce_emerges_on_nvlink(tmp_path):
         "lm_head": ("rows", "all_gather"),
     }
     assert sum(phase.kind == "all_reduce" for phase in plan.phases) == 160
+    assert "160 all-reduces" in plan._repr_html_()
     assert plan.seconds == pytest.approx(sum(layer.seconds for layer in plan.layers))
     assert plan.seconds < min(other.seconds for other in plan.alternatives)
 
