@@ -9,7 +9,7 @@ from sonic.core.errors import SonicError
 from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.usage import BatchMix, Ends, Goal
 from sonic.planner.whatif.checks import checked
-from sonic.planner.whatif.failures import faults_of
+from sonic.planner.whatif.failures import faults_of, listed_pes
 from sonic.planner.whatif.findings import answer
 from sonic.planner.whatif.question import Question
 from sonic.planner.whatif.variables import variables_of
@@ -70,7 +70,8 @@ def whatif(
         "reserve": reserve,
         "deadline": Goal.parse(uses, deadline).deadline,
     }
-    faults = {name: faults_of(one, remove_pe, slow_pe, slow_link) for name, one in named.items()}
+    removed = listed_pes(remove_pe)
+    faults = {name: faults_of(one, removed, slow_pe, slow_link) for name, one in named.items()}
     placements = [data, *(v.setting for one in variables if one.path == "data" for v in one.values)]
     # Data that is not on all PEs needs the closest look at the weight.
     ends = min(map(Ends.parse, placements), key=lambda one: one.repeats)

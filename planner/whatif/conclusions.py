@@ -1,5 +1,6 @@
 """The one sentence that answers a question."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -8,7 +9,7 @@ from sonic.planner.whatif.bottlenecks import NOTICEABLE, Gain
 from sonic.planner.whatif.comparing import Contest, grouped
 from sonic.planner.whatif.failures import Failure
 from sonic.planner.whatif.findings import Findings
-from sonic.planner.whatif.flips import Decision
+from sonic.planner.whatif.flips import Decision, Flip
 from sonic.planner.whatif.phrases import (
     flip_sentence,
     name_text,
@@ -17,7 +18,8 @@ from sonic.planner.whatif.phrases import (
     time_text,
     values_text,
 )
-from sonic.planner.whatif.points import Point
+from sonic.planner.whatif.points import Point, key_of
+from sonic.planner.whatif.values import rounded
 from sonic.planner.whatif.variables import Variable
 from sonic.topologies.language.units import Quantity
 
@@ -35,27 +37,32 @@ def conclusion(findings: Findings) -> str:
     if findings.question.deadline is not None and (sentence := _of_deadline(findings)):
         return sentence
     if len(findings.question.machines) > 1:
-        return _of_rivals(findings, None)
+        return _of_rivals(findings, [])
     if findings.variables:
         return _of_sweep(findings)
     return _of_bottleneck(findings.bottlenecks) or f"It takes {outcome_text(findings.points[0])}."
 
 
 def _first_flip(findings: Findings) -> str:
-    first = findings.flips[0]
-    alike = sum(flip.decision is first.decision for flip in findings.flips)
-    more = f" (one of {alike} such flips)" if alike > 1 else ""
-    return f"{flip_sentence(first, findings)[:-1]}{more}."
+    def line(flip: Flip) -> object:
+        return flip.machine, flip.variable.path, key_of(flip.others)
+
+    first, *alike = (flip for flip in findings.flips if flip.decision is findings.flips[0].decision)
+    along = [flip for flip in alike if line(flip) == line(first)]
+    back = along[0] if len(along) == 1 and isinstance(first.below, bool) else None
+    count = len(alike) + 1
+    told, word = (2, "two") if back else (1, "one")
+    more = f" ({word} of {count} such flips)" if count > told else ""
+    return f"{flip_sentence(first, findings, back)[:-1]}{more}."
 
 
 def _of_sweep(findings: Findings) -> str:
     points, variables = findings.points, findings.variables
     choices = [variable for variable in variables if variable.is_a_choice]
-    choice = choices[0] if len(choices) == 1 else None
-    if choice and choice.counts_parts:
-        return _of_growth(findings, choice)
-    if choice and choice.scale is None:
-        return _of_rivals(findings, choice)
+    if len(choices) == 1 and choices[0].counts_parts:
+        return _of_growth(findings, choices[0])
+    if names := [choice for choice in choices if choice.scale is None]:
+        return _of_rivals(findings, names)
     if findings.flips:
         return _first_flip(findings)
     ranked = Contest.of(points).ranked
@@ -99,13 +106,13 @@ def _of_growth(findings: Findings, count: Variable) -> str:
     return f"{start}: {outcome_text(point)}{gain}."
 
 
-def _of_rivals(findings: Findings, choice: Variable | None) -> str:
-    """Of the values of a `choice`, or else of the machines."""
+def _of_rivals(findings: Findings, choices: Sequence[Variable]) -> str:
+    """Of the values of some `choices`, or else of the machines."""
 
     def name(point: Point) -> str:
-        return values_text(point, [choice]) if choice else point.machine
+        return values_text(point, choices) if choices else point.machine
 
-    paths = [variable.path for variable in findings.variables if variable is not choice]
+    paths = [variable.path for variable in findings.variables if variable not in choices]
     contests = [Contest.of(group) for group in grouped(findings.points, paths)]
     if len(contests) == 1:
         return _of_contest(contests[0], name)
@@ -171,9 +178,12 @@ def _of_bottleneck(gains: Sequence[Gain]) -> str | None:
 
 
 def _of_failure(findings: Findings) -> str:
-    def harm(failure: Failure) -> tuple[bool, float]:
-        new_s, healthy_s = failure.new_seconds, failure.healthy.seconds
-        return healthy_s is not None and new_s is None, (new_s or 0) / (healthy_s or 1)
+    def harm(failure: Failure) -> tuple[float, float]:
+        """To the new plan, and then to the old."""
+        if (healthy_s := failure.healthy.seconds) is None:
+            return 0, 0
+        new_s, old_s = failure.new_seconds or math.inf, failure.old_seconds or math.inf
+        return rounded(new_s / healthy_s, 9), old_s / healthy_s
 
     worst = max(findings.failures, key=harm)
     where = f" on {worst.healthy.machine}" * (len(findings.question.machines) > 1)
@@ -186,7 +196,10 @@ def _of_failure(findings: Findings) -> str:
     new = (
         f"a new one takes {time_text(worst.replanned)}" if worst.new_seconds else "no new one fits"
     )
-    return f"{start}, the old plan {old} and {new}, against {time_text(worst.healthy)} before."
+    end = f"against {time_text(worst.healthy)} before"
+    if (without_s := worst.without_seconds) and _AS_GOOD * without_s < (worst.new_seconds or 0):
+        end += f"; taking that PE out gives {format_seconds(without_s)}"
+    return f"{start}, the old plan {old} and {new}, {end}."
 
 
 def _lead(contest: Contest) -> float:

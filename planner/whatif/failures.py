@@ -21,6 +21,7 @@ class Fault:
     machine: Machine
     """With the fault."""
     removed: int | None = None
+    slowed: int | None = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Failure:
     old_seconds: float | None
     """Of the healthy machine's plan on the damaged one. None if it cannot run there."""
     replanned: Point
+    without_seconds: float | None = None
+    """Of a new plan that does without the slow PE, if there is one and it fits."""
 
     @property
     def new_seconds(self) -> float | None:
@@ -43,22 +46,30 @@ class Failure:
             "healthy_seconds": self.healthy.seconds,
             "old_seconds": self.old_seconds,
             "new_seconds": self.new_seconds,
+            "without_seconds": self.without_seconds,
             "meets_deadline": self.replanned.meets_deadline,
             "reason": self.replanned.reason,
             "plan": plan and plan.to_dict(),
         }
 
 
+def listed_pes(given: Any) -> list[Any]:
+    """From None, a number, an array or any iterable, which is read once."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if given is None:
+        return []
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
 def faults_of(machine: Machine, remove_pe: Any, slow_pe: Any, slow_link: Any) -> list[Fault]:
     """From the options of `sonic.whatif`. Each is a case of its own."""
-    removed = remove_pe if isinstance(remove_pe, Iterable) else [remove_pe]
     found = [
         Fault(f"PE {pe} removed", damage.without_pe(machine, pe), int(pe))
-        for pe in (() if remove_pe is None else removed)
+        for pe in listed_pes(remove_pe)
     ]
     for pe, factor in _factors(slow_pe, "slow_pe", "{3: 2}"):
         slowed = damage.with_slow_pe(machine, pe, factor)
-        found.append(Fault(f"PE {pe} slowed {factor:g}×", slowed))
+        found.append(Fault(f"PE {pe} slowed {factor:g}×", slowed, slowed=int(pe)))
     for ends, factor in _factors(slow_link, "slow_link", "{(0, 1): 4}"):
         if not isinstance(ends, tuple) or len(ends) != 2:
             raise SonicError(f"link {ends!r} is not a pair of PEs. Write it as in {{(0, 1): 4}}.")
@@ -70,7 +81,12 @@ def faults_of(machine: Machine, remove_pe: Any, slow_pe: Any, slow_link: Any) ->
 def failure(question: Question, healthy: Point, fault: Fault) -> Failure:
     old_s = _old_seconds(healthy.plan, fault) if healthy.plan else None
     new = question.point(healthy.machine, {}, fault.machine)
-    return Failure(fault.name, healthy, old_s, new)
+    without_s, machine = None, question.machines[healthy.machine]
+    if fault.slowed is not None and len(machine.pes) > 1:
+        # Where every rank must end with y, no plan escapes a slow PE while it stays a rank.
+        rest = damage.without_pe(machine, fault.slowed)
+        without_s = question.point(healthy.machine, {}, rest).seconds
+    return Failure(fault.name, healthy, old_s, new, without_s)
 
 
 def _old_seconds(plan: AnyPlan, fault: Fault) -> float | None:

@@ -14,6 +14,9 @@ from sonic.planner.whatif.question import Question, settings_of
 from sonic.planner.whatif.values import Kind, Value, rounded
 from sonic.planner.whatif.variables import Variable
 
+TIE = "a tie"
+"""In place of a machine's name, where several have the lowest time."""
+
 _MOST_NARROWED = 16
 _MOST_STEPS = 32
 _SCANNED = 16
@@ -130,7 +133,10 @@ class FlipFinder:
             if not self._exists(flip.machine, setting):
                 break
             state = self._state(flip.decision, flip.machine, setting)
-            if state == flip.below or (state is None and flip.below is not True):
+            if flip.below == TIE and state not in (flip.above, None):
+                # Another machine may lead for a while after a tie, before the last takes over.
+                flip = replace(flip, low=middle, below=state)
+            elif state == flip.below or (state is None and flip.below is not True):
                 flip = replace(flip, low=middle)
             else:
                 flip = replace(flip, high=middle, above=flip.above if state is None else state)
@@ -150,7 +156,9 @@ class FlipFinder:
         if name is None:
             times = {each: self._point(each, setting).seconds for each in self._question.machines}
             fitting = {each: seconds for each, seconds in times.items() if seconds}
-            return min(fitting, key=fitting.__getitem__, default=None)
+            best_s = min(fitting.values(), default=0)
+            best = [each for each, seconds in fitting.items() if math.isclose(seconds, best_s)]
+            return TIE if len(best) > 1 else next(iter(best), None)
         point = self._point(name, setting)
         if decision is Decision.DEADLINE:
             return point.meets_deadline

@@ -15,9 +15,11 @@ _CLAIMS = {
 }
 
 
-def flip_sentence(flip: Flip, findings: Findings) -> str:
-    path, low, high = flip.variable.path, flip.low.label, flip.high.label
-    claim, rises = _CLAIMS.get(flip.decision, ""), flip.below is not True
+def flip_sentence(flip: Flip, findings: Findings, back: Flip | None = None) -> str:
+    """With the flip that takes the decision `back` again, if one is given."""
+    claim, where = _CLAIMS.get(flip.decision, ""), _where(flip)
+    if back:
+        where += f"{', and again' if flip.below is True else ', but only'} {_where(back)}"
     if flip.decision is Decision.MACHINE:
         claim = f"the lowest predicted time passes from {flip.below} to {flip.above}"
     elif flip.decision is Decision.PES:
@@ -25,20 +27,24 @@ def flip_sentence(flip: Flip, findings: Findings) -> str:
     elif flip.decision is Decision.SHARDING and findings.question.deadline is not None:
         # One PE may be chosen because it is enough, and not because it is faster.
         claim = "the plan is sharded"
-    if not flip.is_narrowed:
-        side = "" if flip.decision not in _CLAIMS else "from " if rises else "up to "
-        where = f"{side}somewhere between {path} {low} and {high}"
-    elif flip.decision not in _CLAIMS:
-        where = f"at {path} {high}"
-    elif flip.decision is Decision.SHARDING:
-        where = f"above {path} {low}" if rises else f"below {path} {high}"
-    else:
-        where = f"from {path} {high} up" if rises else f"up to {path} {low}"
     machine = f"on {flip.machine}" if flip.machine and len(findings.question.machines) > 1 else ""
     others = {v.path: flip.others[v.path] for v in findings.variables if v.path in flip.others}
     context = " ".join(filter(None, [machine, f"with {described(others)}" * bool(others)]))
     sentence = f"{context}, {claim} {where}." if context else f"{claim} {where}."
     return sentence[0].upper() + sentence[1:]
+
+
+def _where(flip: Flip) -> str:
+    path, low, high = flip.variable.path, flip.low.label, flip.high.label
+    rises = flip.below is not True
+    if not flip.is_narrowed:
+        side = "" if flip.decision not in _CLAIMS else "from " if rises else "up to "
+        return f"{side}somewhere between {path} {low} and {high}"
+    if flip.decision not in _CLAIMS:
+        return f"at {path} {high}"
+    if flip.decision is Decision.SHARDING:
+        return f"above {path} {low}" if rises else f"below {path} {high}"
+    return f"from {path} {high} up" if rises else f"up to {path} {low}"
 
 
 def name_text(point: Point, findings: Findings) -> str:

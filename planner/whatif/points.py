@@ -25,7 +25,10 @@ class Point:
     meets_deadline: bool | None = None
     """None without a deadline. If False, any `plan` is the fastest there is."""
     dense_seconds: float | None = None
-    """Of the best plan for the same shape without zeros, if that fits."""
+    """Of the best plan for the same shape without zeros, if that fits.
+
+    Where a deadline is met, that plan has as many PEs as this one.
+    """
     efficiency: float | None = None
     """The time on one PE, had it the memory, over the plan's time and its number of PEs."""
     pareto: tuple[str, ...] = ()

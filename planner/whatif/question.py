@@ -75,7 +75,7 @@ class Question:
             return point
         dense_s = point.seconds
         if not workloads.is_dense(self.workload_at(setting)):
-            dense_s = self._dense_seconds(name, setting)
+            dense_s = self._dense_seconds(point)
         return replace(
             point, dense_seconds=dense_s, efficiency=self._efficiency(point.plan, setting)
         )
@@ -96,13 +96,18 @@ class Question:
         except SonicError:
             return self.planner(workload, machine, **{**options, "deadline": None}), False
 
-    def _dense_seconds(self, name: str, setting: Setting) -> float | None:
-        key = name, key_of({path: value for path, value in setting.items() if path != "sparsity"})
-        if key not in self._dense:
-            workload, options = self.workload_at(setting, dense=True), self._options_at(setting)
+    def _dense_seconds(self, point: Point) -> float | None:
+        """On as many PEs if a deadline chose them, or dense would seem faster by using more."""
+        name, setting = point.machine, point.setting
+        options = {**self._options_at(setting), "deadline": None}
+        if point.meets_deadline:
+            options["shards"] = point.pes
+        own = {path: value for path, value in setting.items() if path != "sparsity"}
+        if (key := (name, key_of(own), options.get("shards"))) not in self._dense:
+            workload = self.workload_at(setting, dense=True)
             try:
                 with without_runners_up():
-                    plan, _ = self._plan(workload, self.machine_at(name, setting), options)
+                    plan = self.planner(workload, self.machine_at(name, setting), **options)
                 self._dense[key] = plan.seconds
             except SonicError:
                 self._dense[key] = None

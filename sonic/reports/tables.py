@@ -171,6 +171,7 @@ def _failure_row(failure: Failure, several: bool) -> list[tuple[str, str]]:
         ("new plan", _time(failure.new_seconds)),
         ("deadline", {None: "", True: "met", False: "missed"}[failure.replanned.meets_deadline]),
         ("which is", _strategy(failure.replanned)),
+        ("without that PE", _time(failure.without_seconds)),
     ]
 
 

@@ -1,5 +1,6 @@
 """Break-evens, bottlenecks and failures, each against plans made one by one."""
 
+import numpy as np
 import pytest
 
 import sonic
@@ -163,3 +164,67 @@ def test_a_fault_of_no_size_changes_nothing_and_a_slow_pe_is_the_only_one(name):
 def test_a_fault_that_cannot_be_is_refused(tmp_path, fault, message):
     with pytest.raises(sonic.SonicError, match=message):
         sonic.whatif(LAYER, machine_file(tmp_path, link="topology: ring"), **fault)
+
+
+def test_a_deadline_does_not_make_dense_look_faster_by_giving_it_more_pes():
+    [point] = sonic.whatif(LARGE, "dgx-h100", deadline=240e-6, bottleneck=False).points
+    dense = sonic.Workload.matmul(LARGE.shape)
+    assert point.dense_seconds == pytest.approx(planned(dense, "dgx-h100", shards=1).seconds)
+    assert point.pes == 1
+    assert point.seconds < point.dense_seconds
+
+
+def test_a_machine_that_only_ties_is_not_said_to_lead(tmp_path):
+    four, eight = machine_file(tmp_path, "four"), machine_file(tmp_path, "eight", count=8)
+    for machines in ([four, eight], [eight, four]):
+        sweep = sonic.whatif(LARGE, machines, vary={BANDWIDTH: "1GB/s,450GB/s"})
+        [flip] = (flip for flip in sweep.flips if flip.decision == "machine")
+        assert (flip.below, flip.above) == ("a tie", "eight")
+
+
+def test_the_order_of_machines_does_not_change_where_one_takes_the_lead():
+    def lead(*machines):
+        sweep = sonic.whatif(LARGE, machines, vary={BANDWIDTH: "1GB/s,450GB/s"})
+        return [(f.below, f.above, f.value) for f in sweep.flips if f.decision == "machine"]
+
+    found = lead("dgx-h100", "hgx-h100x4")
+    assert found == lead("hgx-h100x4", "dgx-h100")
+    assert found[0][:2] == ("hgx-h100x4", "dgx-h100")
+
+
+def test_the_conclusion_says_where_a_flip_is_undone():
+    # Eight shards fit any larger machine, but only a multiple of eight needs no broadcast.
+    vary = {"node.count": [4, 8, 9]}
+    sweep = sonic.whatif(LAYER, "dgx-h100", shards=8, deadline=25e-6, vary=vary)
+    assert [point.meets_deadline for point in sweep.points] == [False, True, False]
+    assert sweep.conclusion.endswith("from node.count 8 up, but only up to node.count 8.")
+
+
+def test_pe_models_are_compared_though_a_count_is_varied_too():
+    sweep = sonic.whatif(LARGE, "dgx-h100", vary={"node.of": "l40s,h100-sxm", "node.count": "1,2"})
+    assert sweep.conclusion.startswith("node.of h100-sxm wins at every setting")
+
+
+def test_combinations_of_names_have_no_winner_where_their_ranges_overlap():
+    vary = {"node.of": "l40s,h100-sxm", "node.link.topology": "ring,switch"}
+    assert sonic.whatif(LAYER, "dgx-h100", vary=vary).conclusion.startswith("No winner")
+
+
+def test_taking_a_slow_pe_out_is_offered_where_it_beats_replanning():
+    sweep = sonic.whatif(LAYER, "dgx-h100", batch=4096, slow_pe={0: 3})
+    [failure] = sweep.failures
+    rest = sonic.Machine.load("dgx-h100").select(range(1, 8))
+    assert failure.without_seconds == sonic.plan(LAYER, rest, batch=4096).seconds
+    assert failure.without_seconds < failure.new_seconds
+    assert "taking that PE out gives" in sweep.conclusion
+
+
+def test_of_faults_that_replanning_cures_the_worst_stops_the_old_plan():
+    sweep = sonic.whatif(LAYER, "dgx-h100", data="one", remove_pe=[7, 0])
+    assert sweep.conclusion.startswith("At worst, with PE 0 removed, the old plan cannot run")
+
+
+@pytest.mark.parametrize("given", [lambda: iter([3]), lambda: np.array(3), lambda: np.array([3])])
+def test_a_pe_to_remove_is_removed_from_every_machine_however_it_is_given(given):
+    sweep = sonic.whatif(LAYER, ["dgx-h100", "dgx-a100"], remove_pe=given())
+    assert [failure.fault for failure in sweep.failures] == ["PE 3 removed"] * 2
