@@ -143,3 +143,30 @@ def test_a_reordered_plan_is_drawn_in_its_own_order():
         False,
         True,
     )
+
+
+def figure_of(sweep, title):
+    drawn = [panel for panel in panels_of(sweep._findings) if panel.title.startswith(title)]
+    assert not overlaps(drawn)
+    with panels.styled():
+        return panels.to_figure(drawn)
+
+
+def test_a_far_slower_dense_time_does_not_flatten_the_curve():
+    work = sonic.Workload.matmul((32768, 32768), sparsity="99.99%")
+    times, _ = figure_of(sonic.whatif(work, "dgx-h100", vary={"batch": [8, 16]}), "Time of").axes
+    assert times.get_yscale() == "log"
+
+
+def test_the_curve_never_shows_more_pes_than_the_machine_has():
+    sweep = sonic.whatif(LARGE, "dgx-h100", vary={"node.count": [2, 8]})
+    _, counts = figure_of(sweep, "Time of").axes
+    assert all(used <= count for count, used in counts.lines[0].get_path().vertices)
+
+
+def test_points_on_the_front_are_named_among_many():
+    sweep = sonic.whatif(LAYER, "dgx-h100", vary={"node.count": "1..10"})
+    [legend] = figure_of(sweep, "Time against").subfigs[0].legends
+    front = {f"node.count {point.values['node.count']}" for point in sweep.points if point.pareto}
+    assert 1 < len(front) < 10
+    assert front <= {text.get_text() for text in legend.get_texts()}

@@ -24,6 +24,7 @@ from sonic.reports.tables import MILLION
 _MOST_BARS = 16
 _MOST_GAINS = 10
 _MOST_MACHINES = 4
+_MOST_NAMED = 6
 _MARKERS = "osD^v"
 _AXES = {"cost": ("cost per million calls (USD)", MILLION), "energy": ("energy per call (J)", 1.0)}
 
@@ -44,7 +45,7 @@ def pareto(findings: Findings) -> list[Panel]:
         if known := contested(group):
             where = described({path: group[0].setting[path] for path in fixed})
             title = f"Time against {' and '.join(known)}" + f", with {where}" * bool(where)
-            inches = 3.0 + panels.legend_inches([*_series(group), "Pareto front"])
+            inches = 3.0 + panels.legend_inches([*_series(group, known), "Pareto front"])
             return [Panel(title, inches, partial(_draw_fronts, group, known))]
     return []
 
@@ -89,7 +90,7 @@ def _draw_times(points: Sequence[Point], figure: SubFigure) -> None:
 
 def _draw_fronts(points: Sequence[Point], expenses: Sequence[str], figure: SubFigure) -> None:
     unit = TimeUnit.of(min(point.seconds for point in points if point.seconds))
-    names = _series(points)
+    names = _series(points, expenses)
     entries: dict[str, Artist] = {}
     for column, expense in enumerate(expenses):
         axes, label = figure.add_subplot(1, len(expenses), column + 1), _AXES[expense][0]
@@ -110,15 +111,27 @@ def _draw_fronts(points: Sequence[Point], expenses: Sequence[str], figure: SubFi
     panels.legend(figure, [*((h, n) for n, h in entries.items()), (ring, "Pareto front")])
 
 
-def _series(points: Sequence[Point]) -> dict[str, list[Point]]:
-    """A few points are named one by one, and many by their machines."""
+def _series(points: Sequence[Point], expenses: Sequence[str]) -> dict[str, list[Point]]:
+    """A few points are named one by one. Of many, only some on the fronts are."""
+    named = points = [point for point in points if point.plan]
+    if len(points) > len(COLOURS):
+        fronts = (point for expense in expenses for point in front(points, expense))
+        best = list({(p.machine, p.seconds, p.cost, p.energy): p for p in fronts}.values())
+        picks = np.linspace(0, len(best) - 1, min(len(best), _MOST_NAMED)).round().astype(int)
+        named = [best[n] for n in picks]
     paths = [path for path in points[0].setting if len({p.setting[path].label for p in points}) > 1]
     several, found = len({point.machine for point in points}) > 1, dict[str, list[Point]]()
-    for point in points:
-        values = described({p: point.setting[p] for p in paths}) * (len(points) <= len(COLOURS))
+    for point in named:
+        values = described({p: point.setting[p] for p in paths})
         machine = short(point.machine) * (several or not values)
         found.setdefault(", ".join(filter(None, [machine, values])), []).append(point)
-    return found
+    rest: dict[str, list[Point]] = {}
+    for point in points:
+        if not any(point is one for one in named):
+            name = f"{short(point.machine)}, other settings" if paths else short(point.machine)
+            rest.setdefault(name, []).append(point)
+    # The named ones are drawn last, so that no other hides them.
+    return rest | found
 
 
 def _placed(expense: str, unit: TimeUnit, points: Sequence[Point]) -> Floats:

@@ -15,7 +15,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 
 from sonic.planner.whatif.comparing import grouped
 from sonic.planner.whatif.findings import Findings
-from sonic.planner.whatif.flips import Decision, Flip
+from sonic.planner.whatif.flips import TIE, Decision, Flip
 from sonic.planner.whatif.points import Point, described, key_of
 from sonic.planner.whatif.values import Kind
 from sonic.planner.whatif.variables import Variable
@@ -73,7 +73,7 @@ def _curve(findings: Findings, along: Variable, points: Sequence[Point], colour:
         flip
         for flip in findings.flips
         if flip.variable is along and key_of(flip.others) == key_of(others)
-        if first.machine == (flip.machine or flip.above)
+        if first.machine == (flip.machine or (flip.below if flip.above == TIE else flip.above))
     ]
     ordered = sorted(points, key=lambda point: point.setting[along.path].number or 0)
     label = ", ".join(filter(None, [*names, described(shown)])) or "best plan"
@@ -124,6 +124,7 @@ class _Chart:
         for number, curve in enumerate(self._curves):
             self._draw_curve(times, counts, curve, number)
         spans = [p.plan.seconds_range for p in self._points if p.plan] + [(self._deadline,)]
+        spans += [(p.dense_seconds,) for p in self._points if self._has_dense]
         seconds = [end / self._unit.seconds for span in spans for end in span if end]
         if self._deadline:
             times.axhline(self._deadline / self._unit.seconds, color="black", ls="-.", lw=1)
@@ -160,7 +161,9 @@ class _Chart:
         if is_line:
             times.fill_between(fine, lows, highs, color=colour, alpha=0.15, linewidth=0)
             times.plot(fine, scaled([point.seconds for point in every]), color=colour)
-            style = "default" if self._along.path == "shards" else "steps-mid"
+            # A step half way to the next count would show more PEs than the machine has.
+            steps = "steps-post" if self._along.counts_parts else "steps-mid"
+            style = "default" if self._along.path == "shards" else steps
             counts.plot(fine, list(map(self._use, every)), drawstyle=style, color=colour)
         else:
             times.vlines(fine, lows, highs, color=colour, alpha=0.25, linewidth=7)
@@ -183,7 +186,8 @@ class _Chart:
         pes = [point.pes for point in self._points if point.pes]
         axes.set_ylabel("PEs used")
         if self._along.path == "shards":
-            axes.set(ylabel="efficiency (%)", ylim=(0, None))
+            most = max(100 * (point.efficiency or 1) for point in self._points)
+            axes.set(ylabel="efficiency (%)", ylim=(0, 1.15 * most))
         elif panels.log_if_wide(axes, "y", pes, base=2):
             axes.yaxis.set_major_locator(LogLocator(2, numticks=4))
         else:
