@@ -47,7 +47,7 @@ def parse_reserve(reserve: object) -> int:
     try:
         return math.ceil(parse_quantity(reserve, Quantity.SIZE))
     except SonicError as error:
-        raise SonicError(f'reserve {error} Give a size such as "30 GiB".') from None
+        raise SonicError(f"reserve {error}") from None
 
 
 def plan_model(model: ModelWorkload, machine: Machine, request: Request) -> ModelPlan:

@@ -11,7 +11,8 @@ from sonic.core.sparsity import Sparsity
 from sonic.models.declared import declared_by_caller, declared_by_config, matching
 from sonic.models.sites import Site, find_sites
 from sonic.models.stored.archive import Archive
-from sonic.models.stored.loading import load_all_but, slots, tie_again
+from sonic.models.stored.loading import load_all_but, load_generation_config, slots, tie_again
+from sonic.models.stored.renaming import renamer_of
 from sonic.models.stored.values import Values
 from sonic.readers.model_folder import find_model
 
@@ -45,9 +46,12 @@ def open_model(
     archive, places = None, slots(model)
     if checkpoint is not None:
         keys = (key for own in places.values() for key, _, _ in own)
-        archive = Archive.open(find_model(checkpoint, with_weights=True), keys)
+        archive = Archive.open(
+            folder := find_model(checkpoint, with_weights=True), keys, renamer_of(model)
+        )
+        load_generation_config(model, folder)
         load_all_but(model, archive, [site for site in sites if not site.untouchable])
-    elif empty := next((own[0][0] for tensor, own in places.items() if tensor.is_meta), None):
+    elif empty := next((own[0].key for tensor, own in places.items() if tensor.is_meta), None):
         raise SonicError(
             f'"{empty}" is on the meta device and has no values. Give checkpoint=, or plan from a '
             "config with sonic.Workload.from_model."

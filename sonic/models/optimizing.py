@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -31,6 +31,7 @@ from sonic.runtime.distributed import GroupLike, Team, connect, team_of
 from sonic.topologies.machine import Machine
 
 _OPTIMISING = Occasion("optimise", "model", "sonic.optimize")
+_LOCAL_HEADS = "Where attention is split, its weights and cache are those of the rank's own heads."
 
 
 @dataclass(frozen=True)
@@ -107,15 +108,18 @@ def optimize(
         with together(team, _OPTIMISING) as facts:
             if board is not None:
                 survey.complete(board)
+            samples = digest(list(_samples(root))) if team else ""
             report, reference, peers = _rewrite(root, opened, survey, asked)
-            facts |= _facts(report)
+            facts |= _facts(report) | ({"the model's weights": samples} if peers else {})
         if peers:
             connect([run for one in peers for run in one.every_run()], report.device, team)
             for one in peers:
                 one.find_group()
         if reference is not None:
+            # A rank that fails in here must not wait for the others, which are in a collective.
+            outputs = reference.outputs_of(root)
             with together(team, _OPTIMISING):
-                found = reference.compare(root, has_local_heads=bool(peers))
+                found = reference.compare(outputs, has_local_heads=bool(peers))
             report = replace(report, relative_error=found.error, allowed_error=found.allowed)
     # Copies that were made for trial runs hold cycles, and through them the dense weights.
     gc.collect()
@@ -153,6 +157,8 @@ def _rewrite(
         reference = Reference(model, leaving, values, asked.inputs, devices.home)
     for site in leaving:
         install(site, layers[site.name], structure.pairings.get(site.name))
+    if any(one.block.is_attention for one in structure.pairings.values()) and builder.peers:
+        plan = replace(plan, notes=(*plan.notes, _LOCAL_HEADS))
     kernels = {name: layer.kernel for name, layer in layers.items()}
     report = Report(plan, devices.home, kernels, devices.emulated)
     return report, reference, [builder.peers[count] for count in sorted(builder.peers)]
@@ -164,6 +170,14 @@ def _check_ranks(plan: ModelPlan, team: Team | None) -> None:
             f"the plan spans {span} PEs, and the process group has {counted(len(team), 'rank')}. "
             f"Start a multiple of {span} ranks, or plan on machine.select(range({len(team)}))."
         )
+
+
+def _samples(model: nn.Module) -> Iterator[object]:
+    """Enough of each parameter to tell ranks that have initialised it differently."""
+    for tensor in model.parameters():
+        is_plain = type(tensor) is nn.Parameter and tensor.layout is torch.strided
+        if is_plain and not tensor.is_meta and tensor.ndim:
+            yield tensor.detach()[:: len(tensor) // 8 + 1].flatten()[-4096::7].tolist()
 
 
 def _facts(report: Report) -> Facts:

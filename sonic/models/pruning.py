@@ -15,8 +15,8 @@ Pruned = TypeVar("Pruned", bound=Tensor | nn.Module)
 def prune_(weight: Pruned, sparsity: str) -> Pruned:
     """Prunes a tensor, a parameter or a model in place, as `prune` would, and returns it.
 
-    Each layer of a model is pruned on its own, along its inputs. The output head and tied weights
-    are left whole.
+    Each layer of a model is pruned on its own, along its inputs. Tied weights, and the head that
+    gives a language model's logits, are left whole.
     """
     if not isinstance(weight, nn.Module):
         return pruning.prune_(weight, sparsity)  # type: ignore[return-value]

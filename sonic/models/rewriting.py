@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 
 from sonic.models.findings import Findings
+from sonic.models.layers.form import Form, cut
 from sonic.models.layers.launch import Launch, Part, Seat
-from sonic.models.layers.layer import Form, RewrittenLinear
+from sonic.models.layers.layer import RewrittenLinear
 from sonic.models.layers.peers import Peers
 from sonic.models.layers.shedding import Shed, reduced
 from sonic.models.sites import Site
 from sonic.models.stored.values import Values
-from sonic.models.trials.pairing import Pairing, indices
+from sonic.models.trials.pairing import Pairing
 from sonic.planner.models.layer_plan import Decision, LayerPlan
 from sonic.planner.models.plan import ModelPlan
 from sonic.planner.models.ways import Split
@@ -72,7 +73,7 @@ class Builder:
     def _bias(self, form: Form) -> Tensor | None:
         if (bias := self.sites[form.name].bias()) is None or form.peers is None:
             return bias
-        return bias[indices(form.pieces[0].rows).to(bias.device)]
+        return cut(bias, form.pieces[0])
 
     def _parts(self, form: Form, bias: Tensor | None) -> tuple[list[Part], Shed | None]:
         site = self.sites[form.name]

@@ -17,6 +17,7 @@ from sonic.planner.models.workload import READ_DIRECTLY, TIED, Layer
 _FLOATS = {getattr(torch, dtype.torch_name) for dtype in DType}
 _READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 _TENSOR_NAMES = {name + end for name in ("weight", "bias") for end in ("", "_orig", "_mask")}
+_PLAIN_FORWARDS = ("Conv1D.forward", "FalconLinear.forward")
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -52,7 +53,7 @@ class Site:
         return not (self.is_head or self.is_tied)
 
     def key(self, tensor: str) -> str:
-        return f"{self.name}.{tensor}" if self.name else tensor
+        return key_of(self.name, tensor)
 
     def weight(self) -> Tensor:
         """[out, in], with any mask applied."""
@@ -74,11 +75,16 @@ class Site:
         return values
 
 
+def key_of(module: str, tensor: str) -> str:
+    return f"{module}.{tensor}" if module else tensor
+
+
 def unwrapped(model: object) -> nn.Module:
     """Looks through the wrapper that `torch.compile` returns."""
     if not isinstance(model, nn.Module):
         raise SonicError(f"the model is a {type(model).__name__}. Give a torch.nn.Module.")
-    return model._modules.get("_orig_mod") or model if "_orig_mod" in model._modules else model
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else inner
 
 
 def find_sites(model: nn.Module) -> tuple[list[Site], list[tuple[str, str]]]:
@@ -123,12 +129,13 @@ def _own(module: nn.Module, name: str) -> Tensor:
     return tensor
 
 
-def _is_conv1d(module: nn.Module) -> bool:
+def _library_forward(module: nn.Module) -> str | None:
     forward = type(module).forward
-    return (forward.__module__, forward.__qualname__) == (
-        "transformers.pytorch_utils",
-        "Conv1D.forward",
-    )
+    return forward.__qualname__ if forward.__module__.startswith("transformers.") else None
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    return _library_forward(module) == "Conv1D.forward"
 
 
 def _seems_linear(module: nn.Module) -> bool:
@@ -143,8 +150,10 @@ def _fault(module: nn.Module) -> str | None:
     kind = type(module)
     if kind.__module__.startswith("sonic."):
         return "is already rewritten"
-    if kind.forward is not nn.Linear.forward and not _is_conv1d(module):
+    if kind.forward is not nn.Linear.forward and _library_forward(module) not in _PLAIN_FORWARDS:
         return f"is a {kind.__module__}.{kind.__name__}, whose forward Sonic does not know"
+    if own := {name for name in dir(kind) if name[0] != "_"} - set(dir(nn.Linear)):
+        return f'is a {kind.__name__}, which would lose its "{min(own)}"'
     if "forward" in vars(module):
         return "has had its forward replaced"
     weight = module._parameters.get("weight_orig", module._parameters.get("weight"))

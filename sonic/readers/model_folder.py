@@ -10,6 +10,7 @@ from typing import Any
 from sonic.core.errors import SonicError
 
 CONFIG = "config.json"
+GENERATION = "generation_config.json"
 MANIFEST = "sonic-model.json"
 WEIGHTS = (
     "model.safetensors.index.json",
@@ -99,7 +100,7 @@ def _download(hub_id: str, *, with_weights: bool) -> Path:
             f'"{hub_id}" is not a folder here, and reading the hub needs huggingface_hub. '
             "Install sonic-planner[models]."
         ) from error
-    wanted = [["model*.safetensors*", MANIFEST, "sonic-*/*"], ["pytorch_model*.bin*"]]
+    wanted = [["model*.safetensors*", GENERATION, MANIFEST, "sonic-*/*"], ["pytorch_model*.bin*"]]
     try:
         for patterns in wanted if with_weights else [[]]:
             path = Path(snapshot_download(hub_id, allow_patterns=[CONFIG, *patterns]))

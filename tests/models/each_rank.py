@@ -87,12 +87,15 @@ def refusals(device, rank, ranks):
     cases = {
         "one fails": {"exclude": "missing" if rank == 1 else (), "shards": ranks},
         "they differ": {"shards": ranks if rank else 1},
+        "other weights": {"shards": ranks},
         "too few": {"shards": 8},
     }
     seen = {}
     for name, options in cases.items():
+        model = mlp(128, 512, 128)
+        model[2].weight.data *= 1 + rank * (name == "other weights")
         try:
-            forced(model := mlp(128, 512, 128), "dgx-h100", device=device, **options)
+            forced(model, "dgx-h100", device=device, **options)
         except sonic.SonicError as refusal:
             seen[name] = [str(refusal), type(model[0]).__name__]
     return seen

@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.nn.utils import prune
 
 import sonic
 from sonic.kernels import inspector
@@ -82,7 +83,7 @@ def reopened(model, folder, **options):
 @pytest.mark.parametrize(
     ("kind", "form"),
     [("qwen2", form) for form in ("plain", "sharded", "pickle", *ENCODINGS)]
-    + [("gpt2", "without prefix"), ("opt", "plain")],
+    + [("gpt2", "without prefix"), ("opt", "plain"), ("gpt_neox", "plain")],
 )
 def test_each_form_of_checkpoint_is_planned_and_loaded(tmp_path, kind, form):
     store(model := tiny(kind), tmp_path, form)
@@ -190,6 +191,41 @@ def test_a_saved_model_reopens_packed_without_an_inspection(tmp_path, monkeypatc
     assert same_state(loaded.state_dict(), before.state_dict())
     plan = sonic.plan(sonic.Workload.from_model(tmp_path / "new folder"), GPU)
     assert [layer.census for layer in plan.layers] == [layer.census for layer in first.layers]
+
+
+def test_a_saved_model_keeps_its_configs_extra_state_and_masks(tmp_path):
+    class Scaled(nn.Module):
+        scale = torch.ones(1)
+
+        def get_extra_state(self):
+            return self.scale
+
+        def set_extra_state(self, state):
+            self.scale = state
+
+    def decorated(model):
+        model.scaled = Scaled()
+        prune.identity(model.transformer.h[0].mlp.c_fc, "bias")
+        return model
+
+    model = decorated(tiny("gpt2"))
+    model.scaled.scale, model.generation_config.max_new_tokens = torch.tensor([7.0]), 5
+    sonic.optimize(model, GPU, force=True, **ON_CPU)
+    sonic.save(model, tmp_path)
+    again = decorated(on_meta(model.config))
+    sonic.optimize(again, GPU, checkpoint=tmp_path, **ON_CPU)
+    assert (again.scaled.scale, again.generation_config.max_new_tokens) == (7, 5)
+    assert again(IDS).logits.equal(model(IDS).logits)
+    assert json.loads((tmp_path / "config.json").read_text())["architectures"] == [
+        "GPT2LMHeadModel"
+    ]
+
+
+def test_a_buffer_that_the_checkpoint_lacks_is_pointed_out(tmp_path):
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
+    save_file(dict(model.named_parameters()), tmp_path / "model.safetensors")
+    with pytest.warns(sonic.SonicWarning, match="lacks 3 buffers"):
+        forced(model, checkpoint=tmp_path)
 
 
 def test_a_saved_model_is_smaller_and_can_be_split_anew(tmp_path):

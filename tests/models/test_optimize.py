@@ -183,6 +183,8 @@ def test_a_weight_that_a_parent_reads_stays_and_one_read_unforeseen_is_unpacked(
         lambda layer: layer.weight.data.mul_(2),
         lambda layer: layer.weight[0].zero_(),
         lambda layer: nn.init.zeros_(layer.bias),
+        lambda layer: setattr(layer.bias, "data", torch.zeros(128)),
+        lambda layer: setattr(layer, "weight", nn.Parameter(torch.zeros(128, 128))),
     ],
 )
 def test_a_write_to_a_packed_weight_is_refused_and_not_lost(write):
@@ -268,9 +270,11 @@ def test_a_rewrite_that_changes_the_output_is_undone(monkeypatch):
 def test_trial_runs_leave_no_trace():
     model = nn.Sequential(*mlp(128, 128), nn.BatchNorm1d(128), nn.Dropout(), *mlp(128, 8)).train()
     x = torch.randn(4, 128)
-    state = torch.get_rng_state()
+    state, model.log = torch.get_rng_state(), {"calls": [torch.zeros(())]}
+    model.register_forward_hook(lambda module, _, y: y + 0 * module.log["calls"][0].add_(1))
     forced(model, example_inputs=(x,))
     assert (model[1].num_batches_tracked, model[2].training) == (0, True)
+    assert model.log["calls"][0] == 0
     assert torch.get_rng_state().equal(state)
 
 

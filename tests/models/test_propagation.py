@@ -150,12 +150,50 @@ def test_large_dense_layers_shrink_to_their_live_features_unforced():
     assert error(model(x), before.double()(x.double())) < 2e-3
 
 
-def test_new_weights_bring_the_columns_back():
-    model, x = with_dead_neurons(), torch.randn(4, 256)
+class WithExtra(nn.Sequential):
+    def forward(self, x, extra=None):
+        hidden = self[1](self[0](x))
+        return self[2](hidden if extra is None else hidden + extra)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("change", ["argument", "compiled argument", "weights", "hook"])
+def test_dead_inputs_that_come_alive_are_multiplied_after_all(change, device):
+    model, x = WithExtra(*with_dead_neurons()).eval(), torch.randn(4, 256, device=device)
+    before, report = forced(model, example_inputs=(x,), device=device)
+    assert report.layers[1].way.reduction is not None
+    extra, state = torch.randn(512, device=device), nn.Linear(256, 512, False).state_dict()
+    for one in (model, before.to(device)):
+        if change == "weights":
+            one[0].load_state_dict(state)
+        if change == "hook":
+            one[1].register_forward_hook(lambda _, __, y: y + extra)
+    if "compiled" in change:
+        model.compile(fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    inputs = (x, extra) if "argument" in change else (x,)
+    with torch.no_grad(), pytest.warns(sonic.SonicWarning, match="are not zero in this call"):
+        assert error(model(*inputs), before(*inputs)) < 1e-5
+
+
+def test_a_dead_input_still_has_its_gradient():
+    model, x = WithExtra(*with_dead_neurons()).eval(), torch.randn(4, 256)
     before, _ = forced(model, example_inputs=(x,))
-    before[0].reset_parameters()
-    model.load_state_dict({"0.weight": before[0].weight}, strict=False)
-    assert error(model(x), before(x)) < 1e-5
+    extra = torch.zeros(512, requires_grad=True)
+    assert (
+        error(*(torch.autograd.grad(one(x, extra).sum(), extra)[0] for one in (model, before)))
+        < 1e-5
+    )
+
+
+@pytest.mark.gpu
+def test_a_model_without_its_dead_columns_can_be_captured():
+    model, x = with_dead_neurons().half(), torch.randn(4, 256).half().cuda()
+    before, _ = forced(model, example_inputs=(x,), device="cuda")
+    with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = model(x)
+    x.normal_()
+    graph.replay()
+    assert error(y, before.cuda()(x)) < 2e-3
 
 
 @pytest.mark.parametrize("reviver", ["bias", "sigmoid", "hook"])

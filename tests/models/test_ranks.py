@@ -70,6 +70,7 @@ def test_collectives_compile_into_one_graph(seen):
     [
         ("one fails", "matches no linear layer"),
         ("they differ", "ranks disagree on the plan's split"),
+        ("other weights", "ranks disagree on the model's weights"),
         ("too few", "spans 8 PEs, and the process group has 2 ranks"),
     ],
 )

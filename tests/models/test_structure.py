@@ -60,6 +60,7 @@ class Between(nn.Module):
         nn.Sequential(nn.Unflatten(-1, (-1, 2)), nn.Softmax(-1), nn.Flatten(-2)),
         lambda h: h * h.square().mean(-1, keepdim=True).rsqrt(),
         lambda h: h.cumsum(-1),
+        lambda h: h * (1e4 / h.norm(dim=-1, keepdim=True)).clamp(max=1),
         lambda h: h.flip(-1),
         lambda h: h + torch.arange(h.shape[-1]).to(h),
     ],
@@ -81,6 +82,37 @@ def test_hidden_features_that_escape_or_are_watched_prevent_a_pair():
     model = Between(nn.GELU())
     model.middle.register_forward_hook(lambda *_: None)
     assert pairs(model) == []
+
+
+def test_hidden_features_left_on_a_module_or_an_untried_option_prevent_a_pair():
+    class Keeping(Between):
+        def forward(self, x):
+            self.latest = self.first(x)
+            return self.last(self.latest)
+
+    class Optional(Between):
+        def forward(self, x, mix=False):
+            hidden = self.first(x)
+            return self.last(hidden.softmax(-1) if mix else hidden)
+
+    assert pairs(Keeping(None)) == pairs(Optional(None)) == []
+
+
+@pytest.mark.parametrize(
+    ("also", "expected"), [(lambda w: w, ["attention"]), (lambda w: w.mean(1), [])]
+)
+def test_an_attention_may_return_its_weights_only_head_by_head(also, expected):
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv, self.out, self.heads = nn.Linear(32, 96), nn.Linear(32, 32), 4
+
+        def forward(self, x):
+            q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+            weights = (q @ k.mT).softmax(-1)
+            return self.out((weights @ v).transpose(1, 2).flatten(2)), also(weights)
+
+    assert pairs(Attention()) == expected
 
 
 def test_layers_share_a_stage_only_while_their_input_is_unchanged():

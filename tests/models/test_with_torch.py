@@ -64,6 +64,11 @@ def test_a_shared_launch_never_serves_a_stale_result():
     assert error(ours.k_proj(x), theirs.k_proj(x)) < 1e-5
 
 
+def test_a_shared_result_may_be_changed_in_place_under_autograd():
+    before, _ = forced(model := tiny("olmo", clip_qkv=0.1))
+    assert error(model(IDS[1:, :1]).logits, before(IDS[1:, :1]).logits) < 1e-5
+
+
 def test_threads_may_share_a_model():
     before, _ = forced(model := tiny("llama"))
     inputs = [(IDS + shift) % 64 for shift in range(12)]

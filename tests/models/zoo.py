@@ -26,6 +26,7 @@ _DECODER = {
 _GROUPED = _DECODER | {"num_key_value_heads": 2, "head_dim": 16}
 _CONFIGS = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2"), _GROUPED),
+    **dict.fromkeys(("granite", "olmo", "cohere", "smollm3", "gemma3_text"), _GROUPED),
     **dict.fromkeys(("phi3", "olmo2"), _DECODER | {"num_key_value_heads": 2}),
     **dict.fromkeys(("gpt_neox", "bert", "bloom"), _DECODER),
     "opt": _DECODER | {"ffn_dim": 320, "word_embed_proj_dim": 128},

@@ -9,6 +9,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sonic.core.errors import SonicError
 
+READ_ONLY = (
+    "the weight and bias of a rewritten layer cannot be set or changed in place. "
+    "Use load_state_dict, or change them before sonic.optimize."
+)
+
 
 class Frozen(Tensor):
     """Acts as a tensor that cannot be written to, directly or through a view."""
@@ -36,10 +41,7 @@ class Frozen(Tensor):
             if is_written and any(
                 isinstance(t, cls) for t in tree_leaves(given.get(argument.name))
             ):
-                raise SonicError(
-                    "the weight and bias of a rewritten layer cannot be changed in place. "
-                    "Use load_state_dict, or change them before sonic.optimize."
-                )
+                raise SonicError(READ_ONLY)
         if func is torch.ops.aten.detach.default:
             return cls.of(args[0].shape, args[0], args[0].fetch)
         args, kwargs = tree_map_only(cls, lambda frozen: frozen.fetch(), (args, kwargs or {}))
@@ -47,6 +49,14 @@ class Frozen(Tensor):
         if not func.is_view:
             return result
         return tree_map_only(Tensor, lambda view: cls.of(view.shape, view, view.contiguous), result)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, _: Tensor) -> None:
+        raise SonicError(READ_ONLY)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.fetch())

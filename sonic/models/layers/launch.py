@@ -94,7 +94,7 @@ class Launch(nn.Module):
         if member == layers - 1:
             self._waiting.results = None
         pairs = zip(found, self._rows, strict=True)
-        return [y[..., rows[member][0] : rows[member][1]].contiguous() for y, rows in pairs]
+        return [_apart(y[..., rows[member][0] : rows[member][1]]) for y, rows in pairs]
 
     def parts(self) -> list[list[Part]]:
         """Unpacked, on the host."""
@@ -146,6 +146,13 @@ class Launch(nn.Module):
 def autocasts(x: Tensor, weight_dtype: torch.dtype) -> bool:
     is_eligible = x.is_floating_point() and torch.float64 not in (x.dtype, weight_dtype)
     return is_eligible and torch.is_autocast_enabled(x.device.type)
+
+
+def _apart(view: Tensor) -> Tensor:
+    """Autograd forbids changing a view in place once another of the same tensor has been."""
+    if view.requires_grad:
+        return view.clone(memory_format=torch.contiguous_format)
+    return view.contiguous()
 
 
 def _version(x: Tensor) -> int:

@@ -1,7 +1,5 @@
 """What a linear layer becomes when it is rewritten."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,44 +9,15 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from sonic.core.errors import SonicError, warn
-from sonic.models.layers.frozen import Frozen
+from sonic.models.layers.form import Form, cut
+from sonic.models.layers.frozen import READ_ONLY, Frozen
 from sonic.models.layers.launch import Launch, Part, autocasts
-from sonic.models.layers.peers import Peers
-from sonic.models.layers.shedding import Shed
-from sonic.models.trials.pairing import indices
-from sonic.planner.models.ways import Piece, Split, Way
+from sonic.models.layers.shedding import Dormant, Shed
+from sonic.models.layers.state import changed_state, save_state
+from sonic.planner.models.ways import Split
 
 _layers: WeakValueDictionary[int, "RewrittenLinear"] = WeakValueDictionary()
 _numbers = count()
-
-
-@dataclass(frozen=True)
-class Form:
-    """How the layer was stored before, and how it runs now."""
-
-    name: str
-    transposed: bool
-    masked: tuple[str, ...]
-    way: Way
-    member: int
-    """Its place among the layers of its launch."""
-    peers: Peers | None
-    """If ranks share its pieces. Otherwise this process has them all."""
-
-    @property
-    def pieces(self) -> Sequence[Piece]:
-        return self.way.pieces if self.peers is None else [self.way.pieces[self.peers.index]]
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """Of what this process holds."""
-        return self.way.shape if self.peers is None else self.pieces[0].shape
-
-    def biases(self, bias: Tensor | None) -> list[Tensor | None]:
-        """For each of `pieces`, from what this process holds. A sum gets it only once."""
-        if bias is not None and self.way.split is Split.ROWS and self.peers is None:
-            return [bias[indices(piece.rows).to(bias.device)] for piece in self.pieces]
-        return [bias if piece.cols.start == 0 else None for piece in self.pieces]
 
 
 class RewrittenLinear(nn.Module):
@@ -77,7 +46,7 @@ class RewrittenLinear(nn.Module):
         self._split, self._member, self._peers = way.split.value, form.member, form.peers
         self._gathers = form.peers is not None and way.split is Split.ROWS and not way.paired
         self._heights = [sum(span.length for span in piece.rows) for piece in way.pieces]
-        held = {"_bias": bias, "_like": torch.empty(0, dtype=launch.dtype), "_order": _order(form)}
+        held = {"_bias": bias, "_like": torch.empty(0, dtype=launch.dtype), "_order": form.order()}
         for name, tensor in held.items():
             copied = None if tensor is None else tensor.to(device, copy=True)
             self.register_buffer(name, copied, persistent=False)
@@ -99,6 +68,10 @@ class RewrittenLinear(nn.Module):
         return Frozen.of(self._bias.shape, self._bias, self._bias.clone)
 
     @property
+    def device(self) -> torch.device:
+        return self._like.device
+
+    @property
     def kernel(self) -> str:
         return self.launch.kernel
 
@@ -111,6 +84,8 @@ class RewrittenLinear(nn.Module):
             )
         x = input if self._live_cols is None else input.index_select(-1, self._live_cols)
         y = self._joined(self.launch.results(x, self._member))
+        if self._dormant is not None:
+            y = self._with_revived(input, y, self._dormant)
         dtype = self._like.dtype
         if autocasts(input, dtype):
             dtype = torch.get_autocast_dtype(input.device.type)
@@ -124,9 +99,22 @@ class RewrittenLinear(nn.Module):
         parts = [piece[self._member].weight.to_dense() for piece in self.launch.parts()]
         if len(parts) == 1:
             return parts[0].clone() if self.shed is None else self.shed.restored(parts[0])
-        return assembled(self.form.way, parts)
+        return self.form.assembled(parts)
 
-    def reload(self, weight: Tensor, bias: Tensor | None) -> None:
+    def gathered(self) -> tuple[Tensor, Tensor | None]:
+        """All of the weight and bias. Every rank that shares the layer must call it."""
+        form, weight, bias = self.form, self.unpacked(), self._bias
+        if (peers := form.peers) is None:
+            return weight, bias
+
+        def whole(own: Tensor) -> Tensor:
+            parts = [self._like.new_empty(piece.shape[: own.ndim]) for piece in form.way.pieces]
+            parts[peers.index].copy_(own)
+            return form.assembled([peers.broadcast(one, n).cpu() for n, one in enumerate(parts)])
+
+        return whole(weight), None if bias is None else whole(bias)
+
+    def _reload(self, weight: Tensor, bias: Tensor | None) -> None:
         """From what this process holds. No input is taken to be dead any more."""
         form, weights = self.form, [weight]
         if form.peers is None and len(form.pieces) > 1:
@@ -143,6 +131,11 @@ class RewrittenLinear(nn.Module):
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self._bias is not None}, split={self._split}"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "bias"):
+            raise SonicError(READ_ONLY)
+        super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -161,8 +154,19 @@ class RewrittenLinear(nn.Module):
         y = y if len(parts) == 1 else torch.cat(parts, -1)
         return y if self._order is None else y.index_select(-1, self._order)
 
+    def _with_revived(self, x: Tensor, y: Tensor, dormant: Dormant) -> Tensor:
+        if x.requires_grad and torch.is_grad_enabled():
+            # Even a feature that is zero has a gradient.
+            return y + dormant.product(x, y.dtype)
+        if torch.compiler.is_compiling():
+            _add_revived(y, x, self._number)
+        else:
+            dormant.add_if_revived(y, x)
+        return y
+
     def _keep(self, shed: Shed | None) -> None:
         self.shed = shed
+        self._dormant = Dormant(self.form.name, shed) if shed and shed.lost.any() else None
         rows, cols = (None, None) if shed is None else (shed.rows, shed.cols)
         for name, live in (("_live_rows", rows), ("_live_cols", cols)):
             moved = None if live is None else live.to(self._like.device)
@@ -178,37 +182,18 @@ class RewrittenLinear(nn.Module):
         weight = self.unpacked().to(self._like.device)
         return weight.T.contiguous() if self.form.transposed else weight
 
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        from sonic.models.layers.state import save_state
+    def _held(self) -> dict[str, Tensor]:
+        return {"weight": self.unpacked()} | ({} if self._bias is None else {"bias": self._bias})
 
-        save_state(self, state, prefix)
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        save_state(self.form, self._held(), state, prefix)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        from sonic.models.layers.state import load_state
-
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state, prefix, *others)
-        load_state(self, state, prefix, *others[2:])
-
-
-def cut(weight: Tensor, piece: Piece) -> Tensor:
-    return torch.cat([weight[rows.slice, piece.cols.slice] for rows in piece.rows])
-
-
-def assembled(way: Way, parts: Sequence[Tensor]) -> Tensor:
-    whole = parts[0].new_zeros(way.shape)
-    for piece, part in zip(way.pieces, parts, strict=True):
-        whole[indices(piece.rows), piece.cols.slice] = part
-    return whole
-
-
-def _order(form: Form) -> Tensor | None:
-    """Where each row lies among the pieces' results, if these interleave or repeat."""
-    if form.way.split is not Split.ROWS or form.peers is not None:
-        return None
-    rows = indices([span for piece in form.pieces for span in piece.rows])
-    order = rows.new_empty(form.way.shape[0]).scatter_(0, rows, torch.arange(len(rows)))
-    return None if rows.equal(torch.arange(form.way.shape[0])) else order
+        held = self._held()
+        if changed := changed_state(self.form, held, state, prefix, *others[2:]):
+            self._reload(**{"bias": None, **held, **changed})  # type: ignore[arg-type]
 
 
 @torch.library.custom_op("sonic::weight", mutates_args=())
@@ -218,3 +203,9 @@ def _weight(like: Tensor, number: int, rows: int, cols: int) -> Tensor:
 
 
 _weight.register_fake(lambda like, number, rows, cols: like.new_empty(rows, cols))
+
+
+@torch.library.custom_op("sonic::add_revived", mutates_args=("y",))
+def _add_revived(y: Tensor, x: Tensor, number: int) -> None:
+    if (dormant := _layers[number]._dormant) is not None:
+        dormant.add_if_revived(y, x)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sonic.core.census import TileCensus
+from sonic.core.errors import warn
 from sonic.kernels.inspector import take_census
 from sonic.models.findings import Findings
 from sonic.planner.models.workload import Reduction
@@ -36,6 +37,46 @@ class Shed:
         whole[rows[:, None], cols] = kept
         whole[:, self.dead_inputs] = self.lost.to(kept.dtype)
         return whole
+
+
+class Dormant:
+    """Keeps a layer exact if its dead inputs come alive: on a path that the example did not take,
+    under a new hook, or with new weights in another layer.
+    """
+
+    def __init__(self, name: str, shed: Shed) -> None:
+        self._name, self._is_revived = name, False
+        self._cols, self._lost = shed.dead_inputs.nonzero()[:, 0], shed.lost
+
+    def add_if_revived(self, y: Tensor, x: Tensor) -> None:
+        """A CUDA graph cannot look at values, so it goes by what the calls before it saw."""
+        may_look = not (
+            self._is_revived or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+        )
+        if may_look and self._inputs(x).any():
+            self._is_revived = True
+            warn(
+                f"Inputs of {self._name} that were dead for example_inputs are not zero in this "
+                "call. From now on it multiplies them too, which is slower."
+            )
+        if self._is_revived:
+            y.add_(self.product(x, y.dtype))
+
+    def product(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        self._lost = _moved(self._lost, x.device)
+        return (self._inputs(x).to(dtype) @ self._lost.to(dtype).T).to(dtype)
+
+    def _inputs(self, x: Tensor) -> Tensor:
+        self._cols = _moved(self._cols, x.device)
+        return x.index_select(-1, self._cols)
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Autograd could not save a copy that was made in inference mode."""
+    if tensor.device == device or torch.compiler.is_compiling():
+        return tensor.to(device)
+    with torch.inference_mode(False):
+        return tensor.to(device)
 
 
 def reduced(

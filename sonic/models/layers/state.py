@@ -1,75 +1,62 @@
-"""A rewritten layer's entries in a state dict: the same keys and shapes as before."""
+"""A rewritten layer's entries in a state dict, which keep the keys and the layout they had."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
-from sonic.models.trials.pairing import indices
+from sonic.core.errors import warn
+from sonic.models.layers.form import Form, cut
 
-if TYPE_CHECKING:
-    from sonic.models.layers.layer import RewrittenLinear
+Held = Mapping[str, Tensor]
+"""The "weight", as [out, in], and any "bias" that this process holds."""
 
 
-def save_state(layer: "RewrittenLinear", state: dict[str, Any], prefix: str) -> None:
-    weight = layer.unpacked()
-    tensors = {"weight": weight.T.contiguous() if layer.form.transposed else weight}
-    if layer._bias is not None:
-        tensors["bias"] = layer._bias.to("cpu", copy=True)
-    for name, tensor in tensors.items():
-        if name in layer.form.masked:
+def save_state(form: Form, held: Held, state: dict[str, Any], prefix: str) -> None:
+    if form.peers is not None:
+        warn(
+            "The state dict of a model that ranks share has only this rank's slices, and is no "
+            "whole checkpoint. Use sonic.save for that."
+        )
+    for name, tensor in held.items():
+        tensor = (tensor.t() if form.transposed else tensor).to("cpu", copy=True).contiguous()
+        if name in form.masked:
             state[f"{prefix}{name}_orig"] = tensor
             state[f"{prefix}{name}_mask"] = (tensor != 0).to(tensor.dtype)
         else:
             state[prefix + name] = tensor
 
 
-def load_state(
-    layer: "RewrittenLinear",
-    state: dict[str, Any],
+def changed_state(
+    form: Form,
+    held: Held,
+    state: Mapping[str, Any],
     prefix: str,
     missing: list[str],
     unexpected: list[str],
     errors: list[str],
-) -> None:
-    """Among ranks, a tensor may be whole, or this rank's part as `save_state` gave it."""
+) -> Held:
+    """The tensors that differ. Among ranks, each may be given whole, or as this rank's part."""
     given = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-    before = {"weight": layer.unpacked(), "bias": layer._bias}
-    after = dict(before)
-    for name, held in before.items():
-        if held is None:
-            continue
+    changed = {}
+    for name, old in held.items():
         if (tensor := _take(given, name)) is None:
-            missing.append(prefix + name + ("_orig" if name in layer.form.masked else ""))
-        elif (own := _own_part(layer, tensor.detach(), held)) is None:
-            needed = held.shape[:: -1 if layer.form.transposed else 1]
-            errors.append(
-                f"{prefix}{name} has shape {tuple(tensor.shape)}, and this layer needs "
-                f"{tuple(needed)}."
-            )
-            return
-        else:
-            after[name] = own.to(held.dtype)
+            missing.append(prefix + name + ("_orig" if name in form.masked else ""))
+            continue
+        new = tensor.detach().T if form.transposed and tensor.ndim == 2 else tensor.detach()
+        if new.shape != old.shape and new.shape == form.way.shape[: old.ndim]:
+            new = cut(new, form.pieces[0])
+        if new.shape != old.shape:
+            needed = tuple(old.shape[:: -1 if form.transposed else 1])
+            errors.append(f"{prefix}{name} has shape {tuple(tensor.shape)}, and needs {needed}.")
+            return {}
+        if not new.to(old).equal(old):
+            changed[name] = new.to(old.dtype)
     unexpected.extend(prefix + name for name in given)
-    pairs = ((before[name], after[name]) for name in before)
-    is_same = all(old is None or new is None or old.cpu().equal(new.cpu()) for old, new in pairs)
-    # Which inputs are dead depends on other layers, whose weights may have changed too.
-    if not is_same or (layer.shed is not None and layer.shed.dead_inputs.any()):
-        assert after["weight"] is not None
-        layer.reload(after["weight"], after["bias"])
+    return changed
 
 
 def _take(given: dict[str, Tensor], name: str) -> Tensor | None:
     if name not in given and {f"{name}_orig", f"{name}_mask"} <= given.keys():
         return given.pop(f"{name}_orig") * given.pop(f"{name}_mask")
     return given.pop(name, None)
-
-
-def _own_part(layer: "RewrittenLinear", tensor: Tensor, held: Tensor) -> Tensor | None:
-    form = layer.form
-    tensor = tensor.T if form.transposed and tensor.ndim == 2 else tensor
-    if tensor.shape == held.shape:
-        return tensor
-    if tensor.shape != form.way.shape[: held.ndim]:
-        return None
-    rows = tensor[indices(form.pieces[0].rows).to(tensor.device)]
-    return rows if rows.ndim == 1 else rows[:, form.pieces[0].cols.slice]

@@ -10,6 +10,7 @@ from sonic.core.errors import SonicError
 from sonic.core.formatting import format_bytes
 from sonic.models.outlines import families
 from sonic.models.sites import find_sites
+from sonic.models.stored.renaming import Renamer, renamer_of
 from sonic.models.trials.structure import find_structure
 from sonic.models.trials.understudy import cause
 from sonic.planner.models.workload import ModelWorkload
@@ -19,14 +20,19 @@ from sonic.runtime.weights import torch_dtype
 _NOTABLE_SHARE = 0.1
 
 
-def workload_from_transformers(folder: ModelFolder) -> tuple[ModelWorkload | None, frozenset[str]]:
-    """Also the layers that are stored transposed. None if only the weights can describe it."""
+def workload_from_transformers(
+    folder: ModelFolder,
+) -> tuple[ModelWorkload | None, frozenset[str], Renamer]:
+    """Also the layers that are stored transposed, and how a checkpoint's names become its own.
+
+    The workload is None if only the weights can describe it.
+    """
     try:
         model = _empty_model(folder)
     except SonicError:
         if folder.weights is None:
             raise
-        return None, frozenset()
+        return None, frozenset(), str
     sites, skipped = find_sites(model)
     workload = find_structure(folder.name, model, sites, skipped, None, pairs=True).workload
     stacks = sum(p.numel() * p.element_size() for p in model.parameters() if p.ndim > 2)
@@ -36,7 +42,7 @@ def workload_from_transformers(folder: ModelFolder) -> tuple[ModelWorkload | Non
             "in no linear layer. Every PE holds them whole, and their time is not counted."
         )
         workload = replace(workload, notes=(*workload.notes, note))
-    return workload, frozenset(site.name for site in sites if site.transposed)
+    return workload, frozenset(site.name for site in sites if site.transposed), renamer_of(model)
 
 
 def _empty_model(folder: ModelFolder) -> nn.Module:

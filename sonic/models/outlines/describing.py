@@ -1,5 +1,6 @@
 """`Workload.from_model`: a model's layers from its config, and their patterns from its weights."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from sonic.core.errors import SonicError
@@ -19,6 +20,7 @@ def describe_model(source: object, sparsity: str | None, dtype: object) -> Model
             "Give the folder that the model was saved in."
         )
     workload, transposed = None, frozenset[str]()
+    rename: Callable[[str], str] = str
     if families.is_known(folder.config):
         workload = families.dense_workload(folder.name, folder.config, str(folder.config_file))
         if folder.config["model_type"] in families.TRANSPOSED:
@@ -27,11 +29,11 @@ def describe_model(source: object, sparsity: str | None, dtype: object) -> Model
         # Only these need torch, which takes seconds to import.
         from sonic.models.outlines.architectures import workload_from_transformers
 
-        workload, transposed = workload_from_transformers(folder)
+        workload, transposed, rename = workload_from_transformers(folder)
     if folder.weights is not None:
         from sonic.models.outlines.inspecting import inspect_checkpoint
 
-        workload = inspect_checkpoint(folder, workload, transposed)
+        workload = inspect_checkpoint(folder, workload, transposed, rename)
     assert workload is not None
     if sparsity is None and folder.weights is None:
         note = "It has no weights here and no sparsity was given, so it is planned as dense."

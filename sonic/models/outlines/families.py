@@ -92,9 +92,10 @@ def _gpt2(config: _Config) -> _Described:
 
 
 _FAMILIES: dict[str, Callable[[_Config], _Described]] = {
-    **dict.fromkeys(("llama", "mistral", "qwen2"), _llama),
+    **dict.fromkeys(("llama", "mistral", "qwen2", "granite", "olmo"), _llama),
+    **dict.fromkeys(("cohere", "smollm3"), partial(_llama, tied=True)),
     "qwen3": partial(_llama, head_size=128),
-    **dict.fromkeys(("gemma", "gemma2"), partial(_llama, tied=True, head_size=256)),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3_text"), partial(_llama, tied=True, head_size=256)),
     "gpt2": _gpt2,
 }
 FAMILIES = tuple(_FAMILIES)

@@ -8,8 +8,9 @@ from sonic.core.dtypes import DType
 from sonic.core.sparsity import Unstructured
 from sonic.models.declared import declared_by_config
 from sonic.models.findings import inspect_layer, violation_of
+from sonic.models.sites import key_of
 from sonic.models.stored.archive import Archive, read_block
-from sonic.models.stored.saved_file import weight_key
+from sonic.models.stored.renaming import Renamer
 from sonic.planner.models.workload import Layer, ModelWorkload, Stage, commonest_dtype
 from sonic.readers.checkpoint import ALL, is_part_of_another, stored_bytes
 from sonic.readers.model_folder import ModelFolder
@@ -18,11 +19,11 @@ _EMBEDDING = re.compile(r"emb(?!_?out)|(^|\.)(wte|wpe|shared)\.", re.IGNORECASE)
 
 
 def inspect_checkpoint(
-    folder: ModelFolder, outline: ModelWorkload | None, transposed: frozenset[str]
+    folder: ModelFolder, outline: ModelWorkload | None, transposed: frozenset[str], rename: Renamer
 ) -> ModelWorkload:
     """Without an `outline`, the checkpoint's names alone say which matrices are layers."""
-    wanted = [] if outline is None else [weight_key(layer.name) for layer in outline.layers]
-    archive = Archive.open(folder, wanted)
+    wanted = [] if outline is None else [key_of(layer.name, "weight") for layer in outline.layers]
+    archive = Archive.open(folder, wanted, rename)
     if outline is None:
         outline = _from_names(folder.name, archive)
         transposed = frozenset(one.name for one in archive.saved.values() if one.transposed)
@@ -33,10 +34,10 @@ def inspect_checkpoint(
         if reason := archive.quantisation_of(layer.name):
             skipped.append((layer.name, reason))
             return None
-        if layer.untouchable and weight_key(layer.name) not in archive.tensors:
+        if layer.untouchable and key_of(layer.name, "weight") not in archive.tensors:
             return layer
-        flipped, saved = layer.name in transposed, archive.saved.get(weight_key(layer.name))
-        stored = archive.get(weight_key(layer.name), layer.shape[:: -1 if flipped else 1])
+        flipped, saved = layer.name in transposed, archive.saved.get(key_of(layer.name, "weight"))
+        stored = archive.get(key_of(layer.name, "weight"), layer.shape[:: -1 if flipped else 1])
         layer = replace(layer, dtype=DType.parse(stored.dtype))
         if saved is not None:
             return saved.findings.applied_to(layer)
@@ -52,7 +53,7 @@ def inspect_checkpoint(
         if layers
     )
     layers = [layer for stage in stages for layer in stage.layers]
-    planned = {weight_key(layer.name) for layer in layers if not layer.untouchable}
+    planned = {key_of(layer.name, "weight") for layer in layers if not layer.untouchable}
     others = (
         stored
         for key, stored in archive.tensors.items()

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from sonic.core.errors import SonicError
+from sonic.models.stored.renaming import Renamer, renamed
 from sonic.models.stored.saved_file import SavedLayer, open_saved
 from sonic.readers.checkpoint import Block, Stored, open_checkpoint
 from sonic.readers.model_folder import MANIFEST, WEIGHTS, ModelFolder
@@ -21,8 +22,8 @@ class Archive:
     """By the name of the layer's weight. Only `sonic.save` leaves these."""
 
     @classmethod
-    def open(cls, folder: ModelFolder, wanted: Iterable[str]) -> "Archive":
-        """`wanted` are the model's names, which may have a prefix more or less than these."""
+    def open(cls, folder: ModelFolder, wanted: Iterable[str], rename: Renamer) -> "Archive":
+        """`wanted` are the model's names."""
         if folder.weights is None:
             raise SonicError(
                 f"{folder.path}: has no weights. Give a folder with {WEIGHTS[1]} or {WEIGHTS[0]}, "
@@ -30,13 +31,14 @@ class Archive:
             )
         if folder.weights.name == MANIFEST:
             return cls(str(folder.path), folder.config, *open_saved(folder.weights))
-        tensors = _renamed(open_checkpoint(folder.weights), set(wanted))
+        tensors = renamed(open_checkpoint(folder.weights), set(wanted), rename)
         return cls(str(folder.path), folder.config, tensors)
 
     def get(self, key: str, shape: tuple[int, ...]) -> Stored:
         if (stored := self.tensors.get(key)) is None:
             raise SonicError(
-                f'{self.where}: has no tensor "{key}". Give the checkpoint of this very model.'
+                f'{self.where}: has no tensor "{key}". Give the checkpoint of this very model. If '
+                "its library joins or splits tensors as it loads them, load it with that."
             )
         if stored.shape != shape:
             raise SonicError(
@@ -60,15 +62,3 @@ class Archive:
 def read_block(stored: Stored, block: Block, *, transposed: bool) -> Tensor:
     """Of the [out, in] matrix."""
     return stored[block[1], block[0]].T if transposed else stored[block]
-
-
-def _renamed(tensors: dict[str, Stored], wanted: set[str]) -> dict[str, Stored]:
-    """A base model's checkpoint serves the model with a head, and the reverse."""
-    ours, theirs = ({key.partition(".")[0] + "." for key in keys} for keys in (wanted, tensors))
-    changes = [("", ""), *(("", p) for p in sorted(ours)), *((p, "") for p in sorted(theirs))]
-
-    def renamed(key: str, change: tuple[str, str]) -> str:
-        return key if key in wanted else change[1] + key.removeprefix(change[0])
-
-    best = max(changes, key=lambda change: sum(renamed(k, change) in wanted for k in tensors))
-    return {renamed(key, best): stored for key, stored in tensors.items()}

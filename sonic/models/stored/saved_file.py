@@ -3,10 +3,11 @@
 import json
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 from pydantic import Field, ValidationError
@@ -21,8 +22,9 @@ from sonic.core.validation import Section, first_mistake
 from sonic.kernels.mosaic import Mosaic
 from sonic.kernels.mosaic_file import CENSUS_DTYPES
 from sonic.models.findings import Findings
+from sonic.models.sites import key_of
 from sonic.readers.checkpoint import Block, Stored, open_file, read, with_plain_names
-from sonic.readers.model_folder import CONFIG, MANIFEST, WEIGHTS, read_json
+from sonic.readers.model_folder import MANIFEST, WEIGHTS, read_json
 from sonic.topologies.language.document import Document
 
 VERSION = 1
@@ -38,6 +40,16 @@ class SavedLayer:
     findings: Findings
     dead_inputs: Tensor
     """Marks the inputs that were proved to be zero."""
+
+
+class Entry(NamedTuple):
+    """A layer to be written."""
+
+    layer: SavedLayer
+    dtype: torch.dtype
+    mosaic: Mosaic | None = None
+    tensors: Mapping[str, Tensor] = {}
+    """Those of its own that are not among the model's parameters."""
 
 
 class _Layer(Section):
@@ -81,10 +93,10 @@ class PackedFile:
 
 def write_saved(
     path: Path,
-    layers: Iterable[tuple[SavedLayer, Mosaic | Tensor]],
-    tensors: Iterable[tuple[str, Tensor]],
+    layers: Iterable[Entry],
+    tensors: Mapping[str, Tensor],
     aliases: dict[str, str],
-    config: str | None,
+    configs: Mapping[str, str],
 ) -> None:
     """The manifest changes last and at once, so an older model stays whole until then."""
     if foreign := next((name for name in WEIGHTS if (path / name).exists()), None):
@@ -99,13 +111,13 @@ def write_saved(
         entries: list[dict[str, object]] = []
         found: dict[str, Tensor] = {}
         loose = _write_layers(folder, layers, entries, found)
-        count = sum(1 for _ in _write_tensors(folder, (t for ts in (loose, tensors) for t in ts)))
+        count = sum(1 for _ in _write_tensors(folder, chain(loose, tensors.items())))
         write_atomically(folder / _FINDINGS, save(found))
         manifest = {"version": VERSION, "folder": folder.name, "tensor_files": count}
         text = json.dumps(manifest | {"aliases": aliases, "layers": entries}, indent=1) + "\n"
         earlier = path / _read_manifest(path / MANIFEST).folder if _is_ours(path) else None
-        if config is not None:
-            write_atomically(path / CONFIG, config)
+        for name, config in configs.items():
+            write_atomically(path / name, config)
         write_atomically(path / MANIFEST, text)
         doomed = earlier
     finally:
@@ -122,7 +134,7 @@ def open_saved(path: Path) -> tuple[dict[str, Stored], dict[str, SavedLayer]]:
     found = dict(open_file(folder / _FINDINGS))
     for number, entry in enumerate(manifest.layers):
         arrays = {k.partition(".")[2]: v for k, v in found.items() if k.startswith(f"{number}.")}
-        layers[key := weight_key(entry.name)] = _saved_layer(entry, arrays, folder)
+        layers[key := key_of(entry.name, "weight")] = _saved_layer(entry, arrays, folder)
         if entry.packed:
             file, dtype = folder / f"layer-{number}.safetensors", entry.dtype.torch_name
             shape = entry.shape[:: -1 if entry.transposed else 1]
@@ -131,35 +143,26 @@ def open_saved(path: Path) -> tuple[dict[str, Stored], dict[str, SavedLayer]]:
     return with_plain_names(tensors, path), layers
 
 
-def weight_key(name: str) -> str:
-    return f"{name}.weight" if name else "weight"
-
-
 def _write_layers(
-    folder: Path,
-    layers: Iterable[tuple[SavedLayer, Mosaic | Tensor]],
-    entries: list[dict[str, object]],
-    found: dict[str, Tensor],
+    folder: Path, layers: Iterable[Entry], listed: list[dict[str, object]], found: dict[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Lists each in `entries` and `found`, and passes on any weight that is not packed."""
-    for number, (layer, weight) in enumerate(layers):
-        findings = layer.findings
-        arrays = findings.arrays() | {"dead_inputs": layer.dead_inputs}
+    """Adds each to `listed` and `found`, and passes on its tensors that are not packed."""
+    for number, (layer, dtype, mosaic, tensors) in enumerate(layers):
+        arrays = layer.findings.arrays() | {"dead_inputs": layer.dead_inputs}
         found |= {f"{number}.{name}": array.clone() for name, array in arrays.items()}
-        entries.append(
+        listed.append(
             {
                 "name": layer.name,
-                "shape": list(findings.census.shape),
-                "dtype": DType.parse(weight.dtype).value,
+                "shape": list(layer.findings.census.shape),
+                "dtype": DType.parse(dtype).value,
                 "transposed": layer.transposed,
-                "pattern": findings.pattern,
-                "packed": isinstance(weight, Mosaic),
+                "pattern": layer.findings.pattern,
+                "packed": mosaic is not None,
             }
         )
-        if isinstance(weight, Mosaic):
-            weight.save(folder / f"layer-{number}.safetensors")
-        elif weight.numel():
-            yield weight_key(layer.name), weight.T if layer.transposed else weight
+        if mosaic is not None:
+            mosaic.save(folder / f"layer-{number}.safetensors")
+        yield from tensors.items()
 
 
 def _write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Path]:

@@ -1,28 +1,28 @@
 """`sonic.save`: stores a model with its packed layers packed, whole even if ranks share it."""
 
+import copy
 import os
 from collections.abc import Iterator
-from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sonic.core.cost import Storage
 from sonic.core.errors import SonicError
-from sonic.kernels.mosaic import Mosaic, collect, with_census
+from sonic.kernels.mosaic import collect, with_census
 from sonic.models.findings import inspect_layer
-from sonic.models.layers.layer import RewrittenLinear, assembled
-from sonic.models.sites import Site, find_sites, unwrapped
-from sonic.models.stored.loading import slots
-from sonic.models.stored.saved_file import SavedLayer, write_saved
-from sonic.models.trials.pairing import indices
-from sonic.planner.models.ways import Split
+from sonic.models.layers.layer import RewrittenLinear
+from sonic.models.sites import Site, find_sites, key_of, unwrapped
+from sonic.models.stored.loading import EXTRA_STATE, slots, with_extra_state
+from sonic.models.stored.saved_file import Entry, SavedLayer, write_saved
+from sonic.readers.model_folder import CONFIG, GENERATION
 from sonic.runtime.agreement import Occasion, together
 from sonic.runtime.distributed import GroupLike, team_of
 
 _SAVING = Occasion("save", "model", "sonic.save")
-_Layers = Iterator[tuple[SavedLayer, Mosaic | Tensor]]
 
 
 def save(
@@ -38,78 +38,62 @@ def save(
     with together(team, _SAVING):
         if not isinstance(path, str | os.PathLike):
             raise SonicError(f"{path!r} is not a path. Give the folder to save the model in.")
-        if any(tensor.is_meta for tensor in slots(root)):
-            raise SonicError("the model is on the meta device and has no values. Load it first.")
-    biases: dict[str, Tensor] = {}
-    wholes = ((name, layer, _whole(name, layer, biases)) for name, layer in rewritten.items())
+        tensors, aliases = _plain_tensors(root)
+    wholes = ((name, layer, *layer.gathered()) for name, layer in rewritten.items())
     with together(team, _SAVING):
         try:
             if team is None or team.pe == 0:
-                _write(root, Path(path).expanduser(), wholes, biases)
+                layers = chain(
+                    (_rewritten(*one) for one in wholes), map(_plain, find_sites(root)[0])
+                )
+                write_saved(Path(path).expanduser(), layers, tensors, aliases, dict(_configs(root)))
         finally:
             # The other ranks wait in these collectives, even if the writing has failed.
-            for _ in wholes if any(one.form.peers for one in rewritten.values()) else ():
-                pass
+            if any(layer.form.peers for layer in rewritten.values()):
+                for _ in wholes:
+                    pass
 
 
-def _write(
-    model: nn.Module,
-    path: Path,
-    wholes: Iterator[tuple[str, RewrittenLinear, Tensor]],
-    biases: dict[str, Tensor],
-) -> None:
-    sites = find_sites(model)[0]
-    inner = {
-        m for one in model.modules() if isinstance(one, RewrittenLinear) for m in one.modules()
-    }
-    places = {t: own for t, own in slots(model).items() if own[0][1] not in inner}
-    aliases = {key: own[0][0] for own in places.values() for key, _, _ in own[1:]}
-
-    def layers() -> _Layers:
-        yield from (_packed(*whole) for whole in wholes)
-        yield from (_plain(site) for site in sites)
-
-    def tensors() -> Iterator[tuple[str, Tensor]]:
-        yield from ((own[0][0], tensor) for tensor, own in places.items())
-        yield from biases.items()
-
-    describe = getattr(getattr(model, "config", None), "to_json_string", None)
-    write_saved(path, layers(), tensors(), aliases, describe() if callable(describe) else None)
+def _plain_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """All but those of rewritten layers, and the other keys of those that are tied."""
+    layers = (one for one in model.modules() if isinstance(one, RewrittenLinear))
+    inner = {module for layer in layers for module in layer.modules()}
+    places = {tensor: own for tensor, own in slots(model).items() if own[0].module not in inner}
+    if any(tensor.is_meta for tensor in places):
+        raise SonicError("the model is on the meta device and has no values. Load it first.")
+    tensors = {own[0].key: tensor for tensor, own in places.items()}
+    for name, module in with_extra_state(model):
+        if not isinstance(state := module.get_extra_state(), Tensor):
+            raise SonicError(
+                f"{name or 'the model'} has extra state that is a {type(state).__name__}, and only "
+                "tensors are saved. Have get_extra_state return one."
+            )
+        tensors[key_of(name, EXTRA_STATE)] = state
+    return tensors, {slot.key: own[0].key for own in places.values() for slot in own[1:]}
 
 
-def _plain(site: Site) -> tuple[SavedLayer, Tensor]:
-    """Its weight is written with the model's other tensors."""
+def _configs(model: Any) -> Iterator[tuple[str, str]]:
+    if hasattr(getattr(model, "config", None), "to_json_string"):
+        config = copy.deepcopy(model.config)
+        config.architectures, config.dtype = [type(model).__name__], getattr(model, "dtype", None)
+        yield CONFIG, config.to_json_string()
+    if hasattr(getattr(model, "generation_config", None), "to_json_string"):
+        yield GENERATION, model.generation_config.to_json_string()
+
+
+def _plain(site: Site) -> Entry:
     weight, none = site.weight(), torch.zeros(site.shape[1], dtype=torch.bool)
-    return SavedLayer(site.name, site.transposed, inspect_layer(weight), none), weight[:0]
+    return Entry(SavedLayer(site.name, site.transposed, inspect_layer(weight), none), weight.dtype)
 
 
-def _packed(
-    name: str, layer: RewrittenLinear, weight: Tensor
-) -> tuple[SavedLayer, Mosaic | Tensor]:
-    weight = weight.to(layer._like.device)
+def _rewritten(name: str, layer: RewrittenLinear, weight: Tensor, bias: Tensor | None) -> Entry:
+    form, weight = layer.form, weight.to(layer.device)
     findings, none = inspect_layer(weight), torch.zeros(weight.shape[1], dtype=torch.bool)
-    saved = SavedLayer(name, layer.form.transposed, findings, none)
-    saved = saved if layer.shed is None else replace(saved, dead_inputs=layer.shed.dead_inputs)
-    if layer.form.way.storage is Storage.DENSE:
-        return saved, weight
-    return saved, collect(with_census(weight, findings.census), weight.device)
-
-
-def _whole(name: str, layer: RewrittenLinear, biases: dict[str, Tensor]) -> Tensor:
-    """All of the weight. All of the bias is added to `biases`."""
-    form, weight, bias = layer.form, layer.unpacked(), layer._bias
-    if (peers := form.peers) is not None:
-
-        def of_peer(index: int, own: Tensor) -> Tensor:
-            shape = form.way.pieces[index].shape[: own.ndim]
-            held = own.to(layer._like) if index == peers.index else layer._like.new_empty(shape)
-            return peers.broadcast(held.contiguous(), index).cpu()
-
-        weight = assembled(form.way, [of_peer(index, weight) for index in range(peers.count)])
-        if bias is not None and form.way.split is Split.ROWS:
-            parts = [of_peer(index, bias) for index in range(peers.count)]
-            rows = indices([span for piece in form.way.pieces for span in piece.rows])
-            bias = parts[0].new_zeros(len(weight)).index_copy_(0, rows, torch.cat(parts))
-    if bias is not None:
-        biases[f"{name}.bias" if name else "bias"] = bias
-    return weight
+    dead = none if layer.shed is None else layer.shed.dead_inputs
+    saved = SavedLayer(name, form.transposed, findings, dead)
+    tensors = {} if bias is None else {key_of(name, "bias"): bias}
+    if form.way.storage is not Storage.DENSE:
+        mosaic = collect(with_census(weight, findings.census), weight.device)
+        return Entry(saved, weight.dtype, mosaic, tensors)
+    tensors[key_of(name, "weight")] = weight.T if form.transposed else weight
+    return Entry(saved, weight.dtype, None, tensors)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sonic.core.errors import SonicError
 from sonic.kernels.mosaic import Mosaic
-from sonic.models.layers.layer import cut
+from sonic.models.layers.form import cut
 from sonic.models.sites import Site
 from sonic.models.stored.archive import Archive, read_block
 from sonic.models.stored.loading import in_dtype

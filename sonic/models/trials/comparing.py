@@ -45,9 +45,11 @@ class Reference:
         noisy = self._before(model, leaving, values, noisy=True)
         self._moved = list(map(_distance, noisy, self._outputs))
 
-    def compare(self, model: nn.Module, *, has_local_heads: bool) -> Comparison:
+    def outputs_of(self, model: nn.Module) -> list[Tensor]:
         with quietly():
-            outputs = self._run(understudy(model, {}, hooks=True)[model], "after")
+            return self._run(understudy(model, {}, hooks=True)[model], "after")
+
+    def compare(self, outputs: Sequence[Tensor], *, has_local_heads: bool) -> Comparison:
         pairs = list(zip(outputs, self._outputs, self._moved, strict=False))
         if has_local_heads:
             pairs = [one for one in pairs if one[0].ndim != 4 or one[0].shape == one[1].shape]
@@ -55,7 +57,7 @@ class Reference:
             Comparison(_distance(after, before), max(_MARGIN * moved, self._least))
             for after, before, moved in pairs
         ]
-        worst = max(found, key=lambda one: one.error - one.allowed)
+        worst = max(found, key=lambda one: one.error - one.allowed, default=Comparison(0, 0))
         if worst.error > worst.allowed or len(outputs) != len(self._outputs):
             raise SonicError(
                 f"rewriting would change the output on example_inputs by {worst.error:.2g}, "

@@ -1,5 +1,7 @@
 """Proposes that two stages are an MLP or an attention, and proves it by running parts of them."""
 
+import dis
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -7,8 +9,9 @@ from itertools import takewhile
 import torch
 from torch import Tensor, nn
 
+from sonic.models.layers.form import indices
 from sonic.models.sites import Site, is_watched
-from sonic.models.trials.rehearsal import Attributes, Rehearsal, rehearse
+from sonic.models.trials.rehearsal import Attributes, Cut, Rehearsal, rehearse
 from sonic.models.trials.understudy import Inputs
 from sonic.planner.models.blocks import Block, Section
 from sonic.planner.steps import Span
@@ -33,10 +36,6 @@ class Pairing:
         return {(module, name): counts[name] for module, name in self.counters}
 
 
-def indices(spans: Sequence[Span]) -> Tensor:
-    return torch.cat([torch.arange(*span, device="cpu") for span in spans])
-
-
 def find_pairing(
     model: nn.Module,
     first: Sequence[Site],
@@ -57,6 +56,8 @@ def find_pairing(
     trial = _Trial(parent, record.inputs[parent][0], first, last, sites)
     for pairing in proposals:
         block, group = pairing.block, pairing.block.group
+        if not block.is_attention and _has_untried_paths(parent, record.inputs[parent][0]):
+            continue
         # An odd cut, so that an MLP that ties neighbouring features together fails.
         cut = (block.units // group // 3 | 1) * group
         spans = Span(0, cut), Span(cut, block.units)
@@ -76,6 +77,16 @@ def _parent(model: nn.Module, sites: Sequence[Site], record: Rehearsal) -> nn.Mo
         if calls := record.inputs.get(module := model.get_submodule(".".join(path[:depth]))):
             return module if len(calls) == 1 else None
     return None
+
+
+def _has_untried_paths(parent: nn.Module, inputs: Inputs) -> bool:
+    """Whether it branches, and has options that were left out. The libraries' own are known."""
+    forward = inspect.unwrap(type(parent).forward)
+    if forward.__module__.startswith(("torch.", "transformers.")):
+        return False
+    names = list(inspect.signature(forward).parameters)[1 + len(inputs.args) :]
+    has_branches = any("_IF_" in step.opname for step in dis.get_instructions(forward))
+    return has_branches and any(name not in inputs.kwargs for name in names)
 
 
 def _proposals(rows: Sequence[int], cols: int, holders: Sequence[nn.Module]) -> Iterator[Pairing]:
@@ -132,7 +143,9 @@ class _Trial:
     def holds(self, pairing: Pairing, units: Span) -> bool:
         block, whole = pairing.block, self._whole
         rows = {site: indices(block.rows(i, units)) for i, site in enumerate(self._first)}
-        part = rehearse(*self._arguments, rows, pairing.attributes(units))
+        part = rehearse(
+            *self._arguments, Cut(rows, pairing.attributes(units), not block.is_attention)
+        )
         if whole.failure or part.failure or len(part.calls) != len(whole.calls):
             return False
         for ours, theirs in zip(part.calls, whole.calls, strict=True):
@@ -140,10 +153,25 @@ class _Trial:
             is_alike = ours.site is theirs.site and ours.shape[:-1] == theirs.shape[:-1]
             if not (is_alike and _agree(ours.sample, theirs.sample[:, features])):
                 return False
-        # After its result, an attention may return its weights or its cache, head by head.
-        compared = 1 if block.is_attention else None
-        outputs = part.outputs[:compared], whole.outputs[:compared]
-        return len(outputs[0]) == len(outputs[1]) and all(map(_agree, *outputs))
+        if len(part.outputs) != len(whole.outputs):
+            return False
+        pairs = list(zip(part.outputs, whole.outputs, strict=True))
+        if block.is_attention:
+            # After its result, an attention may give its weights or its cache, head by head.
+            pairs[1:] = [
+                (ours, _own_heads(theirs, ours, block, units)) for ours, theirs in pairs[1:]
+            ]
+        return all(_agree(*pair) for pair in pairs)
+
+
+def _own_heads(whole: Tensor, part: Tensor, block: Block, units: Span) -> Tensor:
+    if whole.ndim != 4 or part.ndim != 4:
+        return whole
+    for axis in (1, 2):
+        for group in (1, block.group):
+            if part.shape[axis] != whole.shape[axis] == block.units // group:
+                return whole.narrow(axis, units.start // group, part.shape[axis])
+    return whole
 
 
 def _agree(ours: Tensor, theirs: Tensor) -> bool:

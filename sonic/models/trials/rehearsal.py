@@ -3,24 +3,33 @@
 It needs no weights, so it serves a model on the meta device, and costs little for a large one.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sonic.models.layers.frozen import Frozen
 from sonic.models.sites import Site
-from sonic.models.trials.guard import Guard
+from sonic.models.trials.guard import Guard, OnlyPointwise
 from sonic.models.trials.understudy import Inputs, cause, device_of, quietly, tensors_in, understudy
 
 _TOKENS = 13
 """How many rows of a result differ, and how many of an input are kept."""
 
 Attributes = Mapping[tuple[nn.Module, str], int]
+
+
+class Cut(NamedTuple):
+    """Some layers give only some `rows` of their results, with `attributes` set to match."""
+
+    rows: Mapping[Site, Tensor]
+    attributes: Attributes
+    is_pointwise: bool
+    """Whether those results must meet nothing but pointwise operators before the next layer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,39 +49,49 @@ class Rehearsal:
     inputs: dict[nn.Module, list[Inputs]] = field(default_factory=dict)
     """What each module that holds others was called with."""
     outputs: list[Tensor] = field(default_factory=list)
+    """What it returned, and then any tensors that it left on its modules."""
     failure: str | None = None
     latest: tuple[Tensor, int] | None = None
 
 
 def rehearse(
-    root: nn.Module,
-    sites: Mapping[nn.Module, Site],
-    inputs: Inputs,
-    rows: Mapping[Site, Tensor] | None = None,
-    attributes: Attributes | None = None,
+    root: nn.Module, sites: Mapping[nn.Module, Site], inputs: Inputs, cut: Cut | None = None
 ) -> Rehearsal:
-    """Some layers may give only some `rows` of their results, with `attributes` set to match."""
     record, device = Rehearsal(), device_of(root)
     own = [sites[module] for module in root.modules() if module in sites]
-    with quietly():
+    pointwise = OnlyPointwise() if cut and cut.is_pointwise else None
+    with quietly(), ExitStack() as guards:
         doubles: dict[nn.Module, nn.Module] = {
-            site.module: _Double(site, seed, record, (rows or {}).get(site), device)
+            site.module: _Double(
+                site, seed, record, device, cut.rows.get(site) if cut else None, pointwise
+            )
             for seed, site in enumerate(own)
         }
         copies = understudy(root, doubles, hooks=False)
-        for (module, name), value in (attributes or {}).items():
+        for (module, name), value in cut.attributes.items() if cut else ():
             setattr(copies[module], name, value)
-        for module, clone in copies.items():
-            if module._modules and clone is not module:
+        clones = {
+            one: clone for one, clone in copies.items() if one not in doubles and clone is not one
+        }
+        for module, clone in clones.items():
+            if module._modules:
                 clone.register_forward_pre_hook(partial(_note, record, module), with_kwargs=True)
+        given, before = inputs.on(device), set(_left_on(clones.values()))
+        if cut is not None:
+            guards.enter_context(Guard())
+        if pointwise is not None:
+            guards.enter_context(pointwise)
         try:
-            given = inputs.on(device)
-            with Guard() if rows else nullcontext():
-                record.outputs = list(tensors_in(given.through(copies[root])))
+            record.outputs = list(tensors_in(given.through(copies[root])))
         except Exception as error:  # noqa: BLE001, as a model may raise anything on such inputs.
             record.failure = cause(error)
+    record.outputs += [tensor for tensor in _left_on(clones.values()) if tensor not in before]
     record.latest = None
     return record
+
+
+def _left_on(modules: Iterable[nn.Module]) -> Iterator[Tensor]:
+    return tensors_in([vars(module) for module in modules])
 
 
 def rehearsals(root: nn.Module, sites: Sequence[Site], given: Inputs | None) -> Iterator[Rehearsal]:
@@ -120,11 +139,18 @@ def _made_up(seed: int, shape: Sequence[int]) -> Tensor:
 
 class _Double(nn.Module):
     def __init__(
-        self, site: Site, seed: int, record: Rehearsal, rows: Tensor | None, device: torch.device
+        self,
+        site: Site,
+        seed: int,
+        record: Rehearsal,
+        device: torch.device,
+        rows: Tensor | None,
+        pointwise: OnlyPointwise | None,
     ) -> None:
         super().__init__()
         self.out_features, self.in_features = self.nf, self.nx = site.shape
         self._site, self._seed, self._record, self._rows = site, seed, record, rows
+        self._pointwise = pointwise
         self._zero = torch.zeros((), dtype=site.stored.dtype, device=device)
         has_bias = getattr(site.module, "bias", None) is not None
         self.bias = self._zero.expand(self.out_features) if has_bias else None
@@ -142,7 +168,10 @@ class _Double(nn.Module):
         table = _made_up(self._seed, (_TOKENS, self.out_features))
         table = (table if self._rows is None else table[:, self._rows]).to(input)
         tokens = torch.arange(len(flat), device=input.device) % _TOKENS
-        return table[tokens].view(*input.shape[:-1], table.shape[1])
+        result = table[tokens].view(*input.shape[:-1], table.shape[1])
+        if self._pointwise is not None and self._rows is not None:
+            self._pointwise.follow(result)
+        return result
 
     def _read(self) -> Tensor:
         self._record.read.add(self._site)

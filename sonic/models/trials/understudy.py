@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +15,9 @@ from torch.utils._pytree import tree_map
 
 from sonic.core.errors import SonicError
 from sonic.models.sites import HOOKS
+
+_TORCHS_OWN = set(vars(nn.Module()))
+_DEEPEST = 4
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,15 @@ def understudy(
     """The copy of each module, in eval mode. Parameters are shared; `doubles` replace modules."""
     copies = dict(doubles)
 
+    def detached(value: Any, depth: int) -> Any:
+        if type(value) is Tensor:
+            return _own_copy(value)
+        if depth and type(value) in (list, set, tuple):
+            return type(value)(detached(item, depth - 1) for item in value)
+        if depth and type(value) is dict:
+            return {key: detached(item, depth - 1) for key, item in value.items()}
+        return copy.copy(value) if isinstance(value, dict | list | deque) else value
+
     def copied(module: nn.Module) -> nn.Module:
         if module in copies:
             return copies[module]
@@ -69,7 +82,7 @@ def understudy(
         copies[module] = clone = object.__new__(type(module))
         state = vars(clone)
         for key, value in vars(module).items():
-            state[key] = copy.copy(value) if isinstance(value, dict | list | set) else value
+            state[key] = copy.copy(value) if key in _TORCHS_OWN else detached(value, _DEEPEST)
         state["training"] = False
         state.pop("_compiled_call_impl", None)
         if not hooks:

@@ -1,0 +1,62 @@
+"""How a layer was stored before its rewriting, and which of its pieces this process holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sonic.models.layers.peers import Peers
+from sonic.planner.models.ways import Piece, Split, Way
+from sonic.planner.steps import Span
+
+
+@dataclass(frozen=True)
+class Form:
+    name: str
+    transposed: bool
+    masked: tuple[str, ...]
+    way: Way
+    member: int
+    """Its place among the layers of its launch."""
+    peers: Peers | None
+    """If ranks share its pieces. Otherwise this process has them all."""
+
+    @property
+    def pieces(self) -> Sequence[Piece]:
+        return self.way.pieces if self.peers is None else [self.way.pieces[self.peers.index]]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of what this process holds."""
+        return self.way.shape if self.peers is None else self.pieces[0].shape
+
+    def biases(self, bias: Tensor | None) -> list[Tensor | None]:
+        """For each of `pieces`, from what this process holds. A sum gets it only once."""
+        if bias is not None and self.way.split is Split.ROWS and self.peers is None:
+            return [bias[indices(piece.rows).to(bias.device)] for piece in self.pieces]
+        return [bias if piece.cols.start == 0 else None for piece in self.pieces]
+
+    def order(self) -> Tensor | None:
+        """Where each row lies among the pieces' results, if these interleave or repeat."""
+        if self.way.split is not Split.ROWS or self.peers is not None:
+            return None
+        rows = indices([span for piece in self.pieces for span in piece.rows])
+        order = rows.new_empty(self.way.shape[0]).scatter_(0, rows, torch.arange(len(rows)))
+        return None if rows.equal(torch.arange(self.way.shape[0])) else order
+
+    def assembled(self, parts: Sequence[Tensor]) -> Tensor:
+        """A whole weight or bias, from its part in every piece."""
+        whole = parts[0].new_zeros(self.way.shape[: parts[0].ndim])
+        for piece, part in zip(self.way.pieces, parts, strict=True):
+            whole[(indices(piece.rows), piece.cols.slice)[: part.ndim]] = part
+        return whole
+
+
+def indices(spans: Sequence[Span]) -> Tensor:
+    return torch.cat([torch.arange(*span, device="cpu") for span in spans])
+
+
+def cut(whole: Tensor, piece: Piece) -> Tensor:
+    """Of a weight or a bias."""
+    return torch.cat([whole[(rows.slice, piece.cols.slice)[: whole.ndim]] for rows in piece.rows])
