@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 _HOMES = {
+    "Codec": "sonic.codec.codec",
+    "CompressedTensor": "sonic.codec.tensor",
     "Machine": "sonic.topologies.machine",
     "Mosaic": "sonic.kernels.mosaic",
     "Plan": "sonic.planner.plan",
@@ -27,6 +29,8 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from sonic.codec.codec import Codec as Codec
+    from sonic.codec.tensor import CompressedTensor as CompressedTensor
     from sonic.core.errors import SonicError as SonicError
     from sonic.core.errors import SonicWarning as SonicWarning
     from sonic.kernels.mosaic import Mosaic as Mosaic

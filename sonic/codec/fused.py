@@ -1,0 +1,161 @@
+"""Launches the fused kernels, with the functions and results of `reference`."""
+
+import math
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sonic.codec import kernels
+from sonic.codec.scheme import WIDEST_MATRIX, ComputeMode, Scheme
+from sonic.codec.tiling import Bins, Tiling
+from sonic.codec.transforms import block_matrix
+from sonic.kernels.cuda import prepare_aside
+
+_WIDEST_ROW = 1024
+_NARROWEST_PRODUCT = 16
+_MOST_LINES = 1 << 30
+_TILE_ELEMENTS = 4096
+_MOMENT_TILES = 8
+
+
+class Config(NamedTuple):
+    elements: int
+    """Of a tile."""
+    tiles: int
+    """For each program, which loads the matrix once."""
+    stages: int
+    warps: int
+
+
+_ENCODING = _DECODING = Config(4096, 4, 3, 4)
+
+
+@dataclass(frozen=True)
+class _Launch:
+    programs: int
+    matrix: Tensor | None
+    arguments: tuple[object, ...]
+    warps: int
+
+
+def can_transform(scheme: Scheme, tiling: Tiling) -> bool:
+    fits = scheme.size <= (WIDEST_MATRIX if scheme.has_matrix else _WIDEST_ROW)
+    is_countable = max(tiling.blocks, math.prod(tiling.shape[:-1])) < _MOST_LINES
+    return fits and is_countable and len(tiling.shape) <= 3
+
+
+def can_combine(scheme: Scheme) -> bool:
+    return scheme.width <= _WIDEST_ROW
+
+
+def encode(
+    scheme: Scheme, tiling: Tiling, tensor: Tensor, fault: Tensor | None = None
+) -> tuple[Bins, Tensor | None]:
+    """Sets `fault`, if there is one, on finding a block that is not finite."""
+    launch = _launch(scheme, tiling, tensor.dtype, tensor.device)
+    indices = tensor.new_empty((tiling.blocks, scheme.width), dtype=scheme.index_dtype)
+    scales = tensor.new_empty(tiling.blocks, dtype=torch.float32)
+    dropped = None if scheme.kept is None else torch.empty_like(scales)
+    operands = tensor.contiguous(), launch.matrix, indices, scales, dropped, fault
+    kernels.encode[launch.programs,](*operands, *launch.arguments, num_warps=launch.warps)
+    return Bins(indices, scales), dropped
+
+
+def decode(scheme: Scheme, tiling: Tiling, bins: Bins, dtype: torch.dtype, limit: float) -> Tensor:
+    launch = _launch(scheme, tiling, scheme.index_dtype, bins.scales.device)
+    values = bins.scales.new_empty(tiling.shape, dtype=dtype)
+    operands = values, launch.matrix, *_contiguous(bins), limit
+    kernels.decode[launch.programs,](*operands, *launch.arguments, num_warps=launch.warps)
+    return values
+
+
+def add(scheme: Scheme, first: Bins, others: Bins, constant: float) -> Bins:
+    first, (leading, weight) = _contiguous(first), scheme.constant
+    total = Bins(torch.empty_like(first.indices), torch.empty_like(first.scales))
+    count, (blocks, width) = len(first.scales), _rows(scheme)
+    kernels.add[-(-count // blocks),](
+        *total,
+        *first,
+        *(_contiguous(others) if len(others.scales) else first),
+        constant * weight,
+        count,
+        OTHERS=len(others.scales),
+        LEADING=leading if constant else 0,
+        KEPT=scheme.width,
+        RADIUS=scheme.radius,
+        BLOCKS=blocks,
+        WIDTH=width,
+    )
+    return total
+
+
+def moments(scheme: Scheme, a: Bins, b: Bins) -> Tensor:
+    count, (blocks, width) = len(a.scales), _rows(scheme)
+    programs = -(-count // (blocks * _MOMENT_TILES))
+    # Atomics would add in another order each time.
+    sums = a.scales.new_empty((5, programs), dtype=torch.float64)
+    kernels.moments[programs,](
+        sums,
+        *_contiguous(a),
+        *((None, None) if b is a else _contiguous(b)),
+        count,
+        LEADING=scheme.constant[0],
+        KEPT=scheme.width,
+        BLOCKS=blocks,
+        WIDTH=width,
+        TILES=_MOMENT_TILES,
+    )
+    return sums.sum(1)
+
+
+def _contiguous(bins: Bins) -> Bins:
+    return Bins(bins.indices.contiguous(), bins.scales.contiguous())
+
+
+def _rows(scheme: Scheme) -> tuple[int, int]:
+    """The shape of a tile of indices."""
+    width = 1 << (scheme.width - 1).bit_length()
+    return min(_TILE_ELEMENTS // width, 256), width
+
+
+@lru_cache(maxsize=1024)
+def _launch(scheme: Scheme, tiling: Tiling, source: torch.dtype, device: torch.device) -> _Launch:
+    """From values of the type `source` to indices, or from indices to values."""
+    config = _ENCODING if source.is_floating_point else _DECODING
+    matrix = _matrix(scheme, source, device) if scheme.has_matrix else None
+    width = scheme.size if matrix is None else matrix.shape[1]
+    blocks = min(config.elements // width, 256) if matrix is None else config.elements // width
+    blocks = blocks if matrix is None else max(blocks, 64)
+    ones, across = (1,) * (3 - len(tiling.shape)), tiling.grid[-1]
+    (n0, n1, n2), runs = ones + tiling.shape, -(-across // blocks)
+    in_lines = 4 * across >= 3 * runs * blocks
+    tiles = tiling.blocks // across * runs if in_lines else -(-tiling.blocks // blocks)
+    unit = math.gcd(n2, 16)
+    places = (*ones, *tiling.block, unit, in_lines)
+    pieces = 0 if matrix is None else len(matrix)
+    sizes = pieces, scheme.width, scheme.radius, blocks, width, config.tiles, config.stages
+    arguments = n0, n1, n2 // unit, places, *sizes
+    return _Launch(-(-tiles // config.tiles), matrix, arguments, config.warps)
+
+
+@cache
+def _matrix(scheme: Scheme, source: torch.dtype, device: torch.device) -> Tensor:
+    """[piece, from, to], in a type that tensor cores take.
+
+    Such a type has 8 or 11 bits. Two or three pieces, each what the last left over, have fp32's.
+    """
+    order = [*(scheme.kept or range(scheme.size)), *scheme.dropped]
+    exact, width = block_matrix(scheme.transform, scheme.block_shape)[order], scheme.size
+    gap = max(width, _NARROWEST_PRODUCT) - width
+    left = torch.nn.functional.pad(exact.T if source.is_floating_point else exact, (0, gap, 0, gap))
+    dtype, pieces = source if source.is_floating_point else torch.float16, []
+    for _ in range(1 + (scheme.compute_mode is ComputeMode.FP32) + (dtype is torch.bfloat16)):
+        piece = left.to(dtype)
+        if dtype is torch.float32:
+            piece = (piece.view(torch.int32) + (1 << 12) & -(1 << 13)).view(dtype)
+        pieces.append(piece)
+        left = left - piece
+    return prepare_aside(device, lambda: torch.stack(pieces).contiguous().to(device))

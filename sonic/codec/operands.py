@@ -1,0 +1,87 @@
+"""Refuses what the codec cannot work on, and says why."""
+
+import math
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from sonic.codec import paths
+from sonic.codec.scheme import Scheme
+from sonic.codec.tiling import Bins, Tiling
+from sonic.core.errors import SonicError
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_OVERSHOOT = 1 + 1 / 16
+"""A value this little beyond its type is taken for the codec's own error, and is clamped."""
+
+
+def check_tensor(tensor: object, name: str) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise SonicError(f"{name} is a {type(tensor).__name__}. Give a torch tensor.")
+    if tensor.dtype not in _DTYPES:
+        raise SonicError(
+            f"{name} is {tensor.dtype}, and the codec takes fp16, bf16, fp32 and fp64. "
+            "Convert it, as with .float()."
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+        raise SonicError(
+            f"{name} is sparse, nested or on the meta device. Give a dense tensor that has values."
+        )
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def not_finite(tensor: Tensor) -> SonicError:
+    """For a tensor of which some block could not be encoded."""
+    if not (count := int((faults := ~tensor.isfinite()).sum())):
+        remedy = "Scale it down" + ("" if tensor.dtype is torch.float64 else ", or use .double()")
+        return SonicError(
+            f"the tensor has values up to {paths.peak(tensor):.3g}, and their coefficients "
+            f'overflow. {remedy}, or pass transform="none".'
+        )
+    first = torch.unravel_index(faults.flatten().byte().argmax(), tensor.shape)
+    return SonicError(
+        f"the tensor has {float(tensor[first])} at {tuple(map(int, first))}, and is NaN or "
+        f"infinite in {count:,} of {tensor.numel():,} places. Each would spoil its whole block. "
+        "Replace them, as with torch.nan_to_num."
+    )
+
+
+def as_scalar(value: object, name: str) -> float | None:
+    """None for what is not one number, so that Python can try the other operand."""
+    if isinstance(value, Tensor):
+        if value.numel() != 1 or value.is_complex():
+            raise SonicError(
+                f"{name} is a plain {value.dtype} tensor of shape {tuple(value.shape)}. Give one "
+                "real number; or to add a tensor, compress it with the same codec."
+            )
+        value = value.item()
+    if not isinstance(value, Real):
+        return None
+    if not abs(value) <= torch.finfo(torch.float64).max:
+        raise SonicError(f"{name} is {value}, which is not finite. Give a finite number.")
+    return float(value)
+
+
+def check_means(scheme: Scheme, operation: str) -> None:
+    if not scheme.keeps_means:
+        raise SonicError(
+            f"{operation} needs each block's mean, which this codec's mask drops ({scheme}). "
+            "Compress with a transform, and a mask that keeps the first coefficient."
+        )
+
+
+def check_range(
+    scheme: Scheme, tiling: Tiling, bins: Bins, dtype: torch.dtype, operation: str
+) -> None:
+    """Decodes only a result whose scales leave room for doubt."""
+    largest, peak = torch.finfo(dtype).max, paths.peak(bins.scales)
+    if math.isfinite(peak) and scheme.has_matrix:
+        if peak * math.sqrt(scheme.width) <= largest:
+            return
+        peak = paths.peak(paths.decode(scheme, tiling, bins, bins.scales.dtype, math.inf))
+    if not peak / _OVERSHOOT <= largest:
+        raise SonicError(
+            f"{operation} overflows {dtype}, whose largest value is {largest:.5g}. "
+            "Scale the operands down, or compress them from a wider dtype."
+        )

@@ -1,0 +1,115 @@
+"""Sends each operation to a fused kernel where there is one, and otherwise to plain PyTorch."""
+
+import threading
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from sonic.codec import reference
+from sonic.codec.scheme import Scheme
+from sonic.codec.tiling import Bins, Tiling
+from sonic.core.errors import warn
+from sonic.kernels.kernel import KernelFailure
+
+T = TypeVar("T")
+
+_failed: set[tuple[str, Scheme]] = set()
+_per_thread = threading.local()
+
+
+def encode(scheme: Scheme, tiling: Tiling, tensor: Tensor) -> tuple[Bins, Tensor | None]:
+    """Never makes the host wait. A block that is not finite gets a scale of NaN."""
+    if _is_fused("encode", scheme, tensor, tiling):
+        return _launch(reference.encode, tensor, scheme, tiling, tensor)
+    return reference.encode(scheme, tiling, tensor)
+
+
+def encode_finite(
+    scheme: Scheme, tiling: Tiling, tensor: Tensor
+) -> tuple[Bins, Tensor | None] | None:
+    """None if a block is not finite, which cannot be known while a CUDA graph is captured."""
+    if _is_captured(tensor) or not _is_fused("encode", scheme, tensor, tiling):
+        bins, dropped = encode(scheme, tiling, tensor)
+    else:
+        # A word that the kernel sets in host memory saves a second kernel and a copy.
+        if not hasattr(_per_thread, "fault"):
+            _per_thread.fault = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
+            _per_thread.word = _per_thread.fault.numpy()
+        _per_thread.word[0], fault = 0, _per_thread.fault
+        bins, dropped = _launch(reference.encode, tensor, scheme, tiling, tensor, fault=fault)
+        torch.cuda.current_stream(tensor.device).synchronize()
+        if dropped is None and ("encode", scheme) not in _failed:
+            return None if _per_thread.word[0] else (bins, None)
+    peaks = (peak(each) for each in (bins.scales, dropped) if each is not None)
+    return (bins, dropped) if all(each < float("inf") for each in peaks) else None
+
+
+def decode(scheme: Scheme, tiling: Tiling, bins: Bins, dtype: torch.dtype, limit: float) -> Tensor:
+    if dtype is not torch.float64 and _is_fused("decode", scheme, bins.scales, tiling):
+        return _launch(reference.decode, bins.scales, scheme, tiling, bins, dtype, limit)
+    return reference.decode(scheme, tiling, bins, dtype, limit)
+
+
+def add(scheme: Scheme, first: Bins, others: Bins, constant: float = 0.0) -> Bins:
+    if _is_fused("add", scheme, first.scales):
+        return _launch(reference.add, first.scales, scheme, first, others, constant)
+    return reference.add(scheme, first, others, constant)
+
+
+def moments(scheme: Scheme, a: Bins, b: Bins) -> Tensor:
+    if _is_fused("moments", scheme, a.scales):
+        return _launch(reference.moments, a.scales, scheme, a, b)
+    return reference.moments(scheme, a, b)
+
+
+def peak(values: Tensor) -> float:
+    """The largest magnitude, or NaN. It is taken to be zero while a CUDA graph is captured."""
+    if not values.numel() or _is_captured(values):
+        return 0.0
+    return float(values.abs().amax())
+
+
+def _is_captured(like: Tensor) -> bool:
+    return like.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _is_fused(name: str, scheme: Scheme, like: Tensor, tiling: Tiling | None = None) -> bool:
+    if not (like.is_cuda and like.numel()) or like.dtype is torch.float64:
+        return False
+    if (fused := _fused_on(like.device)) is None or (name, scheme) in _failed:
+        return False
+    return bool(fused.can_transform(scheme, tiling) if tiling else fused.can_combine(scheme))
+
+
+@cache
+def _fused_on(device: torch.device) -> ModuleType | None:
+    """Tensor cores take bf16 and tf32 from Ampere on."""
+    if torch.version.hip or not find_spec("triton") or torch.cuda.get_device_capability(device)[0] < 8:
+        return None
+    from sonic.codec import fused
+
+    return fused
+
+
+def _launch(plain: Callable[..., T], like: Tensor, scheme: Scheme, *args: Any, **more: Any) -> T:
+    """Runs the fused namesake of `plain`; or if that cannot be built, `plain` from now on."""
+    kernel: Callable[..., T] = getattr(_fused_on(like.device), plain.__name__)
+    try:
+        if like.device.index == torch.cuda.current_device():
+            return kernel(scheme, *args, **more)
+        with torch.cuda.device(like.device):
+            return kernel(scheme, *args, **more)
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except Exception as error:  # noqa: BLE001 (a compiler fails in many ways; the cause is shown)
+        import triton
+
+        _failed.add((plain.__name__, scheme))
+        failure = KernelFailure.of_compiler(triton.__version__, error)
+        warn(f"The codec's {plain.__name__} kernel for {scheme} {failure}, so plain PyTorch runs.")
+    return plain(scheme, *args)

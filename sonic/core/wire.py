@@ -1,0 +1,106 @@
+"""The codec as it is used on links: its formats, their errors, and the time that it takes."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import NamedTuple
+
+from sonic.core.device import Device
+from sonic.core.dtypes import DType
+from sonic.core.errors import SonicError
+
+_ALIGNED_BLOCKS = 4
+"""So many blocks take a multiple of 16 bytes, in indices and in scales."""
+
+
+@dataclass(frozen=True)
+class WireFormat:
+    """DCT blocks along the features of one row, so that no row's values affect another's."""
+
+    bits: int
+    block: int
+
+    def __str__(self) -> str:
+        return f"int{self.bits}×{self.block}"
+
+    def blocks(self, rows: int, width: int) -> int:
+        return rows * -(-width // self.block)
+
+    def slot_blocks(self, blocks: int, pieces: int = 1) -> int:
+        """In each of so many equal messages that hold `blocks` between them."""
+        return -(-blocks // (pieces * _ALIGNED_BLOCKS)) * _ALIGNED_BLOCKS
+
+    def block_bytes(self, dtype: DType) -> int:
+        return self.block * self.bits // 8 + dtype.accumulator.nbytes
+
+    def ratio(self, dtype: DType) -> float:
+        return self.block * dtype.nbytes / self.block_bytes(dtype)
+
+    @property
+    def expected_error(self) -> float:
+        """Relative L2, of one binning of Gaussian values."""
+        # The mean square of the largest of n Gaussians, within 1% from 8 to 64.
+        peak_squared = 1.67 * math.log(self.block) - 0.05
+        return self._noise * math.sqrt(peak_squared)
+
+    @property
+    def allowed_error(self) -> float:
+        """The same where each block is all in one coefficient, which makes its bins widest."""
+        return self._noise * math.sqrt(self.block)
+
+    @property
+    def _noise(self) -> float:
+        """The RMS error of a coefficient, as a share of the block's largest."""
+        return 1 / ((1 << self.bits - 1) - 1) / math.sqrt(12)
+
+
+WIRE_FORMATS = (*(WireFormat(8, block) for block in (64, 32, 16, 8)), WireFormat(16, 64))
+
+
+class CodecWork(NamedTuple):
+    """What one PE does for a compressed collective."""
+
+    transformed: float
+    """Elements that it encodes or decodes."""
+    added: float
+    moved_bytes: float
+    """Read and written in its memory."""
+    launches: int
+
+
+class _Rates(NamedTuple):
+    bandwidth: float
+    """The share of the memory's that its passes reach."""
+    flops: float
+    """What an element's conversions and binning are worth, besides the transform's product."""
+
+
+_FUSED = _Rates(0.75, 0.0)
+_PLAIN = _Rates(0.5, 60.0)
+_PLAIN_LAUNCHES = 8
+"""The operations of plain PyTorch that stand for one fused kernel."""
+
+
+def codec_seconds(
+    work: CodecWork, format: WireFormat, dtype: DType, device: Device
+) -> tuple[float, float]:
+    """The time of its launches, and that of its passes over the data."""
+    wide, launches_s = dtype.accumulator, work.launches * device.launch_s
+    if device.kind == "gpu" and wide is DType.FP32:
+        return launches_s, work.moved_bytes / (_FUSED.bandwidth * device.bytes_per_s)
+    elements, moved_bytes = work.transformed + work.added, work.moved_bytes
+    if device.kind == "gpu":
+        # There, no cache holds what one operation leaves for the next.
+        moved_bytes += elements * _PLAIN_LAUNCHES * wide.nbytes
+    rate = device.dense_flops.get(wide) or min(device.dense_flops.values())
+    flops = 2 * format.block * work.transformed + _PLAIN.flops * elements
+    passes_s = moved_bytes / (_PLAIN.bandwidth * device.bytes_per_s) + flops / rate
+    return _PLAIN_LAUNCHES * launches_s, passes_s
+
+
+def parse_tolerance(value: object) -> float:
+    if isinstance(value, Real) and not isinstance(value, bool) and 0 < value < 1:  # type: ignore[operator]
+        return float(value)
+    raise SonicError(
+        f"tolerance {value!r} is not a relative error. Give a number between 0 and 1, as in 2e-2."
+    )
