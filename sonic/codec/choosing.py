@@ -12,10 +12,11 @@ from torch import Tensor
 from sonic.codec import bounds, paths, reference
 from sonic.codec.operands import not_finite
 from sonic.codec.scheme import INDEX_DTYPES, Scheme
+from sonic.codec.separable import Forward, Scratch
 from sonic.codec.tiling import Shape, tiling_of
 from sonic.codec.transforms import Transform
 from sonic.core.errors import SonicError
-from sonic.kernels.kernel import accumulator
+from sonic.kernels.kernel import accumulator, exactly
 
 _LARGEST_POWER = 10
 _MOST_AXES = 4
@@ -71,7 +72,9 @@ class _Search:
             return list(range(scheme.size)), scheme.size
         tiling = tiling_of(self._sample.shape, scheme.block_shape)
         values = self._wide.reshape(tiling.shape)
-        found = reference.coefficients(scheme.transform, tiling, values)
+        with exactly(values.device):
+            found = Forward(scheme.transform, tiling, Scratch(values.dtype, values.device))(values)
+        found = found.transpose(0, 1).flatten(1)
         energies = (reference.norm(found, dim=1).double().cpu() / self._norm).square()
         energies[0] = math.inf
         energies, order = energies.sort(descending=True, stable=True)

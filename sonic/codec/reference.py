@@ -1,20 +1,22 @@
 """The codec in plain PyTorch: the CPU's path, and what the fused kernels are held to.
 
-It works on a band of blocks at a time, which stays in the cache through all its passes. In between,
-coefficients are [coefficient, block], so that every pass runs along long rows.
+It works on a band of blocks at a time, which stays in the cache through all its passes. Indices are
+kept coefficient by coefficient, so that every pass runs along long rows.
 """
 
 import math
 from collections.abc import Iterator
 from functools import cache
+from itertools import groupby
+from operator import itemgetter
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from sonic.codec.binning import Binner
 from sonic.codec.scheme import Scheme
+from sonic.codec.separable import Forward, Scratch, inverse, place
 from sonic.codec.tiling import Bins, Tiling
-from sonic.codec.transforms import Transform, edge_matrix
 from sonic.kernels.cuda import prepare_aside
 from sonic.kernels.kernel import accumulator, exactly
 
@@ -24,7 +26,8 @@ _ACCELERATOR_BAND_ELEMENTS = 1 << 26
 
 def encode(scheme: Scheme, tiling: Tiling, tensor: Tensor) -> tuple[Bins, Tensor | None]:
     """The bins, and with a mask, the norm of what it drops from each block."""
-    values, working = tensor.reshape(tiling.shape), _working_dtype(tensor.dtype, tensor.device)
+    values = tensor.reshape(tiling.shape)
+    scratch = Scratch(_working_dtype(tensor.dtype, tensor.device), tensor.device)
     shape, dtype = (tiling.blocks, scheme.width), scheme.index_dtype
     if len(tiling.shape) == 1:
         indices = tensor.new_empty(shape, dtype=dtype)
@@ -33,29 +36,35 @@ def encode(scheme: Scheme, tiling: Tiling, tensor: Tensor) -> tuple[Bins, Tensor
     scales = tensor.new_empty(tiling.blocks, dtype=accumulator(tensor.dtype))
     dropped = None if scheme.kept is None else torch.empty_like(scales)
     with exactly(tensor.device):
-        for rows, blocks, band in tiling.bands(_band_elements(tensor)):
-            found = coefficients(scheme.transform, band, values[rows].to(working))
-            if dropped is not None:
-                kept, others = _places(scheme, tensor.device)
-                found, dropped[blocks] = found[kept], norm(found[others], dim=0)
-            _bin(scheme, found, Bins(indices[blocks], scales[blocks]))
-    return Bins(indices, scales), dropped
+        for band, alike in groupby(tiling.bands(_band_elements(tensor)), key=itemgetter(2)):
+            forward = Forward(scheme.transform, band, scratch)
+            found = forward.coefficients[:, : scheme.width]
+            binner = Binner(scheme, found, scratch.like(found), Bins(indices, scales))
+            for rows, blocks, _ in alike:
+                every = forward(values[rows])
+                if dropped is not None:
+                    kept, others = _places(scheme, tensor.device)
+                    dropped[blocks] = norm(every[:, others], 1).flatten()
+                    found.copy_(every[:, kept])
+                binner.write(blocks.start)
+    return Bins(indices, _flagged(scales)), dropped
 
 
 def decode(scheme: Scheme, tiling: Tiling, bins: Bins, dtype: torch.dtype, limit: float) -> Tensor:
     """The values, of the tiling's shape, held within ±`limit`."""
     values = bins.scales.new_empty(tiling.shape, dtype=dtype)
     working = _working_dtype(dtype, values.device)
+    scratch = Scratch(working, values.device)
     with exactly(values.device):
         for rows, blocks, band in tiling.bands(_band_elements(values)):
-            found = bins.indices[blocks].T.to(working)
+            found = scratch.copy(bins.indices[blocks].T)
             if scheme.kept is not None:
                 kept = _places(scheme, values.device)[0]
                 found = found.new_zeros(scheme.size, band.blocks).index_copy_(0, kept, found)
             # Scaled last, since sums of indices cannot overflow.
-            found = _inverse(scheme.transform, band, found)
+            found = inverse(scheme.transform, band, found, scratch)
             found.mul_(bins.scales[blocks].to(working) / scheme.radius).clamp_(-limit, limit)
-            _place(band, found, values[rows])
+            place(band, found, values[rows])
     return values
 
 
@@ -63,22 +72,24 @@ def add(scheme: Scheme, first: Bins, others: Bins, constant: float) -> Bins:
     """The sum of `first`, a constant, and any number of `others` stacked on a leading axis."""
     total = Bins(torch.empty_like(first.indices), torch.empty_like(first.scales))
     leading, weight = scheme.constant
+    sums, terms = (Scratch(total.scales.dtype, total.scales.device) for _ in range(2))
     for blocks in _runs(first):
-        found = first.indices[blocks].T * (first.scales[blocks] / scheme.radius)
+        found = sums.copy(first.indices[blocks].T).mul_(first.scales[blocks] / scheme.radius)
         for indices, scales in zip(*others, strict=True):
-            found += indices[blocks].T * (scales[blocks] / scheme.radius)
+            found += terms.copy(indices[blocks].T).mul_(scales[blocks] / scheme.radius)
         if constant:
             found[:leading] += constant * weight
-        _bin(scheme, found, Bins(total.indices[blocks], total.scales[blocks]))
-    return total
+        Binner(scheme, found[None], sums.like(found)[None], total).write(blocks.start)
+    return Bins(total.indices, _flagged(total.scales))
 
 
 def moments(scheme: Scheme, a: Bins, b: Bins) -> Tensor:
     """Sums of scaled indices in float64: of the leading ones of `a` and `b`, and of ab, aa, bb."""
     total, leading = a.scales.new_zeros(5, dtype=torch.float64), scheme.constant[0]
+    scratch = Scratch(torch.float64, total.device)
     for blocks in _runs(a):
-        p = a.indices[blocks].T.double().mul_(a.scales[blocks])
-        q = p if b is a else b.indices[blocks].T.double().mul_(b.scales[blocks])
+        p = scratch.copy(a.indices[blocks].T).mul_(a.scales[blocks])
+        q = p if b is a else scratch.copy(b.indices[blocks].T).mul_(b.scales[blocks])
         total += sums_of(p, q, leading)
     return total
 
@@ -97,62 +108,9 @@ def norm(values: Tensor, dim: int = 0) -> Tensor:
     return (values / unit).square_().sum(dim).sqrt_() * unit.squeeze(dim)
 
 
-def coefficients(transform: Transform, tiling: Tiling, values: Tensor) -> Tensor:
-    """[coefficient, block]. It may share the memory of `values`."""
-    if tiling.is_ragged:
-        gaps = [-n % edge for n, edge in zip(tiling.shape, tiling.block, strict=True)]
-        values = pad(values, [side for gap in reversed(gaps) for side in (0, gap)])
-    *outer, last = tiling.block
-    found = values.reshape(-1, last).T
-    if transform is not Transform.NONE:
-        matrix = edge_matrix(transform, last, found.dtype, found.device)
-        found = matrix @ found if outer else (found.T @ matrix.T).T
-        before = last
-        for count, edge in zip(tiling.grid, outer, strict=False):
-            found = _along(transform, found.reshape(before * count, edge, -1), inverse=False)
-            before *= count * edge
-    # The last edge now comes first, and each other one still follows its axis of the grid.
-    lengths = [n for pair in zip(tiling.grid, outer, strict=False) for n in pair]
-    found, axes = found.reshape(last, *lengths, tiling.grid[-1]), 2 * len(tiling.block)
-    return found.permute(*range(2, axes, 2), 0, *range(1, axes, 2)).reshape(-1, tiling.blocks)
-
-
-def _inverse(transform: Transform, tiling: Tiling, found: Tensor) -> Tensor:
-    """From [coefficient, block] to [element, block]."""
-    if transform is Transform.NONE:
-        return found
-    if len(tiling.block) == 1:
-        return (found.T @ edge_matrix(transform, len(found), found.dtype, found.device)).T
-    before = 1
-    for edge in tiling.block:
-        found, before = _along(transform, found.reshape(before, edge, -1), True), before * edge
-    return found.reshape(before, tiling.blocks)
-
-
-def _along(transform: Transform, stack: Tensor, inverse: bool) -> Tensor:
-    """Transforms the middle of three axes."""
-    if stack.shape[1] == 1:
-        return stack
-    matrix = edge_matrix(transform, stack.shape[1], stack.dtype, stack.device)
-    return torch.bmm((matrix.T if inverse else matrix).expand(len(stack), -1, -1), stack)
-
-
-def _place(tiling: Tiling, elements: Tensor, values: Tensor) -> None:
-    """Writes [element, block] to `values`, without the padding."""
-    axes = len(tiling.block)
-    order = [axis for i in range(axes) for axis in (axes + i, i)]
-    blocked = elements.reshape(*tiling.block, *tiling.grid).permute(order)
-    if tiling.is_ragged:
-        padded = blocked.reshape([n * e for n, e in zip(tiling.grid, tiling.block, strict=True)])
-        values.copy_(padded[tuple(map(slice, tiling.shape))])
-    else:
-        values.view(blocked.shape).copy_(blocked)
-
-
-def _bin(scheme: Scheme, found: Tensor, into: Bins) -> None:
-    work, least = found.abs(), scheme.least_scale(into.scales.dtype)
-    into.scales.copy_(work.amax(0)).clamp_(min=least).nan_to_num_(math.nan, math.nan)
-    into.indices.T.copy_(torch.mul(found, scheme.radius / into.scales, out=work).round_())
+def _flagged(scales: Tensor) -> Tensor:
+    """An infinite scale would be clamped in decoding, and pass for a large one."""
+    return scales.nan_to_num_(math.nan, math.nan)
 
 
 def _runs(bins: Bins) -> Iterator[slice]:

@@ -45,9 +45,11 @@ class Tiling:
             return
         across, edge = self.blocks // self.grid[0], self.block[0]
         count = max(1, elements // (across * math.prod(self.block)))
+        band = self
         for top in range(0, self.grid[0], count):
             rows = slice(top * edge, min((top + count) * edge, self.shape[0]))
-            band = Tiling((rows.stop - rows.start, *self.shape[1:]), self.block)
+            if band.shape[0] != rows.stop - rows.start:
+                band = Tiling((rows.stop - rows.start, *self.shape[1:]), self.block)
             yield rows, slice(top * across, (top + count) * across), band
 
     def edges(self) -> Iterator[tuple[tuple[slice, ...], "Tiling"]]:
