@@ -4,12 +4,13 @@ import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from sonic.core.cost import Storage, weight_bytes
 from sonic.core.device import Device
+from sonic.planner.compression import best_ratio, least_seconds
 from sonic.planner.fit import fit_means
 from sonic.planner.floors import Floor
 from sonic.planner.grid import Axis, Grid
@@ -46,6 +47,7 @@ class Estimates:
         self._close: dict[Candidate, Rank] = {}
         self._sent: dict[_Shape, list[tuple[Phase, float, float]]] = {}
         self._floor = cache(Floor.of)
+        self._ratio = cache(partial(best_ratio, problem))
         self._chunks = [
             problem.batch.largest // n for n in chunk_rows_to_try(problem.batch.largest)
         ]
@@ -71,7 +73,8 @@ class Estimates:
         # Handing x and y over is the same for all grids on these PEs, so it is priced just once.
         seconds = sum(map(sum, self._handovers_of(placement, 1))) if placement.pes[0] else 0.0
         for phase, nbytes, share in self._buffers(grid):
-            seconds += share * floor.seconds(phase.op, nbytes, grid.parts(phase.along))
+            sent = nbytes / self._ratio(phase) if self._problem.goal.tolerance else nbytes
+            seconds += share * floor.seconds(phase.op, sent, grid.parts(phase.along))
             if not self._problem.workload.op.is_elementwise:
                 seconds += share * packing_seconds(phase.op, nbytes, placement)
         return self._rank(candidate, seconds, may_overlap=bool(self._chunks))
@@ -94,14 +97,11 @@ class Estimates:
 
     def _sides(self, candidate: Candidate, chunks: int) -> _Sides:
         grid, placement = candidate.grid, candidate.placement
-        in_place = self._problem.workload.op.is_elementwise
         before, after = self._handovers_of(placement, chunks)
         moves: dict[Tensor, list[float]] = {"x": [], "y": []}
         for phase, nbytes, share in self._buffers(grid):
             groups = placement.pes[phase.groups(grid)]
-            seconds = exchange_seconds(
-                phase.op, nbytes / chunks, groups, placement, in_place=in_place
-            )
+            seconds = least_seconds(self._problem, phase, nbytes / chunks, groups, placement)
             moves[phase.tensor].append(share * seconds)
         return before + moves["x"], moves["y"] + after
 

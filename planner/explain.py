@@ -4,7 +4,9 @@ from sonic.core.formatting import counted, format_bytes, format_joules, format_s
 from sonic.planner.outcome import Outcome
 from sonic.planner.placement import Placement
 from sonic.planner.plan import Plan
+from sonic.planner.steps import Collective
 from sonic.planner.tables import runners_up_table, shards_table, split_name, steps_table
+from sonic.planner.wire import formats_for
 
 
 def summary(plan: Plan) -> str:
@@ -18,7 +20,7 @@ def explain(plan: Plan) -> str:
     at_batch = "" if plan.op.is_elementwise else f" at batch {plan.batch.largest}"
     if len(chunks := plan.chunks) > 1:
         at_batch += f", for each of {len(chunks)} chunks of {chunks[0]} that overlap"
-    remarks = _choice(plan), _reason(plan), _doubt(plan), _moving(plan), _expense(plan)
+    remarks = [say(plan) for say in (_choice, _reason, _compression, _doubt, _moving, _expense)]
     sections = [
         f"{_subject(plan)} on {plan.machine.name} ({plan.machine.inventory}), {plan.layout.ends}",
         "\n".join(filter(None, remarks)),
@@ -74,6 +76,27 @@ def _rival(plan: Plan) -> Outcome | None:
     """The best plan on the other side of the question whether to split."""
     is_split = len(plan.shards) > 1
     return next((one for one in plan.alternatives if (one.grid.size > 1) != is_split), None)
+
+
+def _compression(plan: Plan) -> str:
+    if plan.tolerance is None:
+        return ""
+    error = (
+        f"The expected error is {plan.expected_error:.1e}, for a tolerance of {plan.tolerance:g}."
+    )
+    moves = [step for step in plan.layout.moves(1) if isinstance(step, Collective)]
+    if plan.compressed:
+        names = " and ".join(f"{step.op} of {step.tensor}" for step in moves if step.format)
+        return f"It compresses the {names}. {error}"
+    if plan.tolerance <= plan.dtype.tolerance:
+        why = f"{plan.dtype} alone may be off by {plan.dtype.tolerance:g}"
+    elif plan.op.is_elementwise or not moves:
+        why = "it has no collective of a matmul's shards"
+    elif not any(formats_for(step.op, plan.dtype, plan.tolerance) for step in moves):
+        why = "no format that is smaller is also accurate enough"
+    else:
+        why = "the codec would cost too much time or memory for what it saves on these links"
+    return f"It compresses nothing: {why}. {error}"
 
 
 def _doubt(plan: Plan) -> str:

@@ -43,6 +43,11 @@ class Fit:
         return float(self.needed_bytes.flat[(self.needed_bytes - self.capacity_bytes).argmax()])
 
     @property
+    def room_bytes(self) -> float:
+        """What that PE has left."""
+        return float((self.capacity_bytes - self.needed_bytes).min())
+
+    @property
     def missing_bytes(self) -> float:
         """By how much that PE overflows."""
         return max(0.0, float((self.needed_bytes - self.capacity_bytes).max()))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import zip_longest
 from operator import attrgetter
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from sonic.core.census import Ints
 from sonic.core.dtypes import DType
 from sonic.core.operations import Operation
+from sonic.core.wire import WireFormat
 from sonic.planner.copies import copy_offsets
 from sonic.planner.grid import Axis, Grid
 from sonic.planner.overlap import chunk_sizes
@@ -26,6 +28,7 @@ from sonic.planner.steps import (
     Transfer,
 )
 from sonic.planner.usage import Data, Ends
+from sonic.planner.wire import Choice
 
 
 def batch_spans(grid: Grid, batch: int) -> list[Span]:
@@ -49,6 +52,8 @@ class Layout:
     col_order: tuple[int, ...] | None = field(default=None, repr=False)
     chunk_rows: int | None = None
     """The fewest rows of `x` in a chunk, if chunks overlap their traffic with others' compute."""
+    compression: tuple[WireFormat | None, ...] = ()
+    """The format of each phase, if any is compressed."""
 
     @cached_property
     def pes(self) -> Ints:
@@ -62,6 +67,12 @@ class Layout:
     @property
     def has_sparse_traffic(self) -> bool:
         return self.shards[0].touched is not None or self.shards[0].written is not None
+
+    @property
+    def choices(self) -> list[Choice]:
+        """Each phase's operation, and what it is compressed to."""
+        ops = (phase.op for phase in phases(self.grid, self.ends, self.op))
+        return list(zip(ops, self.compression, strict=False))
 
     def owners(self, tensor: Tensor) -> list[tuple[int, Span]]:
         """The PEs of the grid on which `x` starts or `y` ends, each with its features."""
@@ -77,6 +88,7 @@ class Layout:
         """The same shards multiplying by the weight's transpose, which gives the gradient of `x`.
 
         For an elementwise operation, they turn the gradient of `y` into that of one operand.
+        A gradient is never compressed.
         """
         ends = Ends(self.ends.y, self.ends.x)
         shards = tuple(replace(s, x_part=s.y_part, y_part=s.x_part) for s in self.shards)
@@ -94,6 +106,7 @@ class Layout:
             ),
             row_order=self.col_order,
             col_order=self.row_order,
+            compression=(),
         )
 
     def steps(self, batch: int, pes: int) -> tuple[Step, ...]:
@@ -107,6 +120,10 @@ class Layout:
         offsets = copy_offsets(self.pes, pes).tolist()
         return self._served([_repeat(step, offsets) for step in self._one_copy(batch)], batch, pes)
 
+    def moves(self, batch: int) -> list[Collective | Exchange]:
+        """The step of each phase."""
+        return [step for step in self._one_copy(batch) if not isinstance(step, Compute)]
+
     def _served(self, steps: list[Step], batch: int, pes: int) -> tuple[Step, ...]:
         moves = [self._handover(one, batch) for one in handovers(self.pes, self.ends, pes)]
         return tuple(_around(steps, moves))
@@ -117,10 +134,13 @@ class Layout:
             shard if shard.batch == span else replace(shard, batch=span)
             for shard, span in zip(self.shards, spans, strict=True)
         )
-        moves = [self._move(phase, shards) for phase in phases(self.grid, self.ends, self.op)]
+        formats = zip_longest(phases(self.grid, self.ends, self.op), self.compression)
+        moves = [self._move(phase, shards, format) for phase, format in formats]
         return _around([Compute(shards, result_dtype(self.grid, self.dtype), self.op)], moves)
 
-    def _move(self, phase: Phase, shards: Sequence[Shard]) -> Collective | Exchange:
+    def _move(
+        self, phase: Phase, shards: Sequence[Shard], format: WireFormat | None
+    ) -> Collective | Exchange:
         dtype = phase.travels_as(self.dtype)
         if transfers := self._transfers[phase.tensor]:
             pes = tuple(self.pes.tolist())
@@ -130,7 +150,7 @@ class Layout:
             Group(tuple(pes), tuple([block(shards[number]) for number in numbers]))
             for numbers, pes in zip(members.tolist(), self.pes[members].tolist(), strict=True)
         )
-        return Collective(phase.op, phase.tensor, dtype, groups, self.op.is_elementwise)
+        return Collective(phase.op, phase.tensor, dtype, groups, self.op.is_elementwise, format)
 
     def _block_of(self, phase: Phase) -> Callable[[Shard], Block]:
         """What a shard gives to the collective, or gets from it."""

@@ -29,6 +29,7 @@ class Outcome:
     missing_bytes: int
     chunks: int = 1
     """That overlap, at the largest planned batch."""
+    compressed: bool = False
 
     @property
     def seconds(self) -> float:
@@ -67,6 +68,7 @@ def outcome_of(
         memory_bytes=memory_bytes,
         missing_bytes=missing_bytes,
         chunks=len(layout.chunks(batch.largest)),
+        compressed=bool(layout.compression),
     )
 
 

@@ -16,6 +16,7 @@ from sonic.planner.placement import Placement
 from sonic.planner.pricing import price_call
 from sonic.planner.steps import Shard, Step
 from sonic.planner.usage import BatchMix, Data, Goal
+from sonic.planner.wire import expected_error
 from sonic.planner.workload import whole_number
 from sonic.topologies.machine import Machine
 
@@ -74,6 +75,21 @@ class Plan:
     def chunks(self) -> list[int]:
         """The parts of the largest planned batch. One is multiplied while others travel."""
         return self.layout.chunks(self.batch.largest)
+
+    @property
+    def tolerance(self) -> float | None:
+        """The relative L2 error that the caller allowed in `y`."""
+        return self.goal.tolerance
+
+    @property
+    def compressed(self) -> bool:
+        """Whether any step is. It takes a `tolerance`, and a link that is slow enough."""
+        return bool(self.layout.compression)
+
+    @property
+    def expected_error(self) -> float:
+        """An estimate of the relative L2 error of `y`, from compression and its own rounding."""
+        return expected_error(self.layout.choices, self.dtype)
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:

@@ -1,7 +1,11 @@
-"""The plan file: JSON, version 1. It embeds its machine, so it needs no other file."""
+"""The plan file: JSON. It embeds its machine, so it needs no other file.
+
+A plan with a tolerance has version 2. Any other has version 1, and none of the keys that 2 adds.
+"""
 
 import json
 import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,19 +18,21 @@ from sonic.core.files import check_version
 from sonic.core.operations import Operation
 from sonic.core.tiles import Format
 from sonic.core.validation import Section, first_mistake
+from sonic.core.wire import WireFormat
 from sonic.planner.grid import Axis, Grid
 from sonic.planner.layout import Layout
 from sonic.planner.outcome import Outcome
 from sonic.planner.plan import Plan
-from sonic.planner.soundness import first_fault
+from sonic.planner.soundness import compression_fault, first_fault
 from sonic.planner.steps import Compute, Exchange, Shard, Span, Step
 from sonic.planner.usage import BatchMix, Data, Ends, Goal
+from sonic.planner.wire import stages
 from sonic.planner.workload import LARGEST
 from sonic.topologies.definition import define
 from sonic.topologies.language.document import Document
 from sonic.topologies.machine import Machine
 
-VERSION = 1
+VERSION = 2
 
 _Index = Annotated[int, Field(strict=True, ge=0, le=LARGEST)]
 _Length = Annotated[int, Field(strict=True, ge=1, le=LARGEST)]
@@ -72,6 +78,12 @@ class _Alternative(Section):
     memory_bytes: _Bytes
     missing_bytes: _Bytes
     chunks: _Length = 1
+    compressed: bool = False
+
+
+class _Format(Section):
+    bits: _Length
+    block: _Length
 
 
 class _PlanFile(Section):
@@ -93,6 +105,9 @@ class _PlanFile(Section):
     row_order: _Indices | None
     col_order: _Indices | None
     chunk_rows: _Length | None = None
+    tolerance: Annotated[_Amount, Field(gt=0, lt=1)] | None = None
+    expected_error: _Amount | None = None
+    compression: list[_Format | None] = Field(default_factory=list)
     steps: list[dict[str, Any]]
     memory_bytes: _Bytes
     alternatives: list[_Alternative]
@@ -102,8 +117,13 @@ class _PlanFile(Section):
 
 def plan_to_data(plan: Plan) -> dict[str, Any]:
     x, y = plan.layout.ends
+    lossy = {
+        "tolerance": plan.tolerance,
+        "expected_error": plan.expected_error,
+        "compression": [format and asdict(format) for format in plan.layout.compression],
+    }
     return {
-        "version": VERSION,
+        "version": 2 if plan.tolerance else 1,
         "seconds": plan.seconds,
         "seconds_range": list(plan.seconds_range),
         "calibrated": plan.calibrated,
@@ -121,12 +141,10 @@ def plan_to_data(plan: Plan) -> dict[str, Any]:
         "row_order": _listed(plan.row_order),
         "col_order": _listed(plan.col_order),
         "chunk_rows": plan.layout.chunk_rows,
+        **(lossy if plan.tolerance else {}),
         "steps": [_step_data(step) for step in plan.steps],
         "memory_bytes": plan.memory_bytes,
-        "alternatives": [
-            vars(one) | {"grid": _grid_data(one.grid), "pes": _listed(one.pes)}
-            for one in plan.alternatives
-        ],
+        "alternatives": list(map(_outcome_data, plan.alternatives)),
         "machine": plan.machine.definition.to_data(),
         "selection": _listed(plan.machine.selection),
     }
@@ -141,6 +159,11 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
         file = _PlanFile.model_validate(document.data)
     except ValidationError as error:
         raise document.error(*first_mistake(error)) from None
+    if (file.version == 2) != bool(file.tolerance) or (file.compression and not file.tolerance):
+        rule = "a plan has version 2 if it has a tolerance, and is compressed only then"
+        raise document.error(
+            ("version",), f"is {file.version}, and {rule}. Upgrade Sonic, or make the plan again."
+        )
     machine = Machine(define(Document(f"{path}: machine", file.machine)))
     try:
         machine = machine if file.selection is None else machine.select(file.selection)
@@ -157,13 +180,15 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
         row_order=file.row_order,
         col_order=file.col_order,
         chunk_rows=file.chunk_rows,
+        compression=tuple(WireFormat(**dict(one)) if one else None for one in file.compression),
     )
-    if fault := first_fault(layout, batch.largest, len(machine.pes)):
+    fault = first_fault(layout, batch.largest, len(machine.pes))
+    if fault := fault or compression_fault(layout, file.tolerance or 0):
         raise document.error((fault.key,), f"{fault.message} {_REPLAN}")
     others = tuple(map(_outcome, file.alternatives))
     if any(max(one.pes or [one.grid.size - 1]) >= len(machine.pes) for one in others):
         raise document.error(("alternatives",), f"use PEs that the machine lacks. {_REPLAN}")
-    goal = Goal(file.uses, file.deadline)
+    goal = Goal(file.uses, file.deadline, file.tolerance)
     plan = Plan(machine, batch, goal, layout, file.memory_bytes, others, file.forced)
     if file.steps != [_step_data(step) for step in plan.steps]:
         raise document.error(("steps",), f"are not those that these shards need. {_REPLAN}")
@@ -203,6 +228,11 @@ def _outcome(entry: _Alternative) -> Outcome:
     return Outcome(**fields)
 
 
+def _outcome_data(outcome: Outcome) -> dict[str, Any]:
+    data = vars(outcome) | {"grid": _grid_data(outcome.grid), "pes": _listed(outcome.pes)}
+    return {key: value for key, value in data.items() if key != "compressed" or value}
+
+
 def _listed(indices: tuple[int, ...] | None) -> list[int] | None:
     return None if indices is None else list(indices)
 
@@ -234,4 +264,5 @@ def _step_data(step: Step) -> dict[str, Any]:
         groups = [{"pes": list(step.pes), "bytes": step.nbytes}]
         return {"op": "exchange", **about, "groups": groups, "messages": messages}
     groups = [{"pes": list(group.pes), "bytes": step.bytes_of(group)} for group in step.groups]
-    return {"op": step.op.value, **about, "groups": groups}
+    lossy = {"compression": asdict(step.format), "via": stages(step.op)} if step.format else {}
+    return {"op": step.op.value, **about, "groups": groups, **lossy}

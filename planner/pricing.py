@@ -1,6 +1,7 @@
 """The one function that prices steps on a machine."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,18 +10,41 @@ from sonic.core.census import Blocks, stacked
 from sonic.core.cost import Storage, elementwise_seconds, kernel_seconds
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
+from sonic.core.wire import WireFormat, codec_seconds
 from sonic.planner.collectives import collective_seconds
 from sonic.planner.layout import Layout
 from sonic.planner.overlap import added_seconds, contention_on
 from sonic.planner.placement import Placement
 from sonic.planner.steps import Collective, Compute, Exchange, Op, Shard, Step
 from sonic.planner.usage import Data
+from sonic.planner.wire import carriers, codec_work
 
 _CPU_PACKING_ROWS = 20
 """A CPU's matmul first copies the weight into panels, which takes as long as so many rows of `x`.
 
 A split or a chunk of the batch pays that in full. MKL on an EPYC took 13 to 24, and less for a few.
 """
+_CODEC_WARINESS = 4
+
+
+class CompressedCost(NamedTuple):
+    links_s: float
+    launches_s: float
+    passes_s: float
+    """Of the codec, over the data."""
+
+    @property
+    def seconds(self) -> float:
+        return self.links_s + self.launches_s + self.passes_s
+
+    @property
+    def wary_s(self) -> float:
+        """What the exact collective must take, for its links to be the bottleneck.
+
+        Where they are nearly as fast as memory, the gain would be within the error of either
+        prediction, and the codec would take SMs and bandwidth from any kernel beside it.
+        """
+        return self.links_s + self.launches_s + _CODEC_WARINESS * self.passes_s
 
 
 def price(steps: Sequence[Step], placement: Placement, dtype: DType) -> list[float]:
@@ -56,6 +80,27 @@ def exchange_seconds(
     return seconds + (0 if in_place else packing_seconds(op, nbytes, placement))
 
 
+def price_compressed(step: Collective, placement: Placement) -> CompressedCost:
+    assert step.format is not None
+    groups = [group.pes for group in step.groups]
+    return compressed_seconds(step.op, step.format, step.dtype, step.nbytes, groups, placement)
+
+
+def compressed_seconds(
+    op: Op, format: WireFormat, dtype: DType, nbytes: float, groups: ArrayLike, placement: Placement
+) -> CompressedCost:
+    """For a buffer of `dtype` that is `nbytes` once compressed."""
+    if not nbytes:
+        return CompressedCost(0.0, 0.0, 0.0)
+    pes, elements = np.asarray(groups), nbytes * format.block / format.block_bytes(dtype)
+    links_s = sum(
+        exchange_seconds(by, nbytes, pes, placement, in_place=True) for by in carriers(op)
+    )
+    work = codec_work(op, pes.shape[1], elements, dtype, nbytes)
+    times = (codec_seconds(work, format, dtype, device) for device, _ in placement.devices)
+    return CompressedCost(links_s, *max(times, key=sum))
+
+
 def packing_seconds(op: Op, nbytes: float, placement: Placement) -> float:
     if not nbytes or op in (Op.BROADCAST, Op.SEND_RECV):
         return 0.0
@@ -78,6 +123,8 @@ def _joining_seconds(layout: Layout, chunk: int, placement: Placement) -> float:
 
 def _seconds(step: Step, placement: Placement, dtype: DType) -> float:
     if isinstance(step, Collective):
+        if step.format:
+            return price_compressed(step, placement).seconds
         groups = [group.pes for group in step.groups]
         return exchange_seconds(step.op, step.nbytes, groups, placement, in_place=step.in_place)
     if isinstance(step, Exchange):

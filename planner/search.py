@@ -8,6 +8,7 @@ from functools import partial
 from sonic.core.errors import SonicError
 from sonic.planner import refusals
 from sonic.planner.candidates import near, on_first_pes, on_pes
+from sonic.planner.compression import with_compression
 from sonic.planner.cuts import cuttings
 from sonic.planner.estimates import Candidate, Estimates
 from sonic.planner.fit import Fit
@@ -36,6 +37,8 @@ class _Priced:
     """None for one of very many shards that do not fit."""
     outcome: Outcome
     rank: Rank
+    exact: Outcome | None = None
+    """Of the same split, if this one is compressed."""
 
 
 def search(problem: Problem, *, shards: int | None = None) -> Plan:
@@ -117,6 +120,20 @@ def _price(problem: Problem, candidate: Candidate, forced: bool) -> _Priced:
 
 
 def _price_layout(problem: Problem, candidate: Candidate, layout: Layout, fit: Fit) -> _Priced:
+    """Compressed, if the goal allows that and it clearly gains."""
+    exact = _in_chunks(problem, candidate, layout, fit)
+    if problem.goal.tolerance is None or fit.missing_bytes:
+        return exact
+    if not (found := with_compression(problem, layout, candidate.placement, fit.room_bytes)):
+        return exact
+    smaller, extra_bytes = found
+    fuller = replace(fit, needed_bytes=fit.needed_bytes + extra_bytes)
+    lossy = _in_chunks(problem, candidate, smaller, fuller)
+    rank = lossy.rank._replace(seconds=lossy.rank.seconds / _CLEAR_GAIN)
+    return _best([exact, replace(lossy, rank=rank, exact=exact.outcome)])
+
+
+def _in_chunks(problem: Problem, candidate: Candidate, layout: Layout, fit: Fit) -> _Priced:
     """In ever more chunks, for as long as that gains time."""
 
     def priced(one: Layout) -> _Priced:
@@ -171,6 +188,8 @@ def _choose(problem: Problem, priced: Sequence[_Priced], *, forced: bool) -> Pla
     kinds = [(o.grid, o.sparse_traffic, o.reordered) for o in (one.outcome for one in ranked)]
     others = [one.outcome for i, one in enumerate(ranked) if kinds.index(kinds[i]) == i]
     others = others[1 : 1 + _RUNNERS_UP]
+    if best.exact:
+        others = sorted([*others, best.exact], key=lambda one: one.rank(problem.goal))
     if all(outcome.grid.size > 1 for outcome in (best.outcome, *others)):
         alone = [one for one in priced if one.outcome.grid.size == 1]
         if not alone and problem.can_run_on(first := problem.on_first(1)):

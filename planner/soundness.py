@@ -1,12 +1,15 @@
 """Whether a layout that was read from a file gives the whole product exactly once."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
+from sonic.core.wire import WIRE_FORMATS
 from sonic.planner.layout import Layout, batch_spans, parts_of
-from sonic.planner.steps import Span
+from sonic.planner.steps import Collective, Span
 from sonic.planner.usage import Data
+from sonic.planner.wire import is_within
 
 
 class Fault(NamedTuple):
@@ -35,6 +38,23 @@ def first_fault(layout: Layout, batch: int, pes: int) -> Fault | None:
             return Fault(key, "is given, and this plan cannot have one.")
     if layout.shape[0] == layout.shape[1] and layout.row_order != layout.col_order:
         return Fault("col_order", "differs from row_order, and the weight is square.")
+    return None
+
+
+def compression_fault(layout: Layout, tolerance: float) -> Fault | None:
+    if not layout.compression:
+        return None
+    moves = replace(layout, compression=()).moves(1)
+    if len(moves) != len(layout.compression) or not any(layout.compression):
+        return Fault(
+            "compression", f"needs an entry for each of {len(moves)} collectives, or none."
+        )
+    for move, format in zip(moves, layout.compression, strict=True):
+        can_be = isinstance(move, Collective) and not layout.op.is_elementwise
+        if format and not (can_be and format in WIRE_FORMATS):
+            return Fault("compression", f"has {format}, which that step cannot be sent as.")
+    if not is_within(layout.choices, layout.dtype, tolerance):
+        return Fault("compression", f"is too coarse for the tolerance of {tolerance:g}.")
     return None
 
 

@@ -11,6 +11,7 @@ from sonic.core.cost import Storage
 from sonic.core.dtypes import DType
 from sonic.core.operations import Operation
 from sonic.core.tiles import Format
+from sonic.core.wire import WireFormat
 
 
 class Span(NamedTuple):
@@ -159,9 +160,21 @@ class Collective:
     groups: tuple[Group, ...]
     in_place: bool = False
     """Whether the pieces lie side by side in memory as they are, and need no packing."""
+    format: WireFormat | None = None
+    """What it is compressed to, from `dtype`."""
+
+    def message_blocks(self, group: Group) -> int:
+        """In each compressed message. A sum has one for each member, cut anywhere if it may be."""
+        assert self.format is not None
+        blocks = max(self.format.blocks(*block.shape) for block in set(group.blocks))
+        is_cut = self.op.sums and not self.op.moves_pieces
+        return self.format.slot_blocks(blocks, len(group.pes) if is_cut else 1)
 
     def bytes_of(self, group: Group) -> int:
         """The whole buffer of a group, as in the size column of nccl-tests."""
+        if self.format:
+            messages = len(group.pes) if self.op.moves_pieces or self.op.sums else 1
+            return messages * self.message_blocks(group) * self.format.block_bytes(self.dtype)
         return group.slot * self.dtype.nbytes * (len(group.pes) if self.op.moves_pieces else 1)
 
     @property

@@ -7,6 +7,7 @@ from sonic.planner.outcome import Outcome
 from sonic.planner.plan import Plan
 from sonic.planner.pricing import price
 from sonic.planner.steps import Compute, Exchange, Shard, Span, Step
+from sonic.planner.wire import stages
 
 _MOST_LISTED = 8
 
@@ -19,6 +20,8 @@ def split_name(outcome: Outcome) -> str:
         notes.append("reordered" if outcome.reordered else "sparse traffic")
     if outcome.chunks > 1:
         notes.append(f"{outcome.chunks} chunks")
+    if outcome.compressed:
+        notes.append("compressed")
     return ", ".join(notes)
 
 
@@ -64,6 +67,8 @@ def _step(step: Step) -> tuple[str, str]:
     sent = f"{format_bytes(step.nbytes)} of {step.tensor} in {step.dtype}"
     if isinstance(step, Exchange):
         return "exchange", f"{sent}, {counted(len(step.messages), 'message')}"
+    if step.format:
+        sent += f" as {step.format}" + (f" ({', '.join(stages(step.op))})" if step.op.sums else "")
     return step.op, f"{sent}, {counted(len(step.groups), 'group')} of {len(step.groups[0].pes)}"
 
 
@@ -94,6 +99,8 @@ def _loss(plan: Plan, other: Outcome) -> str:
         return "misses the deadline"
     if plan.goal.deadline and other.grid.size > ours.grid.size:
         return "needs more PEs"
+    if other.compressed and other.total_seconds < ours.total_seconds:
+        return "gains too little for its error"
     if other.total_seconds - ours.total_seconds < 1e-3 * ours.total_seconds:
         return "no faster"
     longer = {

@@ -8,6 +8,7 @@ from numbers import Real
 from typing import NamedTuple, SupportsIndex
 
 from sonic.core.errors import SonicError, one_of
+from sonic.core.wire import parse_tolerance
 from sonic.planner.workload import whole_number
 
 
@@ -110,16 +111,19 @@ class Goal:
     uses: int | None = None
     """The calls that share the cost of first moving the weight. None if it is already in place."""
     deadline: float | None = None
+    tolerance: float | None = None
+    """The relative L2 error that `y` may have. Without one, nothing is compressed."""
 
     @classmethod
-    def parse(cls, uses: object, deadline: object) -> "Goal":
+    def parse(cls, uses: object, deadline: object, tolerance: object = None) -> "Goal":
         calls = None if uses is None else whole_number(uses, "uses")
+        allowed = None if tolerance is None else parse_tolerance(tolerance)
         if deadline is None:
-            return cls(calls)
+            return cls(calls, None, allowed)
         is_number = isinstance(deadline, Real) and not isinstance(deadline, bool)
         if not (is_number and 0 < (seconds := float(deadline)) < math.inf):  # type: ignore[arg-type]
             raise SonicError(f"deadline {deadline!r} is not a time. Give seconds, as in 50e-6.")
-        return cls(calls, seconds)
+        return cls(calls, seconds, allowed)
 
     def rank(self, missing_bytes: float, seconds: float, pes: int) -> Rank:
         on_time = self.deadline is not None and seconds <= self.deadline

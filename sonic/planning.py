@@ -25,6 +25,7 @@ def plan(
     shards: int | None = None,
     uses: int | None = None,
     deadline: float | None = None,
+    tolerance: float | None = None,
 ) -> Plan:
     """Decides whether and how to split `x @ weight.T` over a machine, and predicts its time.
 
@@ -37,9 +38,10 @@ def plan(
         shards: the number of shards, if it is not the planner's to choose.
         uses: the number of calls, if the weight starts on PE 0 and moving it counts.
         deadline: seconds for a call. The plan then has the fewest PEs that meet it.
+        tolerance: the relative L2 error that `y` may have, if traffic may be compressed.
     """
     where, mix, ends = Machine.load(machine), BatchMix.parse(batch), Ends.parse(data)
-    goal, workload = Goal.parse(uses, deadline), as_workload(weight, ends)
+    goal, workload = Goal.parse(uses, deadline, tolerance), as_workload(weight, ends)
     mix = BatchMix.parse(1) if workload.op.is_elementwise else mix
     return search(Problem(workload, where, mix, ends, goal), shards=shards)
 

@@ -1,7 +1,6 @@
 """`sonic bench`."""
 
 import os
-import signal
 import sys
 from collections.abc import Collection
 from dataclasses import asdict
@@ -130,39 +129,57 @@ def planner(
 @app.command()
 def links(
     quick: Annotated[bool, Option("--quick", help="Two weights, on one pair of rates.")] = False,
+    only: Only = None,
     out: Out = Path("results"),
     as_json: options.Json = False,
 ) -> None:
-    """Time every plan, and DTensor, on two nodes made of network namespaces.
+    """Time every plan, DTensor and compression, on two nodes made of network namespaces.
 
-    It needs root, and takes about half an hour.
+    It needs root, and takes about half an hour. Its groups are decisions and compression.
     """
-    from sonic.bench.links import cases, hosts
+    from sonic.bench.links import hosts
 
+    groups = _chosen(only, ("decisions", "compression"))
     hosts.check_privileges()
 
-    from sonic.bench.links.measuring import measure
-    from sonic.bench.links.verdicts import report, verdicts
+    from sonic.bench.links.suite import run_groups
+
+    summary, text = run_groups(groups, out, quick=quick)
+    if as_json:
+        options.print_json(summary)
+    else:
+        print(f"{text}\n\nResults are in {summary['folder']}.")
+
+
+@app.command()
+def codec(
+    quick: Annotated[bool, Option("--quick", help="The default codec, in fp32 and fp16.")] = False,
+    out: Out = Path("results"),
+    as_json: options.Json = False,
+) -> None:
+    """Time the codec beside a copy and plain PyTorch, on the GPU if there is one.
+
+    Exits with 1 if an error is over its bound.
+    """
+    import torch
+
+    from sonic.bench.codec import measure, report
     from sonic.measure.results import Results
 
-    tried, rounds = cases.QUICK if quick else cases.CASES, 5
-    named = {str(rates): own for rates, own in tried.items()}
-    results, contests = Results(out, "links", {"rounds": rounds, "cases": named}), []
-    # Namespaces outlive a process, so a request to end must unwind as Ctrl-C does.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        for rates, own in tried.items():
-            print(f"timing on {rates.inside} and {rates.between} Mb/s", file=sys.stderr)
-            contests += measure(rates, own, rounds, results)
-    finally:
-        signal.signal(signal.SIGTERM, before)
-    checks = [asdict(verdict) | {"met": verdict.met} for verdict in verdicts(contests)]
-    summary = {"folder": str(results.folder), "checks": checks}
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    results, found = Results(out, "codec", {"quick": quick, "threads": torch.get_num_threads()}), []
+    for one in measure(device, quick=quick):
+        print(f"timed {one.codec} in {one.dtype}", file=sys.stderr)
+        found.append(one)
+    summary = {"folder": str(results.folder), "device": device.type, "cases": [*map(asdict, found)]}
     results.write("summary", summary)
     if as_json:
-        options.print_json(summary | {"contests": list(map(asdict, contests))})
+        options.print_json(summary)
     else:
-        print(f"{report(contests)}\n\nResults are in {results.folder}.")
+        print(f"{report(found, device)}\nResults are in {results.folder}.")
+    if wrong := [f"{one.codec} in {one.dtype}" for one in found if not one.within_bound]:
+        print(f"error: outside the error bound: {'; '.join(wrong)}", file=sys.stderr)
+        raise Exit(1)
 
 
 def _data() -> Path:

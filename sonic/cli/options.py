@@ -35,6 +35,12 @@ Uses = Annotated[
 Deadline = Annotated[
     str | None, Option(metavar="TIME", help="Use the fewest PEs that meet this, as in 50us.")
 ]
+Tolerance = Annotated[
+    float | None,
+    Option(
+        metavar="ERROR", help="Let slow links compress, within this relative error, as in 2e-2."
+    ),
+]
 Shards = Annotated[int | None, Option(help="Force this number of shards.")]
 Select = Annotated[str | None, Option(metavar="PES", help="Use only these PEs, as in 0,4-7.")]
 Set = Annotated[

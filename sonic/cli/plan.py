@@ -19,6 +19,7 @@ def command(
     shards: options.Shards = None,
     uses: options.Uses = None,
     deadline: options.Deadline = None,
+    tolerance: options.Tolerance = None,
     select: options.Select = None,
     settings: options.Set = None,
     as_json: options.Json = False,
@@ -32,7 +33,16 @@ def command(
     within = options.parse_deadline(deadline)
     read = read_source(file, shape, sparsity, dtype) if op == Operation.MATMUL else None
     weight = read.stand_in if read else elementwise(op, file, shape, sparsity, dtype)
-    chosen = plan(weight, where, batch=mix, data=ends, shards=shards, uses=uses, deadline=within)
+    chosen = plan(
+        weight,
+        where,
+        batch=mix,
+        data=ends,
+        shards=shards,
+        uses=uses,
+        deadline=within,
+        tolerance=tolerance,
+    )
     if as_json:
         options.print_json(chosen.to_dict())
     else:

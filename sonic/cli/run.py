@@ -33,6 +33,7 @@ def command(
     shards: options.Shards = None,
     uses: options.Uses = None,
     deadline: options.Deadline = None,
+    tolerance: options.Tolerance = None,
     select: options.Select = None,
     settings: options.Set = None,
     ranks: Ranks = None,
@@ -54,7 +55,16 @@ def command(
         work: WeightLike | Workload = elementwise(op, file, shape, sparsity, dtype)
     else:
         work = unread or (source := read_source(file, shape, sparsity, dtype)).stand_in
-    chosen = plan(work, where, batch=mix, data=ends, shards=shards, uses=uses, deadline=within)
+    chosen = plan(
+        work,
+        where,
+        batch=mix,
+        data=ends,
+        shards=shards,
+        uses=uses,
+        deadline=within,
+        tolerance=tolerance,
+    )
 
     from sonic.runtime.distributed import is_rank, rank_and_ranks
     from sonic.runtime.runner import run

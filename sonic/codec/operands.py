@@ -2,6 +2,7 @@
 
 import math
 from numbers import Real
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from sonic.codec.tiling import Bins, Tiling
 from sonic.core.errors import SonicError
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_LARGEST = torch.finfo(torch.float64).max
 _OVERSHOOT = 1 + 1 / 16
 """A value this little beyond its type is taken for the codec's own error, and is clamped."""
 
@@ -58,7 +60,7 @@ def as_scalar(value: object, name: str) -> float | None:
         value = value.item()
     if not isinstance(value, Real):
         return None
-    if not abs(value) <= torch.finfo(torch.float64).max:
+    if not -_LARGEST <= cast(float, value) <= _LARGEST:
         raise SonicError(f"{name} is {value}, which is not finite. Give a finite number.")
     return float(value)
 

@@ -89,7 +89,11 @@ def _is_fused(name: str, scheme: Scheme, like: Tensor, tiling: Tiling | None = N
 @cache
 def _fused_on(device: torch.device) -> ModuleType | None:
     """Tensor cores take bf16 and tf32 from Ampere on."""
-    if torch.version.hip or not find_spec("triton") or torch.cuda.get_device_capability(device)[0] < 8:
+    if (
+        torch.version.hip
+        or not find_spec("triton")
+        or torch.cuda.get_device_capability(device)[0] < 8
+    ):
         return None
     from sonic.codec import fused
 

@@ -57,7 +57,9 @@ class Forward:
         else:
             found = self._of_rows(transform, found.view(-1, last)).view(-1, across, last).mT
         axes = len(lengths)
-        found = found.unflatten(0, lengths).permute(0, *range(1, axes, 2), *range(2, axes, 2), -2, -1)
+        found = found.unflatten(0, lengths).permute(
+            0, *range(1, axes, 2), *range(2, axes, 2), -2, -1
+        )
         if not self._passes or (outer and not found.is_contiguous()):
             found = self._then(Tensor.copy_, found)
         self.coefficients = found.view(-1, math.prod(tiling.block), across)

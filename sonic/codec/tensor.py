@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
@@ -97,7 +97,9 @@ class CompressedTensor:
         """Writes a safetensors file."""
         from sonic.codec.file import Stored, write
 
-        write(Stored(self._scheme, self.shape, self.dtype, self._bins, float(self._inherited)), path)
+        write(
+            Stored(self._scheme, self.shape, self.dtype, self._bins, float(self._inherited)), path
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "CompressedTensor":
@@ -121,7 +123,10 @@ class CompressedTensor:
             return NotImplemented
         else:
             check_means(self._scheme, "adding a scalar")
-            others, constant = Bins(self._bins.indices[None][:0], self._bins.scales[None][:0]), scalar
+            others, constant = (
+                Bins(self._bins.indices[None][:0], self._bins.scales[None][:0]),
+                scalar,
+            )
         bins = paths.add(self._scheme, self._bins, others, constant)
         check_range(self._scheme, self._tiling, bins, self.dtype, "the sum")
         return replace(self, _bins=bins, _inherited=inherited)
@@ -138,13 +143,17 @@ class CompressedTensor:
 
     def __mul__(self, factor: Tensor | float) -> "CompressedTensor":
         """Changes only the scales: the error is e times the factor."""
-        return self._scaled(operator.mul, as_scalar(factor, "the factor"), "the product")
+        if (scalar := as_scalar(factor, "the factor")) is None:
+            return NotImplemented
+        return self._scaled(operator.mul, scalar, "the product")
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: Tensor | float) -> "CompressedTensor":
         """Changes only the scales: the error is e over the divisor."""
-        if (scalar := as_scalar(divisor, "the divisor")) == 0:
+        if (scalar := as_scalar(divisor, "the divisor")) is None:
+            return NotImplemented
+        if not scalar:
             raise SonicError("the divisor is 0, and the quotient must be finite. Give another.")
         return self._scaled(operator.truediv, scalar, "the quotient")
 
@@ -198,9 +207,7 @@ class CompressedTensor:
         scales = self._bins.scales
         return bounds.of_coefficients(self._scheme, scales, self._envelope, self._inherited, norm)
 
-    def _scaled(self, by: Callable[[Any, float], Any], scalar: float | None, name: str) -> Any:
-        if scalar is None:
-            return NotImplemented
+    def _scaled(self, by: Callable[[Any, float], Any], scalar: float, name: str) -> Self:
         scales = by(self._bins.scales.double(), scalar).to(self._bins.scales.dtype)
         bins = Bins(self._bins.indices, scales)
         check_range(self._scheme, self._tiling, bins, self.dtype, name)

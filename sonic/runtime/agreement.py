@@ -30,6 +30,7 @@ def plan_facts(layout: Layout) -> Facts:
         "the plan's row cuts": _listed(sorted({shard.rows.stop for shard in shards})),
         "the plan's column cuts": _listed(sorted({shard.cols.stop for shard in shards})),
         "the plan's overlap": f"chunks of {layout.chunk_rows}" if layout.chunk_rows else "none",
+        "the plan's compression": ", ".join(str(f or "none") for f in layout.compression) or "none",
         "the plan's order of features": _digest((layout.row_order, layout.col_order, parts)),
     }
 

@@ -52,6 +52,11 @@ def exchange_between_ranks(team: Team, like: Tensor, op: Op, group: Group, held:
         tensor = held[root].detach().contiguous() if pe == root else like.new_empty(shape)
         run(dist.broadcast, tensor, roots_rank)
         return {} if op is Op.SEND_RECV and pe == root else {pe: tensor}
+    if op is Op.ALL_TO_ALL:
+        # Only compressed sums use it, and their pieces are equal parts of one row.
+        got = torch.empty_like(held[pe])
+        run(dist.all_to_all_single, got.view(-1), held[pe].view(-1))
+        return {pe: got}
     if op is Op.REDUCE_SCATTER:
         slot = like.new_empty(group.slot)
         padded = torch.cat([_pad(piece, group) for piece in split_features(held[pe], group)])

@@ -14,6 +14,7 @@ from sonic.planner.steps import Collective, Compute, Exchange, Shard, Step, grou
 from sonic.planner.usage import Data
 from sonic.runtime.aside import side_by_side
 from sonic.runtime.collectives import exchange_between_ranks
+from sonic.runtime.compressed import Send, exchange_compressed
 from sonic.runtime.distributed import Ranks, Team
 from sonic.runtime.parts import Parts
 from sonic.runtime.sparse_exchange import SparseExchange
@@ -130,11 +131,17 @@ class Executor:
             return self.sparse.run(after, step.batch, like, devices)
         for group in step.groups:
             given = {pe: after.pop(pe).to(like.dtype) for pe in group.pes if pe in after}
-            if self._team is None:
-                after |= exchange_locally(devices, step.op, group, given)
+            if step.format and group.slot:
+                send = self._sender(like.new_empty(0, dtype=torch.uint8), devices)
+                after |= exchange_compressed(send, step, group, given, chunk.x.dtype)
             else:
-                after |= exchange_between_ranks(self._team, like, step.op, group, given)
+                after |= self._sender(like, devices)(step.op, group, given)
         return after
+
+    def _sender(self, like: Tensor, devices: Devices) -> Send:
+        if self._team is None:
+            return partial(exchange_locally, devices)
+        return partial(exchange_between_ranks, self._team, like)
 
     def _schedule(self, batch: int, dtype: torch.dtype) -> list[Step]:
         """The steps at this batch, without what only other ranks do."""

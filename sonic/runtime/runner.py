@@ -30,8 +30,8 @@ class RunResult(Trial):
 
     @property
     def correct(self) -> bool:
-        """Whether the error is within the bound that Sonic guarantees for the dtype."""
-        return self.relative_error < self.plan.dtype.tolerance
+        """Whether the error is within the dtype's bound, or a compressed plan's tolerance."""
+        return self.relative_error < _bound(self.plan)
 
     def to_dict(self) -> dict[str, Any]:
         error = self.relative_error if math.isfinite(self.relative_error) else None
@@ -42,13 +42,14 @@ class RunResult(Trial):
         plan = self.plan
         verdict = "correct, under" if self.correct else "WRONG, not under"
         where = f"{self.ranks} on {self.device}" + (", emulated" if self.emulated else "")
+        expected = f"; expected {plan.expected_error:.1e}" if plan.compressed else ""
         lines = [
             ("plan:", f"{plan.layout.grid}, on {plan.machine.name}"),
             ("kernel:", self.kernel),
             ("ranks:", where),
             ("predicted:", format_seconds(plan.seconds)),
             ("measured:", format_seconds(self.measured_seconds)),
-            ("error:", f"{self.relative_error:.1e} ({verdict} {plan.dtype.tolerance:.0e})"),
+            ("error:", f"{self.relative_error:.1e} ({verdict} {_bound_text(plan)}{expected})"),
         ]
         return "\n".join(map(" ".join, lines))
 
@@ -95,12 +96,21 @@ def run(
 
     result = RunResult(**asdict(trial), plan=plan, ranks=ranks)
     if not result.correct:
+        lossy = " Otherwise plan with a smaller tolerance, or none." if plan.compressed else ""
         warn(
             f"The result's relative error is {result.relative_error:.1e}, and should be under "
-            f"{plan.dtype.tolerance:.0e}. If outputs overflow or underflow {plan.dtype}, use a "
-            "wider dtype."
+            f"{_bound_text(plan)}. If outputs overflow or underflow {plan.dtype}, use a "
+            f"wider dtype.{lossy}"
         )
     return result
+
+
+def _bound(plan: Plan) -> float:
+    return plan.tolerance if plan.compressed and plan.tolerance else plan.dtype.tolerance
+
+
+def _bound_text(plan: Plan) -> str:
+    return format(_bound(plan), "g" if plan.compressed else ".0e")
 
 
 def _checkable(source: Source) -> Matrix:

@@ -65,7 +65,7 @@ class ShardedLayer(SteppedLayer):
         check_input(x, width, self._like_x.dtype, self.device)
         flat = as_rows(x)
         forward = partial(self._forward.run, flat, self._product, self._devices)
-        is_opaque = self._team is not None and is_tracked(x)
+        is_opaque = (self._team is not None or self.plan.compressed) and is_tracked(x)
         y = AcrossRanks.apply(forward, self._gradient, flat) if is_opaque else forward()
         return None if y is None else y.reshape(*x.shape[:-1], y.shape[1])
 

@@ -18,6 +18,11 @@ def exchange_locally(devices: Mapping[int, torch.device], op: Op, group: Group, 
     if op is Op.SCATTER:
         pairs = zip(group.pes, group.blocks, strict=True)
         return {pe: held[root][block.slices].to(devices[pe]) for pe, block in pairs}
+    if op is Op.ALL_TO_ALL:
+        return {
+            pe: torch.cat([held[source][block.slices].to(devices[pe]) for source in group.pes], 1)
+            for pe, block in zip(group.pes, group.blocks, strict=True)
+        }
     if op is Op.BROADCAST:
         result = held[root]
     else:

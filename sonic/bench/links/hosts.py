@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -32,7 +32,7 @@ pe_types:
   process:
     kind: cpu
     memory: {{capacity: 2 GB, bandwidth: 5 GB/s}}
-    dense: {{fp32: 50 GFLOP/s}}
+    dense: {{{dense}}}
     sm_count: 1
     launch_latency: 10 us
 modules:
@@ -59,11 +59,12 @@ class Rates:
     def __str__(self) -> str:
         return f"{self.inside}-{self.between}"
 
-    def machine_text(self) -> str:
+    def machine_text(self, dtypes: Sequence[str] = ("fp32",)) -> str:
         """With nominal figures, which calibration replaces."""
         return _MACHINE.format(
             name=f"shaped-{self}",
             ranks=RANKS,
+            dense=", ".join(f"{dtype}: 50 GFLOP/s" for dtype in dtypes),
             nodes=NODES,
             ranks_a_node=RANKS_A_NODE,
             cores=counted(usable_cores(), "core"),

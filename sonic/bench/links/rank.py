@@ -88,13 +88,18 @@ def _contest(case: Case, machine: Machine, mesh: DeviceMesh, rounds: int) -> Con
     return Contest(machine.name, shape, batch, tuple(contenders))
 
 
-def _work(folder: Path) -> None:
-    job = json.loads((folder / JOB).read_text())
+def start(folder: Path) -> Machine:
+    """Joins the other ranks, and calibrates the machine with them."""
     # Left to the scheduler, ranks that wake together may all take turns on one core.
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores[rank_and_ranks()[0] % len(cores) :: RANKS])
     join(folder, _CPU)
-    machine, mesh = _calibrated(folder), init_device_mesh("cpu", (RANKS,))
+    return _calibrated(folder)
+
+
+def _work(folder: Path) -> None:
+    job, machine = json.loads((folder / JOB).read_text()), start(folder)
+    mesh = init_device_mesh("cpu", (RANKS,))
     for case in job["cases"]:
         with torch.no_grad():
             contest = _contest(Case(*case), machine, mesh, job["rounds"])

@@ -117,12 +117,16 @@ def report(contests: Sequence[Contest]) -> str:
         "DTensor",
         "",
     )
-    found = [
+    table = format_table([heads, *map(_row, contests)], indent="")
+    return f"{table}\n\n{verdicts_table(verdicts(contests))}"
+
+
+def verdicts_table(found: Sequence[Verdict]) -> str:
+    rows = [
         (one.name, f"{one.value:.3g}", f"{one.target:g}", "met" if one.met else "MISSED")
-        for one in verdicts(contests)
+        for one in found
     ]
-    tables = [heads, *map(_row, contests)], [("check", "found", "at least", ""), *found]
-    return "\n\n".join(format_table(table, indent="") for table in tables)
+    return format_table([("check", "found", "at least", ""), *rows], indent="")
 
 
 def _row(contest: Contest) -> tuple[str, ...]:

@@ -1,0 +1,91 @@
+"""Chooses which of a layout's collectives to compress, and how much."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+from numpy.typing import ArrayLike
+
+from sonic.core.wire import WireFormat
+from sonic.planner.layout import Layout
+from sonic.planner.phases import Phase, phases
+from sonic.planner.placement import Placement
+from sonic.planner.pricing import compressed_seconds, exchange_seconds, price, price_compressed
+from sonic.planner.problem import Problem
+from sonic.planner.steps import Collective, Step
+from sonic.planner.wire import formats_for, is_within
+
+
+class _Option(NamedTuple):
+    format: WireFormat | None
+    seconds: float
+    extra_bytes: int = 0
+
+
+def with_compression(
+    problem: Problem, layout: Layout, placement: Placement, room_bytes: float
+) -> tuple[Layout, int] | None:
+    """The fastest choice within the tolerance, and the memory that it adds. None if it is exact."""
+    if (tolerance := problem.goal.tolerance) is None or layout.op.is_elementwise:
+        return None
+    calls = [(layout.moves(size), share) for size, share in problem.batch.shares]
+    every = []
+    for number, phase in enumerate(phases(layout.grid, layout.ends, layout.op)):
+        steps = [(moves[number], share) for moves, share in calls]
+        options = _options(steps, formats_for(phase.op, layout.dtype, tolerance), layout, placement)
+        every.append([(phase.op, one) for one in options if one.extra_bytes <= room_bytes])
+    allowed = (
+        [option for _, option in choice]
+        for choice in product(*every)
+        if is_within([(op, option.format) for op, option in choice], layout.dtype, tolerance)
+    )
+    best = min(allowed, key=lambda options: sum(option.seconds for option in options))
+    if not any(formats := tuple(option.format for option in best)):
+        return None
+    return replace(layout, compression=formats), max(option.extra_bytes for option in best)
+
+
+def best_ratio(problem: Problem, phase: Phase) -> float:
+    """The most by which the phase's bytes could shrink."""
+    format = _smallest(problem, phase)
+    return format.ratio(phase.travels_as(problem.workload.dtype)) if format else 1.0
+
+
+def least_seconds(
+    problem: Problem, phase: Phase, nbytes: float, groups: ArrayLike, placement: Placement
+) -> float:
+    """Of `nbytes` in a phase, as if it had all of the tolerance to itself."""
+    in_place, dtype = problem.workload.op.is_elementwise, phase.travels_as(problem.workload.dtype)
+    exact_s = exchange_seconds(phase.op, nbytes, groups, placement, in_place=in_place)
+    if (format := _smallest(problem, phase)) is None:
+        return exact_s
+    sent_bytes = nbytes / format.ratio(dtype)
+    cost = compressed_seconds(phase.op, format, dtype, sent_bytes, groups, placement)
+    return cost.seconds if cost.wary_s < exact_s else exact_s
+
+
+def _smallest(problem: Problem, phase: Phase) -> WireFormat | None:
+    if (tolerance := problem.goal.tolerance) is None or problem.workload.op.is_elementwise:
+        return None
+    return next(iter(formats_for(phase.op, problem.workload.dtype, tolerance)), None)
+
+
+def _options(
+    steps: Sequence[tuple[Step, float]],
+    formats: list[WireFormat],
+    layout: Layout,
+    placement: Placement,
+) -> list[_Option]:
+    """For one move at each batch, ascending, with its share of the calls."""
+    exact_s = sum(share * price([step], placement, layout.dtype)[0] for step, share in steps)
+    found = [_Option(None, exact_s)]
+    collectives = [(step, share) for step, share in steps if isinstance(step, Collective)]
+    for format in formats if collectives else ():
+        packed = [(replace(step, format=format), share) for step, share in collectives]
+        costs = [(price_compressed(step, placement), share) for step, share in packed]
+        if sum(share * cost.wary_s for cost, share in costs) < exact_s:
+            # The bins, and the messages that they are copied to.
+            extra_bytes = 2 * packed[-1][0].nbytes
+            found.append(_Option(format, sum(s * cost.seconds for cost, s in costs), extra_bytes))
+    return found
