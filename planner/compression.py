@@ -33,7 +33,7 @@ def with_compression(
     every = []
     for number, phase in enumerate(phases(layout.grid, layout.ends, layout.op)):
         steps = [(moves[number], share) for moves, share in calls]
-        options = _options(steps, formats_for(phase.op, layout.dtype, tolerance), layout, placement)
+        options = _options(steps, _formats(problem, phase), layout, placement)
         every.append([(phase.op, one) for one in options if one.extra_bytes <= room_bytes])
     allowed = (
         [option for _, option in choice]
@@ -48,8 +48,8 @@ def with_compression(
 
 def best_ratio(problem: Problem, phase: Phase) -> float:
     """The most by which the phase's bytes could shrink."""
-    format = _smallest(problem, phase)
-    return format.ratio(phase.travels_as(problem.workload.dtype)) if format else 1.0
+    dtype = phase.travels_as(problem.workload.dtype)
+    return max((format.ratio(dtype) for format in _formats(problem, phase)), default=1.0)
 
 
 def least_seconds(
@@ -58,17 +58,17 @@ def least_seconds(
     """Of `nbytes` in a phase, as if it had all of the tolerance to itself."""
     in_place, dtype = problem.workload.op.is_elementwise, phase.travels_as(problem.workload.dtype)
     exact_s = exchange_seconds(phase.op, nbytes, groups, placement, in_place=in_place)
-    if (format := _smallest(problem, phase)) is None:
-        return exact_s
-    sent_bytes = nbytes / format.ratio(dtype)
-    cost = compressed_seconds(phase.op, format, dtype, sent_bytes, groups, placement)
-    return cost.seconds if cost.wary_s < exact_s else exact_s
+    costs = (
+        compressed_seconds(phase.op, format, dtype, nbytes / format.ratio(dtype), groups, placement)
+        for format in _formats(problem, phase)
+    )
+    return min((cost.seconds for cost in costs if cost.wary_s < exact_s), default=exact_s)
 
 
-def _smallest(problem: Problem, phase: Phase) -> WireFormat | None:
+def _formats(problem: Problem, phase: Phase) -> list[WireFormat]:
     if (tolerance := problem.goal.tolerance) is None or problem.workload.op.is_elementwise:
-        return None
-    return next(iter(formats_for(phase.op, problem.workload.dtype, tolerance)), None)
+        return []
+    return formats_for(phase.op, phase.tensor, problem.workload.dtype, tolerance)
 
 
 def _options(

@@ -92,7 +92,7 @@ def _compression(plan: Plan) -> str:
         why = f"{plan.dtype} alone may be off by {plan.dtype.tolerance:g}"
     elif plan.op.is_elementwise or not moves:
         why = "it has no collective of a matmul's shards"
-    elif not any(formats_for(step.op, plan.dtype, plan.tolerance) for step in moves):
+    elif not any(formats_for(step.op, step.tensor, plan.dtype, plan.tolerance) for step in moves):
         why = "no format that is smaller is also accurate enough"
     else:
         why = "the codec would cost too much time or memory for what it saves on these links"

@@ -7,7 +7,7 @@ import json
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
@@ -84,6 +84,7 @@ class _Alternative(Section):
 class _Format(Section):
     bits: _Length
     block: _Length
+    transform: Literal["dct", "none"]
 
 
 class _PlanFile(Section):

@@ -24,27 +24,21 @@ _CPU_PACKING_ROWS = 20
 
 A split or a chunk of the batch pays that in full. MKL on an EPYC took 13 to 24, and less for a few.
 """
-_CODEC_WARINESS = 4
+_CODEC_WARINESS = {"gpu": 4.0, "cpu": 1.5}
+"""What the codec's passes count for in deciding whether to compress at all.
+
+On links nearly as fast as a GPU's memory, the gain would be within the error of either prediction,
+and the codec would take SMs and bandwidth from any kernel beside it. On a CPU this is only the
+error of its rates.
+"""
 
 
 class CompressedCost(NamedTuple):
     links_s: float
-    launches_s: float
-    passes_s: float
-    """Of the codec, over the data."""
-
-    @property
-    def seconds(self) -> float:
-        return self.links_s + self.launches_s + self.passes_s
-
-    @property
-    def wary_s(self) -> float:
-        """What the exact collective must take, for its links to be the bottleneck.
-
-        Where they are nearly as fast as memory, the gain would be within the error of either
-        prediction, and the codec would take SMs and bandwidth from any kernel beside it.
-        """
-        return self.links_s + self.launches_s + _CODEC_WARINESS * self.passes_s
+    seconds: float
+    """With the codec's."""
+    wary_s: float
+    """What the exact collective must take, for its links to count as the bottleneck."""
 
 
 def price(steps: Sequence[Step], placement: Placement, dtype: DType) -> list[float]:
@@ -97,8 +91,10 @@ def compressed_seconds(
         exchange_seconds(by, nbytes, pes, placement, in_place=True) for by in carriers(op)
     )
     work = codec_work(op, pes.shape[1], elements, dtype, nbytes)
-    times = (codec_seconds(work, format, dtype, device) for device, _ in placement.devices)
-    return CompressedCost(links_s, *max(times, key=sum))
+    times = [(d.kind, *codec_seconds(work, format, dtype, d)) for d, _ in placement.devices]
+    codec_s = max(launches_s + passes_s for _, launches_s, passes_s in times)
+    wary_s = max(start_s + _CODEC_WARINESS[kind] * passes_s for kind, start_s, passes_s in times)
+    return CompressedCost(links_s, links_s + codec_s, links_s + wary_s)
 
 
 def packing_seconds(op: Op, nbytes: float, placement: Placement) -> float:

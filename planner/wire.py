@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from sonic.core.dtypes import DType
 from sonic.core.wire import WIRE_FORMATS, CodecWork, WireFormat
+from sonic.planner.phases import Tensor
 from sonic.planner.steps import Op
 
 Choice = tuple[Op, WireFormat | None]
@@ -51,10 +52,19 @@ def is_within(choices: Iterable[Choice], dtype: DType, tolerance: float) -> bool
     return not errors or math.hypot(dtype.tolerance, *errors) <= tolerance
 
 
-def formats_for(op: Op, dtype: DType, tolerance: float) -> list[WireFormat]:
-    """Those that shrink this collective and are within the tolerance alone, the smallest first."""
+def formats_for(op: Op, tensor: Tensor, dtype: DType, tolerance: float) -> list[WireFormat]:
+    """Those that shrink this collective and are within the tolerance alone, the smallest first.
+
+    An outlier in `x` coarsens its neighbours, which the weight may care more about. So `x` always
+    gets the transform, which spreads the outlier thin.
+    """
     sent = dtype.accumulator if op.sums else dtype
-    return [f for f in WIRE_FORMATS if f.ratio(sent) > 1 and is_within([(op, f)], dtype, tolerance)]
+    return [
+        format
+        for format in WIRE_FORMATS
+        if format.ratio(sent) > 1 and is_within([(op, format)], dtype, tolerance)
+        if tensor == "y" or format.transform == "dct"
+    ]
 
 
 def _binnings(choices: Iterable[Choice]) -> list[WireFormat]:

@@ -43,6 +43,7 @@ class _Launch:
 
 def can_transform(scheme: Scheme, tiling: Tiling) -> bool:
     fits = scheme.size <= (WIDEST_MATRIX if scheme.has_matrix else _WIDEST_ROW)
+    fits = fits or _is_by_axes(scheme)
     is_countable = max(tiling.blocks, math.prod(tiling.shape[:-1])) < _MOST_LINES
     return fits and is_countable and len(tiling.shape) <= 3
 
@@ -111,6 +112,12 @@ def moments(scheme: Scheme, a: Bins, b: Bins) -> Tensor:
     return sums.sum(1)
 
 
+def _is_by_axes(scheme: Scheme) -> bool:
+    """A square block that is too large for one product takes one along each axis."""
+    edges = tuple(edge for edge in scheme.block_shape if edge > 1)
+    return edges in ((16, 16), (32, 32)) and scheme.has_matrix and scheme.kept is None
+
+
 def _contiguous(bins: Bins) -> Bins:
     return Bins(bins.indices.contiguous(), bins.scales.contiguous())
 
@@ -126,17 +133,17 @@ def _launch(scheme: Scheme, tiling: Tiling, source: torch.dtype, device: torch.d
     """From values of the type `source` to indices, or from indices to values."""
     config = _ENCODING if source.is_floating_point else _DECODING
     matrix = _matrix(scheme, source, device) if scheme.has_matrix else None
-    width = scheme.size if matrix is None else matrix.shape[1]
-    blocks = min(config.elements // width, 256) if matrix is None else config.elements // width
-    blocks = blocks if matrix is None else max(blocks, 64)
+    pieces, side = (0, 0) if matrix is None else matrix.shape[:2]
+    width = max(scheme.size, side)
+    # Hopper's product takes 64 rows at a time.
+    blocks = max(min(config.elements // width, 256), 64 if side == width else 1)
     ones, across = (1,) * (3 - len(tiling.shape)), tiling.grid[-1]
     (n0, n1, n2), runs = ones + tiling.shape, -(-across // blocks)
     in_lines = 4 * across >= 3 * runs * blocks
     tiles = tiling.blocks // across * runs if in_lines else -(-tiling.blocks // blocks)
     unit = math.gcd(n2, 16)
     places = (*ones, *tiling.block, unit, in_lines)
-    pieces = 0 if matrix is None else len(matrix)
-    sizes = pieces, scheme.width, scheme.radius, blocks, width, config.tiles, config.stages
+    sizes = pieces, side, scheme.width, scheme.radius, blocks, width, config.tiles, config.stages
     arguments = n0, n1, n2 // unit, places, *sizes
     return _Launch(-(-tiles // config.tiles), matrix, arguments, config.warps)
 
@@ -147,12 +154,20 @@ def _matrix(scheme: Scheme, source: torch.dtype, device: torch.device) -> Tensor
 
     Such a type has 8 or 11 bits. Two or three pieces, each what the last left over, have fp32's.
     """
-    order = [*(scheme.kept or range(scheme.size)), *scheme.dropped]
-    exact, width = block_matrix(scheme.transform, scheme.block_shape)[order], scheme.size
-    gap = max(width, _NARROWEST_PRODUCT) - width
+    dtype = source if source.is_floating_point else torch.float16
+    count = 1 + (scheme.compute_mode is ComputeMode.FP32) + (dtype is torch.bfloat16)
+    if _is_by_axes(scheme):
+        exact, dtype, count = (
+            block_matrix(scheme.transform, [max(scheme.block_shape)]),
+            torch.float32,
+            2,
+        )
+    else:
+        order = [*(scheme.kept or range(scheme.size)), *scheme.dropped]
+        exact = block_matrix(scheme.transform, scheme.block_shape)[order]
+    gap, pieces = max(_NARROWEST_PRODUCT - len(exact), 0), []
     left = torch.nn.functional.pad(exact.T if source.is_floating_point else exact, (0, gap, 0, gap))
-    dtype, pieces = source if source.is_floating_point else torch.float16, []
-    for _ in range(1 + (scheme.compute_mode is ComputeMode.FP32) + (dtype is torch.bfloat16)):
+    for _ in range(count):
         piece = left.to(dtype)
         if dtype is torch.float32:
             piece = (piece.view(torch.int32) + (1 << 12) & -(1 << 13)).view(dtype)

@@ -63,8 +63,8 @@ def decode(scheme: Scheme, tiling: Tiling, bins: Bins, dtype: torch.dtype, limit
                 found = found.new_zeros(scheme.size, band.blocks).index_copy_(0, kept, found)
             # Scaled last, since sums of indices cannot overflow.
             found = inverse(scheme.transform, band, found, scratch)
-            found.mul_(bins.scales[blocks].to(working) / scheme.radius).clamp_(-limit, limit)
-            place(band, found, values[rows])
+            found.mul_(bins.scales[blocks].to(working) / scheme.radius)
+            place(band, found if limit == math.inf else found.clamp_(-limit, limit), values[rows])
     return values
 
 

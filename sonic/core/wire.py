@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
@@ -15,13 +15,14 @@ _ALIGNED_BLOCKS = 4
 
 @dataclass(frozen=True)
 class WireFormat:
-    """DCT blocks along the features of one row, so that no row's values affect another's."""
+    """Blocks along the features of one row, so that no row's values affect another's."""
 
     bits: int
     block: int
+    transform: Literal["dct", "none"] = "dct"
 
     def __str__(self) -> str:
-        return f"int{self.bits}×{self.block}"
+        return f"int{self.bits}×{self.block}" + (" DCT" if self.transform == "dct" else "")
 
     def blocks(self, rows: int, width: int) -> int:
         return rows * -(-width // self.block)
@@ -54,7 +55,12 @@ class WireFormat:
         return 1 / ((1 << self.bits - 1) - 1) / math.sqrt(12)
 
 
-WIRE_FORMATS = (*(WireFormat(8, block) for block in (64, 32, 16, 8)), WireFormat(16, 64))
+WIRE_FORMATS = tuple(
+    WireFormat(bits, block, transform)
+    for bits, block in ((8, 64), (8, 32), (8, 16), (8, 8), (16, 64))
+    for transform in ("dct", "none")
+)
+"""The smallest first, and then the more accurate. On a GPU the transform takes no time."""
 
 
 class CodecWork(NamedTuple):
@@ -93,7 +99,9 @@ def codec_seconds(
         # There, no cache holds what one operation leaves for the next.
         moved_bytes += elements * _PLAIN_LAUNCHES * wide.nbytes
     rate = device.dense_flops.get(wide) or min(device.dense_flops.values())
-    flops = 2 * format.block * work.transformed + _PLAIN.flops * elements
+    flops = _PLAIN.flops * elements
+    if format.transform == "dct":
+        flops += 2 * format.block * work.transformed
     passes_s = moved_bytes / (_PLAIN.bandwidth * device.bytes_per_s) + flops / rate
     return _PLAIN_LAUNCHES * launches_s, passes_s
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from sonic.codec import paths
 from sonic.codec.scheme import INDEX_DTYPES, Scheme
 from sonic.codec.tiling import Bins, tiling_of
+from sonic.codec.transforms import Transform
 from sonic.kernels.kernel import accumulator
 from sonic.planner.steps import Block, Collective, Group, Op, Span
 from sonic.planner.wire import carriers
@@ -43,7 +44,8 @@ class _Wire:
         format = step.format
         assert format is not None
         self._op, self._group, self._dtype, self._block = step.op, group, dtype, format.block
-        self._scheme = Scheme((format.block,), INDEX_DTYPES[f"int{format.bits}"])
+        index_dtype = INDEX_DTYPES[f"int{format.bits}"]
+        self._scheme = Scheme((format.block,), index_dtype, Transform(format.transform))
         self._blocks = step.message_blocks(group)
         self._nbytes = self._scheme.nbytes(self._blocks, accumulator(dtype))
         places = range(0, len(group.pes) * self._nbytes, self._nbytes)
@@ -72,8 +74,9 @@ class _Wire:
         indices, scales = self._unpacked(messages)
         bins = Bins(indices.flatten(0, 1), scales.flatten())
         tiling = tiling_of((indices.numel(),), self._scheme.block_shape)
-        # A sum that is too large for its type must overflow, as it does in an exact plan.
-        limit = math.inf if self._op.sums else torch.finfo(self._dtype).max
+        # A transform's error must not overflow the type, but a sum that is too large for it must.
+        is_held = self._scheme.has_matrix and not self._op.sums
+        limit = torch.finfo(self._dtype).max if is_held else math.inf
         values, blocks = (
             paths.decode(self._scheme, tiling, bins, self._dtype, limit),
             self._group.blocks,

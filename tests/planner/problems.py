@@ -10,6 +10,8 @@ from sonic.planner.search import plan_on
 from sonic.planner.sparse_traffic import SparseLayouts
 from sonic.planner.usage import BatchMix, Ends
 from sonic.planning import as_workload
+from sonic.topologies.definition import define
+from sonic.topologies.language.document import parse_document
 
 EMPTY, TWO_FOUR, DENSE = range(3)
 
@@ -41,3 +43,21 @@ def save_damaged(plan, path, keys, value):
 def problem_of(weight, machine, batch, data):
     ends = Ends.parse(data)
     return Problem(as_workload(weight, ends), Machine.load(machine), BatchMix.parse(batch), ends)
+
+
+def two_nodes(gpus=2, ethernet="10 Gb/s"):
+    """Each of so many GPUs on NVLink."""
+    text = f"""
+version: 1
+name: two-nodes
+pe_types:
+  gpu:
+    memory: {{capacity: 80 GB, bandwidth: 3 TB/s}}
+    dense: {{fp16: 900 TFLOP/s, bf16: 900 TFLOP/s, fp32: 60 TFLOP/s, fp64: 30 TFLOP/s}}
+    sm_count: 132
+    launch_latency: 2 us
+modules:
+  node: {{of: gpu, count: {gpus}, link: {{kind: nvlink, bandwidth: 450 GB/s, latency: 2 us}}}}
+  cluster: {{of: node, count: 2, link: {{kind: network, bandwidth: {ethernet}, latency: 20 us}}}}
+"""
+    return Machine(define(parse_document(text, "two-nodes")))

@@ -1,4 +1,4 @@
-"""What each rank does to time a compressed plan beside the exact one, where memory forces a split."""
+"""What each rank does to time a compressed plan beside the exact one."""
 
 import json
 import sys

@@ -26,9 +26,9 @@ class Layer(NamedTuple):
 
 
 # A longer `in` adds compute and no traffic, so on any computer some lie near the bound.
-_GATHERED = [Layer((65536, cols), 48) for cols in (384, 512, 768, 1024, 1536)]
-_ROOTED = Layer((65536, 768), 48, ("one", "one"))
-_SUMMED = Layer((512, 2048), 2048, ("sharded", "all"))
+_GATHERED = [Layer((98304, cols), 32) for cols in (128, 160, 192, 256, 384)]
+_ROOTED = Layer((98304, 128), 32, ("one", "one"))
+_SUMMED = Layer((256, 1024), 4096, ("sharded", "all"))
 CASES = {Rates(300, 100): [*_GATHERED, _ROOTED, _SUMMED], Rates(600, 200): _GATHERED[:3]}
 QUICK = {Rates(300, 100): [_GATHERED[1], _SUMMED]}
 

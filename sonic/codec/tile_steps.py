@@ -1,0 +1,135 @@
+"""What the fused kernels do to a tile of [block, element].
+
+Its transform is a product with the block's whole matrix, on tensor cores. That is more arithmetic
+than going axis by axis, but it hides behind the memory traffic.
+"""
+
+import triton
+import triton.language as tl
+
+_ROUNDER = tl.constexpr(1.5 * 2**23)
+"""Added to a float, it leaves the nearest integer in the low bits, faster than a conversion."""
+_MAGNITUDE = tl.constexpr(0x7FFFFFFF)
+_INFINITY = tl.constexpr(0x7F800000)
+_TF32 = tl.constexpr(-(1 << 13))
+
+
+@triton.jit
+def locate(
+    tile: int,
+    n0: int,
+    n1: int,
+    n2: int,
+    PLACES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:
+    """A tile's blocks and which exist; and its elements' offsets and which are not padding."""
+    e0: tl.constexpr = PLACES[0]
+    e1: tl.constexpr = PLACES[1]
+    e2: tl.constexpr = PLACES[2]
+    # The last length comes in units, which tells the compiler how wide an access may be.
+    length = tl.cast(n2, tl.int64) * PLACES[3]
+    g1, g2 = tl.cdiv(n1, e1), tl.cdiv(length, e2).to(tl.int32)
+    if PLACES[4]:
+        # A tile within one line of blocks needs no division for each block.
+        runs = tl.cdiv(g2, BLOCKS)
+        line = tile // runs + tl.zeros([BLOCKS], tl.int32)
+        i2 = tile % runs * BLOCKS + tl.arange(0, BLOCKS)
+    else:
+        numbers = tile * BLOCKS + tl.arange(0, BLOCKS)
+        line, i2 = numbers // g2, numbers % g2
+    i0, i1 = line // g1, line % g1
+    exists = (i0 * e0 < n0) & (i2 < g2)
+    element = tl.arange(0, WIDTH)[None, :]
+    p0 = i0[:, None] * e0 + element // (e1 * e2)
+    p1 = i1[:, None] * e1 + element // e2 % e1
+    p2 = i2.to(tl.int64)[:, None] * e2 + element % e2
+    inside = (p0 < n0) & (p1 < n1) & (p2 < length)
+    if e0 * e1 * e2 < WIDTH:
+        inside &= element < e0 * e1 * e2
+    return line.to(tl.int64) * g2 + i2, exists, (p0 * n1 + p1).to(tl.int64) * length + p2, inside
+
+
+@triton.jit
+def load_pieces(matrix: tl.tensor, PIECES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """Narrow matrices that add up to the real one, the largest first."""
+    offsets = tl.arange(0, WIDTH)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    first = tl.load(matrix + offsets) if PIECES > 0 else 0
+    second = tl.load(matrix + WIDTH * WIDTH + offsets) if PIECES > 1 else 0
+    return first, second, tl.load(matrix + 2 * WIDTH * WIDTH + offsets) if PIECES > 2 else 0
+
+
+@triton.jit
+def transform(tile: tl.tensor, pieces: tl.tuple, PIECES: tl.constexpr) -> tl.tensor:
+    """A matrix that is smaller than the block is that of each of its two axes."""
+    blocks: tl.constexpr = tile.shape[0]
+    side: tl.constexpr = pieces[0].shape[0] if PIECES > 0 else tile.shape[1]
+    if side == tile.shape[1]:
+        found = _times(tile, pieces, PIECES)
+    else:
+        found = tile.to(tl.float32).reshape(blocks * side, side)
+        for _ in tl.static_range(2):
+            turned = _times(found, pieces, PIECES).reshape(blocks, side, side).permute(0, 2, 1)
+            found = turned.reshape(blocks * side, side)
+        found = found.reshape(blocks, side * side)
+    return found
+
+
+@triton.jit
+def _times(tile: tl.tensor, pieces: tl.tuple, PIECES: tl.constexpr) -> tl.tensor:
+    """A tile that is wider than the tensor cores take is cut in two as well."""
+    if PIECES == 0:
+        found = tile.to(tl.float32)
+    else:
+        found = tl.zeros(tile.shape, tl.float32)
+        if tile.dtype == tl.float32:
+            high = (tile.to(tl.int32, bitcast=True) & _TF32).to(tl.float32, bitcast=True)
+            if PIECES > 1:
+                found = tl.dot(tile - high, pieces[0], found, input_precision="tf32")
+        elif tile.dtype == tl.int16:
+            high = (tile & -256).to(tl.float16)
+            found = tl.dot((tile & 255).to(tl.float16), pieces[0], found)
+            if PIECES > 1:
+                found = tl.dot((tile & 255).to(tl.float16), pieces[1], found)
+        else:
+            high = tile.to(pieces[0].dtype)
+        for piece in tl.static_range(PIECES - 1, -1, -1):
+            found = tl.dot(high, pieces[piece], found, input_precision="tf32")
+    return found
+
+
+@triton.jit
+def load_indices(
+    indices: tl.tensor, blocks: tl.tensor, exists: tl.tensor, KEPT: tl.constexpr, W: tl.constexpr
+) -> tl.tensor:
+    column = tl.arange(0, W)[None, :]
+    return tl.load(indices + blocks[:, None] * KEPT + column, exists[:, None] & (column < KEPT), 0)
+
+
+@triton.jit
+def scale_of(found: tl.tensor, RADIUS: tl.constexpr) -> tl.tensor:
+    """Compared as integers, NaN is the largest magnitude, and so is never lost."""
+    bits = tl.max(found.to(tl.int32, bitcast=True) & _MAGNITUDE, 1)
+    peak = tl.maximum(bits.to(tl.float32, bitcast=True), RADIUS * 2.0**-126)
+    return tl.where(bits < _INFINITY, peak, float("nan"))
+
+
+@triton.jit
+def bin_tile(
+    found: tl.tensor,
+    indices: tl.tensor,
+    scales: tl.tensor,
+    fault: tl.tensor,
+    blocks: tl.tensor,
+    exists: tl.tensor,
+    KEPT: tl.constexpr,
+    RADIUS: tl.constexpr,
+) -> None:
+    scale, column = scale_of(found, RADIUS), tl.arange(0, found.shape[1])[None, :]
+    tl.store(scales + blocks, scale, exists)
+    if fault is not None:
+        tl.store(fault + 0 * blocks, 1, exists & (scale != scale))
+    rounded = (found * (RADIUS / scale)[:, None] + _ROUNDER).to(tl.int32, bitcast=True)
+    places, wanted = indices + blocks[:, None] * KEPT + column, exists[:, None] & (column < KEPT)
+    tl.store(places, rounded.to(indices.dtype.element_ty), wanted)

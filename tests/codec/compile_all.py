@@ -1,0 +1,45 @@
+"""Compiles the codec's kernels for Hopper with no GPU, and prints the instructions they have."""
+
+import json
+import re
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from sonic.codec import fused
+from sonic.codec.tiling import Bins
+from tests.codec.fused_cases import operands
+
+
+class AbsentHopper:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+
+def main():
+    found, run = {}, JITFunction.run
+
+    def only_compile(kernel, *args, warmup, **options):
+        ptx = run(kernel, *args, warmup=True, **options).asm["ptx"]
+        found[kernel.__name__] = sorted(set(re.findall(r"\b[a-z]\w*\.[\w.]+", ptx)))
+
+    driver.set_active(AbsentHopper())
+    JITFunction.run = only_compile
+    scheme, tiling, x = operands("whole lines", "cpu")
+    bins, _ = fused.encode(scheme, tiling, x, torch.zeros(1, dtype=torch.int32))
+    fused.decode(scheme, tiling, bins, x.dtype, 1.0)
+    fused.add(scheme, bins, Bins(bins.indices[None], bins.scales[None]), 1.0)
+    fused.moments(scheme, bins, Bins(*bins))
+    print(json.dumps({"triton": triton.__version__, "kernels": found}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""What each rank of test_compressed.py does. It records what it saw, and the tests judge that.
+
+Usage: compressed_ranks.py FOLDER DEVICE
+"""
+
+import faulthandler
+import json
+import os
+import sys
+import warnings
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+import sonic
+from sonic.core.wire import WireFormat
+from sonic.planner.phases import phases
+from sonic.planner.usage import Goal
+from sonic.runtime.worker import join
+from tests.planner.problems import plan_with
+from tests.runtime.each_rank import traffic
+from tests.runtime.operands import error, product, random
+
+RANKS, BATCH = 4, 37
+
+
+class Case(NamedTuple):
+    splits: dict
+    data: object = "all"
+    dtype: torch.dtype = torch.float16
+    shape: tuple = (520, 650)
+    format: WireFormat = WireFormat(8, 32)
+    chunk_rows: int | None = None
+
+
+CASES = {
+    "all_gather": Case({"rows": 4}, shape=(512, 256)),
+    "all_gather of the batch": Case({"rows": 2, "batch": 2}),
+    "all_reduce": Case({"cols": 4}),
+    "no transform": Case({"cols": 2, "batch": 2}, format=WireFormat(8, 16, "none")),
+    "all_reduce in fp64": Case({"cols": 2}, dtype=torch.float64, format=WireFormat(16, 64)),
+    "three ranks, and a spare": Case({"cols": 3}),
+    "scatter, broadcast, reduce and gather": Case({"cols": 2, "rows": 2}, "one"),
+    "reduce_scatter": Case({"cols": 2, "rows": 2}, "sharded"),
+    "chunks": Case({"rows": 2, "cols": 2}, dtype=torch.float32, chunk_rows=12),
+    "empty shards": Case({"rows": 4}, shape=(3, 40), format=WireFormat(8, 8)),
+}
+
+
+def built(case, device, **options):
+    """A layer with every collective compressed, whether or not that pays; and its operands."""
+    weight, bias = random(*case.shape, dtype=case.dtype), random(case.shape[0], dtype=case.dtype)
+    machine = sonic.Machine.load("dgx-h100").select(range(RANKS))
+    plan = plan_with(weight, case.splits, machine=machine, batch=BATCH, data=case.data)
+    formats = (case.format,) * len(phases(plan.layout.grid, plan.layout.ends, plan.op))
+    layout = replace(plan.layout, compression=formats, chunk_rows=case.chunk_rows)
+    plan = replace(plan, layout=layout, goal=Goal(tolerance=0.05))
+    return sonic.build(plan, weight, bias, device=device, **options), weight, bias
+
+
+def digest(tensor):
+    return zlib.crc32(tensor.detach().cpu().double().numpy().tobytes())
+
+
+def observe(case, device):
+    layer, weight, bias = built(case, device)
+    xs = [random(n, case.shape[1], dtype=case.dtype, seed=n).to(device) for n in (BATCH, 1, 0)]
+    with traffic(device) as (sent, _):
+        layer(layer.scatter(xs[0]))
+    ys = [y if (y := layer(layer.scatter(x))) is None else layer.gather(y) for x in xs]
+    x = xs[0].clone().requires_grad_()
+    y = layer.gather(layer(layer.scatter(x)))
+    upstream = random(BATCH, case.shape[0], dtype=case.dtype, seed=9)
+    y.backward(upstream.to(device) if y.numel() else torch.ones_like(y))
+    has_y, pairs = ys[0] is not None, zip(ys, xs, strict=True)
+    return {
+        "errors": [error(y, product(x, weight, bias)) for y, x in pairs] if has_y else None,
+        "digests": [digest(ys[0]), digest(y)] if has_y else [],
+        "gradient": error(x.grad, product(upstream, weight.T) * has_y),
+        "expected": layer.plan.expected_error,
+        "sent": sent,
+        "steps": [step for step in layer.plan.to_dict()["steps"] if step["op"] != "compute"],
+        "replayed": replayed(layer, xs[0]) if device.type == "cuda" else None,
+    }
+
+
+def replayed(layer, x):
+    """Whether a graph gives an eager call's bits. It raises if a warm call waits for the GPU."""
+    part, graph = layer.scatter(x), torch.cuda.CUDAGraph()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        layer(part)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    with torch.cuda.graph(graph):
+        y = layer(part)
+    part.copy_(layer.scatter(x.flip(0)))
+    graph.replay()
+    torch.cuda.synchronize()
+    eager = layer(part)
+    graph.reset()
+    return y is None or torch.equal(y, eager)
+
+
+def disagreement(device):
+    case = CASES["all_gather"]._replace(format=WireFormat(8, 64 if dist.get_rank() else 32))
+    try:
+        built(case, device)
+    except sonic.SonicError as refusal:
+        return str(refusal)
+
+
+def main(folder, device):
+    rank = int(os.environ["RANK"])
+    faulthandler.dump_traceback_later(200, exit=True)
+    warnings.filterwarnings("error", "The codec's")
+    # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+    os.environ |= {"NCCL_HOSTID": f"host-{rank}", "NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "WARN"}
+    join(folder, device)
+    seen = {name: observe(case, device) for name, case in CASES.items()}
+    seen["disagreement"] = disagreement(device)
+    (folder / f"seen-{rank}.json").write_text(json.dumps(seen))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    try:
+        main(Path(sys.argv[1]), torch.device(sys.argv[2]))
+    except BaseException:  # noqa: BLE001 (a normal exit could wait for the other ranks)
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)

@@ -1,0 +1,61 @@
+"""Compressed plans for the layers of small language models, on their own activations."""
+
+import pytest
+import torch
+
+import sonic
+from tests.planner.problems import two_nodes
+from tests.runtime.operands import error, product
+
+TEXT = (
+    "The harbour master counted the boats at dusk, as she had for 31 years. Two were missing.\n\n"
+    "def count(boats):\n    return sum(1 for boat in boats if boat.is_home)\n\n"
+    '"They will be sheltering behind the point," she said, and lit the lamp regardless.'
+)
+TOLERANCE = 2e-2
+# Those blocks that make each model's largest activations, and the first and last.
+BLOCKS = {
+    "distilbert/distilgpt2": (".0.", ".1.", ".5."),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (".0.", ".11.", ".29."),
+}
+
+
+@pytest.fixture(scope="module", params=BLOCKS)
+def layers(request):
+    """Each linear layer's name, and its weight, bias and input in fp16."""
+    transformers, found = pytest.importorskip("transformers"), {}
+    try:
+        model = transformers.AutoModel.from_pretrained(request.param, dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(request.param)
+    except Exception as error:  # noqa: BLE001 - each release has its own errors for being offline
+        pytest.skip(f"{request.param} cannot be downloaded: {type(error).__name__}")
+    for name, module in model.named_modules():
+        is_linear, is_conv = isinstance(module, torch.nn.Linear), type(module).__name__ == "Conv1D"
+        if (is_linear or is_conv) and any(block in name for block in BLOCKS[request.param]):
+
+            def keep(module, inputs, name=name, is_conv=is_conv):
+                weight, bias = module.weight.T if is_conv else module.weight, module.bias
+                tensors = weight, bias, inputs[0][0]
+                found[name] = [t if t is None else t.detach().half().contiguous() for t in tensors]
+
+            module.register_forward_pre_hook(keep)
+    with torch.no_grad():
+        model(tokenizer(TEXT, return_tensors="pt").input_ids)
+    return found
+
+
+@pytest.mark.filterwarnings("ignore::sonic.SonicWarning")
+@pytest.mark.parametrize("data", ["all", "one", ("sharded", "all")])
+def test_every_layer_is_within_the_tolerance_despite_its_outliers(layers, data):
+    machine, plans, errors = two_nodes(ethernet="100 Mb/s"), {}, {}
+    assert max(x.abs().max() / x.abs().median() for *_, x in layers.values()) > 500
+    for name, (weight, bias, x) in layers.items():
+        if weight.shape not in plans:
+            work, options = sonic.Workload.matmul(weight.shape), {"shards": 4, "data": data}
+            plans[weight.shape] = sonic.plan(
+                work, machine, batch=len(x), tolerance=TOLERANCE, **options
+            )
+        assert plans[weight.shape].compressed
+        y = sonic.build(plans[weight.shape], weight, bias, device="cpu")(x)
+        errors[name] = error(y, product(x, weight, bias))
+    assert 1e-3 < max(errors.values()) < TOLERANCE, errors
