@@ -133,7 +133,7 @@ def _launch(scheme: Scheme, tiling: Tiling, source: torch.dtype, device: torch.d
     """From values of the type `source` to indices, or from indices to values."""
     config = _ENCODING if source.is_floating_point else _DECODING
     matrix = _matrix(scheme, source, device) if scheme.has_matrix else None
-    pieces, side = (0, 0) if matrix is None else matrix.shape[:2]
+    pieces, side = (0, 1) if matrix is None else matrix.shape[:2]
     width = max(scheme.size, side)
     # Hopper's product takes 64 rows at a time.
     blocks = max(min(config.elements // width, 256), 64 if side == width else 1)

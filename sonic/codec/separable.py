@@ -60,8 +60,10 @@ class Forward:
         found = found.unflatten(0, lengths).permute(
             0, *range(1, axes, 2), *range(2, axes, 2), -2, -1
         )
-        if not self._passes or (outer and not found.is_contiguous()):
+        if outer and not (self._passes and found.is_contiguous()):
             found = self._then(Tensor.copy_, found)
+        elif not self._passes:
+            found = self._then(Tensor.copy_, found.mT).mT
         self.coefficients = found.view(-1, math.prod(tiling.block), across)
         """[line of blocks, coefficient, block], until the scratch is used again."""
 

@@ -82,7 +82,7 @@ class _Rates(NamedTuple):
 
 
 _FUSED = _Rates(0.75, 0.0)
-_PLAIN = _Rates(0.5, 60.0)
+_PLAIN = _Rates(0.5, 45.0)
 _PLAIN_LAUNCHES = 8
 """The operations of plain PyTorch that stand for one fused kernel."""
 
