@@ -1,6 +1,7 @@
 """Worst-case errors. Each is an L2 norm over the whole tensor, which a transform leaves alone."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,35 +13,43 @@ _ROUNDINGS = 16
 """More than a coefficient goes through in being scaled, added and binned."""
 
 
-def wide_norm(values: Tensor) -> Tensor:
-    """Of a vector, in float64."""
-    if values.dtype is torch.float64:
-        return reference.norm(values)
-    found: Tensor = torch.linalg.vector_norm(values, dtype=torch.float64)
-    return found
+class Extent(NamedTuple):
+    """How large a vector is. Both are NaN if it has one."""
+
+    peak: float
+    norm: float
+
+    @classmethod
+    def of(cls, values: Tensor) -> "Extent":
+        """While a CUDA graph is captured nothing can be read, and its replays may hold anything."""
+        if not values.numel():
+            return cls(0.0, 0.0)
+        if values.is_cuda and torch.cuda.is_current_stream_capturing():
+            return cls(0.0, math.inf)
+        wide = values.flatten().double()
+        norm = reference.norm if values.dtype is torch.float64 else torch.linalg.vector_norm
+        return cls(*torch.stack([torch.linalg.vector_norm(wide, math.inf), norm(wide)]).tolist())
 
 
-def envelope(scheme: Scheme, scales: Tensor) -> Tensor:
-    """The norm that the coefficients would have if each were as large as its block's scale."""
-    return wide_norm(scales) * math.sqrt(scheme.width)
+def of_rounding(scheme: Scheme, scales: Tensor, envelope: float) -> float:
+    """What arithmetic on the scales adds, underflow included.
 
-
-def of_rounding(scheme: Scheme, scales: Tensor, envelope: Tensor) -> Tensor:
-    """What arithmetic on the scales adds, underflow included."""
+    The `envelope` is the norm of the coefficients, were each as large as its block's scale.
+    """
     underflow = scheme.least_scale(scales.dtype) * math.sqrt(len(scales) * scheme.size)
     return envelope * (_ROUNDINGS * _roundoff(scales.dtype)) + underflow
 
 
 def of_coefficients(
-    scheme: Scheme, scales: Tensor, envelope: Tensor, inherited: Tensor | float, norm: Tensor
-) -> Tensor:
+    scheme: Scheme, scales: Tensor, envelope: float, inherited: float, norm: float
+) -> float:
     """How far they are from the exact ones, given at least their `norm`.
 
     Each is off by half a bin, besides the `inherited` error and the transform's rounding.
     """
     error = inherited + envelope / (2 * scheme.radius) + of_rounding(scheme, scales, envelope)
     share = _of_transform(scheme, scales.dtype)
-    return (error + share * norm) / (1 - share)
+    return (error + share * norm) / (1 - share) if share else error
 
 
 def of_decoding(scheme: Scheme, dtype: torch.dtype, elements: int, norm: float) -> float:

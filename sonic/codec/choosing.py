@@ -9,7 +9,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from sonic.codec import bounds, paths, reference
+from sonic.codec import paths, reference
+from sonic.codec.bounds import Extent
 from sonic.codec.operands import not_finite
 from sonic.codec.scheme import INDEX_DTYPES, Scheme
 from sonic.codec.separable import Forward, Scratch
@@ -44,7 +45,7 @@ class _Search:
     def __init__(self, sample: Tensor, tolerance: float) -> None:
         self._sample, self._tolerance = sample, tolerance
         self._wide = sample.to(accumulator(sample.dtype))
-        self._norm = float(bounds.wide_norm(self._wide.flatten())) or 1.0
+        self._norm = Extent.of(self._wide).norm or 1.0
         self._best_bytes, self.least_error = math.inf, math.inf
         self.best: Scheme | None = None
 
@@ -87,7 +88,7 @@ class _Search:
         tiling, limit = tiling_of(sample.shape, scheme.block_shape), torch.finfo(sample.dtype).max
         bins, _ = paths.encode(scheme, tiling, sample)
         back = paths.decode(scheme, tiling, bins, sample.dtype, limit).view(sample.shape)
-        error = float(bounds.wide_norm((back - self._wide).flatten())) / self._norm
+        error = Extent.of(back - self._wide).norm / self._norm
         self.least_error = min(self.least_error, error)
         return error <= self._tolerance
 

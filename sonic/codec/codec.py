@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from sonic.codec import bounds, paths
+from sonic.codec import paths
 from sonic.codec.choosing import smallest_scheme
 from sonic.codec.operands import check_tensor, not_finite
 from sonic.codec.scheme import Scheme
@@ -94,12 +94,10 @@ class Codec:
                 f"the tensor has shape {tuple(values.shape)}, and blocks of {scheme.block_shape} "
                 "need at least as many dimensions. Reshape it, or use a block_shape such as (64,)."
             )
-        found = paths.encode_finite(scheme, tiling_of(values.shape, scheme.block_shape), values)
+        found = paths.encode_checked(scheme, tiling_of(values.shape, scheme.block_shape), values)
         if found is None:
             raise not_finite(values)
-        bins, dropped = found
-        inherited = 0.0 if dropped is None else bounds.wide_norm(dropped)
-        return CompressedTensor(scheme, values.shape, values.dtype, bins, inherited)
+        return CompressedTensor(scheme, values.shape, values.dtype, *found)
 
     def decompress(self, compressed: CompressedTensor) -> Tensor:
         """Gives the shape and dtype that were compressed, by whichever codec that was."""

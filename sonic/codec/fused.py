@@ -1,9 +1,9 @@
 """Launches the fused kernels, with the functions and results of `reference`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,8 +39,21 @@ class _Launch:
     matrix: Tensor | None
     arguments: tuple[object, ...]
     warps: int
+    _compiled: dict[object, Any] = field(default_factory=dict)
+
+    def run(self, kernel: Any, variant: object, *operands: object) -> None:
+        """Triton takes longer to find a kernel than to launch it, so it is asked only once.
+
+        `variant` has all that it specialises on and that could differ between calls.
+        """
+        if (compiled := self._compiled.get(variant)) is None:
+            launcher = kernel[self.programs,]
+            self._compiled[variant] = launcher(*operands, *self.arguments, num_warps=self.warps)
+        else:
+            compiled[self.programs, 1, 1](*operands, *self.arguments)
 
 
+@lru_cache(maxsize=1024)
 def can_transform(scheme: Scheme, tiling: Tiling) -> bool:
     fits = scheme.size <= (WIDEST_MATRIX if scheme.has_matrix else _WIDEST_ROW)
     fits = fits or _is_by_axes(scheme)
@@ -60,16 +73,18 @@ def encode(
     indices = tensor.new_empty((tiling.blocks, scheme.width), dtype=scheme.index_dtype)
     scales = tensor.new_empty(tiling.blocks, dtype=torch.float32)
     dropped = None if scheme.kept is None else torch.empty_like(scales)
-    operands = tensor.contiguous(), launch.matrix, indices, scales, dropped, fault
-    kernels.encode[launch.programs,](*operands, *launch.arguments, num_warps=launch.warps)
+    values = tensor.contiguous()
+    variant = values.data_ptr() % 16, fault is None
+    launch.run(kernels.encode, variant, values, launch.matrix, indices, scales, dropped, fault)
     return Bins(indices, scales), dropped
 
 
 def decode(scheme: Scheme, tiling: Tiling, bins: Bins, dtype: torch.dtype, limit: float) -> Tensor:
     launch = _launch(scheme, tiling, scheme.index_dtype, bins.scales.device)
     values = bins.scales.new_empty(tiling.shape, dtype=dtype)
-    operands = values, launch.matrix, *_contiguous(bins), limit
-    kernels.decode[launch.programs,](*operands, *launch.arguments, num_warps=launch.warps)
+    indices, scales = _contiguous(bins)
+    variant = dtype, indices.data_ptr() % 16, scales.data_ptr() % 16
+    launch.run(kernels.decode, variant, values, launch.matrix, indices, scales, limit)
     return values
 
 
@@ -89,6 +104,7 @@ def add(scheme: Scheme, first: Bins, others: Bins, constant: float) -> Bins:
         RADIUS=scheme.radius,
         BLOCKS=blocks,
         WIDTH=width,
+        enable_fp_fusion=False,  # Fused, a tensor less itself would leave a rounding error.
     )
     return total
 

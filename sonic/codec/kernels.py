@@ -3,7 +3,15 @@
 import triton
 import triton.language as tl
 
-from sonic.codec.tile_steps import bin_tile, load_indices, load_pieces, locate, scale_of, transform
+from sonic.codec.tile_steps import (
+    bin_tile,
+    load_indices,
+    load_pieces,
+    locate,
+    regroup,
+    scale_of,
+    transform,
+)
 
 
 @triton.jit
@@ -32,7 +40,9 @@ def encode(
     for turn in tl.range(TILES, num_stages=STAGES):
         tile = tl.program_id(0) * TILES + turn
         blocks, exists, offsets, inside = locate(tile, n0, n1, n2, PLACES, BLOCKS, WIDTH)
-        found = transform(tl.load(values + offsets, inside, other=0), pieces, PIECES)
+        found = transform(
+            regroup(tl.load(values + offsets, inside, other=0), PLACES), pieces, PIECES
+        )
         if dropped is not None:
             is_kept = tl.arange(0, WIDTH)[None, :] < KEPT
             lost = tl.where(is_kept, 0.0, found)
@@ -71,7 +81,7 @@ def decode(
         steps = tl.load(scales + blocks, exists, other=0) * (1 / RADIUS)
         found = transform(found, pieces, PIECES) * steps[:, None]
         found = tl.clamp(found, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
-        tl.store(values + offsets, found.to(values.dtype.element_ty), inside)
+        tl.store(values + offsets, regroup(found.to(values.dtype.element_ty), PLACES), inside)
 
 
 @triton.jit

@@ -2,18 +2,17 @@
 
 import math
 from numbers import Real
-from typing import cast
 
 import torch
 from torch import Tensor
 
 from sonic.codec import paths
+from sonic.codec.bounds import Extent
 from sonic.codec.scheme import Scheme
 from sonic.codec.tiling import Bins, Tiling
 from sonic.core.errors import SonicError
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_LARGEST = torch.finfo(torch.float64).max
 _OVERSHOOT = 1 + 1 / 16
 """A value this little beyond its type is taken for the codec's own error, and is clamped."""
 
@@ -38,7 +37,7 @@ def not_finite(tensor: Tensor) -> SonicError:
     if not (count := int((faults := ~tensor.isfinite()).sum())):
         remedy = "Scale it down" + ("" if tensor.dtype is torch.float64 else ", or use .double()")
         return SonicError(
-            f"the tensor has values up to {paths.peak(tensor):.3g}, and their coefficients "
+            f"the tensor has values up to {Extent.of(tensor).peak:.3g}, and their coefficients "
             f'overflow. {remedy}, or pass transform="none".'
         )
     first = torch.unravel_index(faults.flatten().byte().argmax(), tensor.shape)
@@ -60,7 +59,7 @@ def as_scalar(value: object, name: str) -> float | None:
         value = value.item()
     if not isinstance(value, Real):
         return None
-    if not -_LARGEST <= cast(float, value) <= _LARGEST:
+    if (isinstance(value, int) and value.bit_length() > 1023) or not math.isfinite(value):
         raise SonicError(f"{name} is {value}, which is not finite. Give a finite number.")
     return float(value)
 
@@ -74,14 +73,14 @@ def check_means(scheme: Scheme, operation: str) -> None:
 
 
 def check_range(
-    scheme: Scheme, tiling: Tiling, bins: Bins, dtype: torch.dtype, operation: str
+    scheme: Scheme, tiling: Tiling, bins: Bins, peak: float, dtype: torch.dtype, operation: str
 ) -> None:
-    """Decodes only a result whose scales leave room for doubt."""
-    largest, peak = torch.finfo(dtype).max, paths.peak(bins.scales)
+    """Decodes only a result whose largest scale, `peak`, leaves room for doubt."""
+    largest = torch.finfo(dtype).max
     if math.isfinite(peak) and scheme.has_matrix:
         if peak * math.sqrt(scheme.width) <= largest:
             return
-        peak = paths.peak(paths.decode(scheme, tiling, bins, bins.scales.dtype, math.inf))
+        peak = float(paths.decode(scheme, tiling, bins, bins.scales.dtype, math.inf).abs_().amax())
     if not peak / _OVERSHOOT <= largest:
         raise SonicError(
             f"{operation} overflows {dtype}, whose largest value is {largest:.5g}. "

@@ -1,5 +1,6 @@
 """Sends each operation to a fused kernel where there is one, and otherwise to plain PyTorch."""
 
+import math
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sonic.codec import reference
+from sonic.codec.bounds import Extent
 from sonic.codec.scheme import Scheme
 from sonic.codec.tiling import Bins, Tiling
 from sonic.core.errors import warn
@@ -29,24 +31,31 @@ def encode(scheme: Scheme, tiling: Tiling, tensor: Tensor) -> tuple[Bins, Tensor
     return reference.encode(scheme, tiling, tensor)
 
 
-def encode_finite(
-    scheme: Scheme, tiling: Tiling, tensor: Tensor
-) -> tuple[Bins, Tensor | None] | None:
-    """None if a block is not finite, which cannot be known while a CUDA graph is captured."""
-    if _is_captured(tensor) or not _is_fused("encode", scheme, tensor, tiling):
-        bins, dropped = encode(scheme, tiling, tensor)
-    else:
+def encode_checked(scheme: Scheme, tiling: Tiling, tensor: Tensor) -> tuple[Bins, float] | None:
+    """The bins and the norm of what a mask drops; or None if a block is seen not to be finite."""
+    is_fused = scheme.kept is None and _is_fused("encode", scheme, tensor, tiling)
+    if is_fused and not torch.cuda.is_current_stream_capturing():
         # A word that the kernel sets in host memory saves a second kernel and a copy.
         if not hasattr(_per_thread, "fault"):
             _per_thread.fault = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
             _per_thread.word = _per_thread.fault.numpy()
         _per_thread.word[0], fault = 0, _per_thread.fault
         bins, dropped = _launch(reference.encode, tensor, scheme, tiling, tensor, fault=fault)
-        torch.cuda.current_stream(tensor.device).synchronize()
-        if dropped is None and ("encode", scheme) not in _failed:
-            return None if _per_thread.word[0] else (bins, None)
-    peaks = (peak(each) for each in (bins.scales, dropped) if each is not None)
-    return (bins, dropped) if all(each < float("inf") for each in peaks) else None
+        stream, has_run = (
+            torch.cuda.current_stream(tensor.device),
+            ("encode", scheme) not in _failed,
+        )
+        stream.synchronize()
+        if has_run:
+            return None if _per_thread.word[0] else (bins, 0.0)
+    else:
+        bins, dropped = encode(scheme, tiling, tensor)
+    lost = Extent(0.0, 0.0) if dropped is None else Extent.of(dropped)
+    return (
+        (bins, lost.norm)
+        if all(math.isfinite(one.peak) for one in (lost, Extent.of(bins.scales)))
+        else None
+    )
 
 
 def decode(scheme: Scheme, tiling: Tiling, bins: Bins, dtype: torch.dtype, limit: float) -> Tensor:
@@ -65,17 +74,6 @@ def moments(scheme: Scheme, a: Bins, b: Bins) -> Tensor:
     if _is_fused("moments", scheme, a.scales):
         return _launch(reference.moments, a.scales, scheme, a, b)
     return reference.moments(scheme, a, b)
-
-
-def peak(values: Tensor) -> float:
-    """The largest magnitude, or NaN. It is taken to be zero while a CUDA graph is captured."""
-    if not values.numel() or _is_captured(values):
-        return 0.0
-    return float(values.abs().amax())
-
-
-def _is_captured(like: Tensor) -> bool:
-    return like.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _is_fused(name: str, scheme: Scheme, like: Tensor, tiling: Tiling | None = None) -> bool:

@@ -49,6 +49,10 @@ class Scheme:
             one_of(ComputeMode, mode, "compute_mode"),
         )
 
+    def __hash__(self) -> int:
+        """Every call looks a scheme up several times, and enums and masks are slow to hash."""
+        return hash((self.block_shape, self.radius, self.width))
+
     def __str__(self) -> str:
         parts = [f"{'×'.join(map(str, self.block_shape))} blocks", self.index_name]
         parts.append("no transform" if self.transform is Transform.NONE else self.transform)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sonic.codec import bounds, paths
+from sonic.codec.bounds import Extent
 from sonic.codec.operands import as_scalar, check_means, check_range
 from sonic.codec.scheme import Scheme
 from sonic.codec.statistics import Moments, coefficient_norm
@@ -34,8 +35,10 @@ class CompressedTensor:
     shape: torch.Size
     dtype: torch.dtype
     _bins: Bins
-    _inherited: Tensor | float = 0.0
+    _inherited: float = 0.0
     """The error from before it was last binned: that of operands, or what a mask dropped."""
+    _extent: Extent | None = None
+    """Of the scales, once it is known."""
 
     __array_ufunc__ = None  # numpy then leaves `scalar * self` to this class.
 
@@ -68,9 +71,9 @@ class CompressedTensor:
 
         After arithmetic, the exact tensor is the same arithmetic on the originals.
         """
-        norm = coefficient_norm(self._scheme, self._bins)
-        decoding = bounds.of_decoding(self._scheme, self.dtype, self.shape.numel(), float(norm))
-        return float(self._error(norm)) + decoding
+        norm = float(coefficient_norm(self._scheme, self._bins))
+        decoding = bounds.of_decoding(self._scheme, self.dtype, self.shape.numel(), norm)
+        return self._error(norm) + decoding
 
     @property
     def relative_error_bound(self) -> float:
@@ -91,15 +94,13 @@ class CompressedTensor:
                 f'cannot move to {device!r}. Give a device that torch has here, such as "cpu".'
             ) from error
         bins = Bins(self._bins.indices.to(there).contiguous(), self._bins.scales.to(there))
-        return replace(self, _bins=bins, _inherited=float(self._inherited))
+        return replace(self, _bins=bins)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file."""
         from sonic.codec.file import Stored, write
 
-        write(
-            Stored(self._scheme, self.shape, self.dtype, self._bins, float(self._inherited)), path
-        )
+        write(Stored(self._scheme, self.shape, self.dtype, self._bins, self._inherited), path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "CompressedTensor":
@@ -128,8 +129,7 @@ class CompressedTensor:
                 scalar,
             )
         bins = paths.add(self._scheme, self._bins, others, constant)
-        check_range(self._scheme, self._tiling, bins, self.dtype, "the sum")
-        return replace(self, _bins=bins, _inherited=inherited)
+        return self._result(bins, inherited, "the sum")
 
     __radd__ = __add__
 
@@ -199,20 +199,29 @@ class CompressedTensor:
     def _tiling(self) -> Tiling:
         return tiling_of(self.shape, self._scheme.block_shape)
 
-    @cached_property
-    def _envelope(self) -> Tensor:
-        return bounds.envelope(self._scheme, self._bins.scales)
+    @property
+    def _envelope(self) -> float:
+        if self._extent is None or math.isinf(self._extent.norm):
+            object.__setattr__(self, "_extent", Extent.of(self._bins.scales))
+        assert self._extent is not None
+        return self._extent.norm * math.sqrt(self._scheme.width)
 
-    def _error(self, norm: Tensor) -> Tensor:
+    def _result(self, bins: Bins, inherited: float, name: str) -> Self:
+        extent = Extent.of(bins.scales)
+        check_range(self._scheme, self._tiling, bins, extent.peak, self.dtype, name)
+        # An unknown error stays unknown, even times zero.
+        inherited = math.inf if math.isnan(inherited) else inherited
+        return replace(self, _bins=bins, _inherited=inherited, _extent=extent)
+
+    def _error(self, norm: float) -> float:
         scales = self._bins.scales
         return bounds.of_coefficients(self._scheme, scales, self._envelope, self._inherited, norm)
 
     def _scaled(self, by: Callable[[Any, float], Any], scalar: float, name: str) -> Self:
         scales = by(self._bins.scales.double(), scalar).to(self._bins.scales.dtype)
-        bins = Bins(self._bins.indices, scales)
-        check_range(self._scheme, self._tiling, bins, self.dtype, name)
         rounding = bounds.of_rounding(self._scheme, scales, by(self._envelope, abs(scalar)))
-        return replace(self, _bins=bins, _inherited=by(self._inherited, abs(scalar)) + rounding)
+        inherited = by(self._inherited, abs(scalar)) + rounding
+        return self._result(Bins(self._bins.indices, scales), inherited, name)
 
     def _moments(self, other: "CompressedTensor", name: str) -> Moments:
         self._check_alike(other, name)

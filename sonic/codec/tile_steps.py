@@ -16,7 +16,7 @@ _TF32 = tl.constexpr(-(1 << 13))
 
 @triton.jit
 def locate(
-    tile: int,
+    tile: tl.tensor,
     n0: int,
     n1: int,
     n2: int,
@@ -24,31 +24,44 @@ def locate(
     BLOCKS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tuple:
-    """A tile's blocks and which exist; and its elements' offsets and which are not padding."""
+    """A tile's blocks and which exist; and its elements' offsets and which are not padding.
+
+    The last two are of a strip, [row, column] as in the tensor, so that a warp's accesses adjoin.
+    """
     e0: tl.constexpr = PLACES[0]
     e1: tl.constexpr = PLACES[1]
     e2: tl.constexpr = PLACES[2]
     # The last length comes in units, which tells the compiler how wide an access may be.
     length = tl.cast(n2, tl.int64) * PLACES[3]
     g1, g2 = tl.cdiv(n1, e1), tl.cdiv(length, e2).to(tl.int32)
+    row, column = tl.arange(0, WIDTH // e2)[:, None], tl.arange(0, BLOCKS * e2)[None, :]
     if PLACES[4]:
         # A tile within one line of blocks needs no division for each block.
         runs = tl.cdiv(g2, BLOCKS)
-        line = tile // runs + tl.zeros([BLOCKS], tl.int32)
-        i2 = tile % runs * BLOCKS + tl.arange(0, BLOCKS)
+        line, first = tile // runs, tile % runs * BLOCKS
+        blocks = line.to(tl.int64) * g2 + first + tl.arange(0, BLOCKS)
+        exists = (line // g1 * e0 < n0) & (first + tl.arange(0, BLOCKS) < g2)
+        p2 = first.to(tl.int64) * e2 + column
     else:
-        numbers = tile * BLOCKS + tl.arange(0, BLOCKS)
-        line, i2 = numbers // g2, numbers % g2
-    i0, i1 = line // g1, line % g1
-    exists = (i0 * e0 < n0) & (i2 < g2)
-    element = tl.arange(0, WIDTH)[None, :]
-    p0 = i0[:, None] * e0 + element // (e1 * e2)
-    p1 = i1[:, None] * e1 + element // e2 % e1
-    p2 = i2.to(tl.int64)[:, None] * e2 + element % e2
+        blocks = tile.to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
+        exists = blocks < tl.cdiv(n0, e0) * g1 * g2
+        numbers = tile * BLOCKS + column // e2
+        line, p2 = numbers // g2, (numbers % g2).to(tl.int64) * e2 + column % e2
+    p0, p1 = line // g1 * e0 + row // e1, line % g1 * e1 + row % e1
     inside = (p0 < n0) & (p1 < n1) & (p2 < length)
     if e0 * e1 * e2 < WIDTH:
-        inside &= element < e0 * e1 * e2
-    return line.to(tl.int64) * g2 + i2, exists, (p0 * n1 + p1).to(tl.int64) * length + p2, inside
+        inside &= row < e0 * e1
+    return blocks, exists, (p0 * n1 + p1).to(tl.int64) * length + p2, inside
+
+
+@triton.jit
+def regroup(tile: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+    """From a strip to [block, element], or back."""
+    height: tl.constexpr = tile.shape[0]
+    count: tl.constexpr = tile.shape[1] // PLACES[2]
+    return (
+        tile.reshape(height, count, PLACES[2]).permute(1, 0, 2).reshape(count, height * PLACES[2])
+    )
 
 
 @triton.jit
