@@ -19,6 +19,7 @@ _NARROWEST_PRODUCT = 16
 _MOST_LINES = 1 << 30
 _TILE_ELEMENTS = 4096
 _MOMENT_TILES = 8
+_MANY_TILES = 4096
 
 
 class Config(NamedTuple):
@@ -30,7 +31,7 @@ class Config(NamedTuple):
     warps: int
 
 
-_ENCODING = _DECODING = Config(4096, 4, 3, 4)
+_ENCODING = _DECODING = Config(4096, 8, 3, 4)
 
 
 @dataclass(frozen=True)
@@ -152,16 +153,18 @@ def _launch(scheme: Scheme, tiling: Tiling, source: torch.dtype, device: torch.d
     pieces, side = (0, 1) if matrix is None else matrix.shape[:2]
     width = max(scheme.size, side)
     # Hopper's product takes 64 rows at a time.
-    blocks = max(min(config.elements // width, 256), 64 if side == width else 1)
+    blocks = max(min(config.elements // width, 256), 64 if side == width else 2)
     ones, across = (1,) * (3 - len(tiling.shape)), tiling.grid[-1]
     (n0, n1, n2), runs = ones + tiling.shape, -(-across // blocks)
     in_lines = 4 * across >= 3 * runs * blocks
     tiles = tiling.blocks // across * runs if in_lines else -(-tiling.blocks // blocks)
+    # Long programs would leave SMs idle on a small tensor.
+    each = config.tiles if tiles >= _MANY_TILES else 2
     unit = math.gcd(n2, 16)
     places = (*ones, *tiling.block, unit, in_lines)
-    sizes = pieces, side, scheme.width, scheme.radius, blocks, width, config.tiles, config.stages
+    sizes = pieces, side, scheme.width, scheme.radius, blocks, width, each, config.stages
     arguments = n0, n1, n2 // unit, places, *sizes
-    return _Launch(-(-tiles // config.tiles), matrix, arguments, config.warps)
+    return _Launch(-(-tiles // each), matrix, arguments, config.warps)
 
 
 @cache
@@ -170,22 +173,20 @@ def _matrix(scheme: Scheme, source: torch.dtype, device: torch.device) -> Tensor
 
     Such a type has 8 or 11 bits. Two or three pieces, each what the last left over, have fp32's.
     """
-    dtype = source if source.is_floating_point else torch.float16
-    count = 1 + (scheme.compute_mode is ComputeMode.FP32) + (dtype is torch.bfloat16)
+    is_exact, dtype = scheme.compute_mode is ComputeMode.FP32, torch.float16
     if _is_by_axes(scheme):
-        exact, dtype, count = (
-            block_matrix(scheme.transform, [max(scheme.block_shape)]),
-            torch.float32,
-            2,
-        )
+        exact, is_exact = block_matrix(scheme.transform, [max(scheme.block_shape)]), True
     else:
         order = [*(scheme.kept or range(scheme.size)), *scheme.dropped]
         exact = block_matrix(scheme.transform, scheme.block_shape)[order]
+        if source is torch.bfloat16 or (source is torch.float32 and not is_exact):
+            dtype = source
     gap, pieces = max(_NARROWEST_PRODUCT - len(exact), 0), []
     left = torch.nn.functional.pad(exact.T if source.is_floating_point else exact, (0, gap, 0, gap))
-    for _ in range(count):
+    for _ in range(1 + is_exact + (dtype is torch.bfloat16)):
         piece = left.to(dtype)
         if dtype is torch.float32:
+            # Tensor cores would cut it off to tf32, and not round it.
             piece = (piece.view(torch.int32) + (1 << 12) & -(1 << 13)).view(dtype)
         pieces.append(piece)
         left = left - piece

@@ -11,7 +11,6 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)
 """Added to a float, it leaves the nearest integer in the low bits, faster than a conversion."""
 _MAGNITUDE = tl.constexpr(0x7FFFFFFF)
 _INFINITY = tl.constexpr(0x7F800000)
-_TF32 = tl.constexpr(-(1 << 13))
 
 
 @triton.jit
@@ -34,7 +33,10 @@ def locate(
     # The last length comes in units, which tells the compiler how wide an access may be.
     length = tl.cast(n2, tl.int64) * PLACES[3]
     g1, g2 = tl.cdiv(n1, e1), tl.cdiv(length, e2).to(tl.int32)
-    row, column = tl.arange(0, WIDTH // e2)[:, None], tl.arange(0, BLOCKS * e2)[None, :]
+    if e2 == WIDTH:
+        row, column = 0, tl.arange(0, BLOCKS)[:, None] * e2 + tl.arange(0, e2)[None, :]
+    else:
+        row, column = tl.arange(0, WIDTH // e2)[:, None], tl.arange(0, BLOCKS * e2)[None, :]
     if PLACES[4]:
         # A tile within one line of blocks needs no division for each block.
         runs = tl.cdiv(g2, BLOCKS)
@@ -56,12 +58,13 @@ def locate(
 
 @triton.jit
 def regroup(tile: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
-    """From a strip to [block, element], or back."""
+    """From a strip to [block, element], or back. Blocks of one row are loaded as they are."""
     height: tl.constexpr = tile.shape[0]
     count: tl.constexpr = tile.shape[1] // PLACES[2]
-    return (
-        tile.reshape(height, count, PLACES[2]).permute(1, 0, 2).reshape(count, height * PLACES[2])
-    )
+    if count > 1:
+        tile = tile.reshape(height, count, PLACES[2]).permute(1, 0, 2)
+        tile = tile.reshape(count, height * PLACES[2])
+    return tile
 
 
 @triton.jit
@@ -78,10 +81,12 @@ def transform(tile: tl.tensor, pieces: tl.tuple, PIECES: tl.constexpr) -> tl.ten
     """A matrix that is smaller than the block is that of each of its two axes."""
     blocks: tl.constexpr = tile.shape[0]
     side: tl.constexpr = pieces[0].shape[0] if PIECES > 0 else tile.shape[1]
-    if side == tile.shape[1]:
+    if PIECES == 0:
+        found = tile.to(tl.float32)
+    elif side == tile.shape[1]:
         found = _times(tile, pieces, PIECES)
     else:
-        found = tile.to(tl.float32).reshape(blocks * side, side)
+        found = tile.reshape(blocks * side, side)
         for _ in tl.static_range(2):
             turned = _times(found, pieces, PIECES).reshape(blocks, side, side).permute(0, 2, 1)
             found = turned.reshape(blocks * side, side)
@@ -91,25 +96,34 @@ def transform(tile: tl.tensor, pieces: tl.tuple, PIECES: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _times(tile: tl.tensor, pieces: tl.tuple, PIECES: tl.constexpr) -> tl.tensor:
-    """A tile that is wider than the tensor cores take is cut in two as well."""
-    if PIECES == 0:
-        found = tile.to(tl.float32)
+    """A tile that is wider than the matrix's type is cut in two as well."""
+    narrow: tl.constexpr = pieces[0].dtype
+    found = tl.zeros(tile.shape, tl.float32)
+    if tile.dtype == tl.int16:
+        found = _accumulate((tile & 255).to(narrow), pieces, PIECES, found)
+        found = _accumulate((tile & -256).to(narrow), pieces, PIECES, found)
+    elif tile.dtype == narrow or tile.dtype == tl.int8:
+        found = _accumulate(tile.to(narrow), pieces, PIECES, found)
     else:
-        found = tl.zeros(tile.shape, tl.float32)
-        if tile.dtype == tl.float32:
-            high = (tile.to(tl.int32, bitcast=True) & _TF32).to(tl.float32, bitcast=True)
-            if PIECES > 1:
-                found = tl.dot(tile - high, pieces[0], found, input_precision="tf32")
-        elif tile.dtype == tl.int16:
-            high = (tile & -256).to(tl.float16)
-            found = tl.dot((tile & 255).to(tl.float16), pieces[0], found)
-            if PIECES > 1:
-                found = tl.dot((tile & 255).to(tl.float16), pieces[1], found)
-        else:
-            high = tile.to(pieces[0].dtype)
-        for piece in tl.static_range(PIECES - 1, -1, -1):
-            found = tl.dot(high, pieces[piece], found, input_precision="tf32")
+        # fp16 products are twice as fast as tf32's. A power of two brings each row into range.
+        wide = tile.to(tl.float32)
+        exponents = tl.max(wide.to(tl.int32, bitcast=True) & _MAGNITUDE, 1) >> 23
+        shifts = (tl.maximum(exponents, 15) - 141)[:, None]
+        wide *= ((127 - shifts) << 23).to(tl.float32, bitcast=True)
+        high = wide.to(narrow)
+        found = _accumulate((wide - high.to(tl.float32)).to(narrow), pieces, 1, found)
+        found = _accumulate(high, pieces, PIECES, found)
+        found *= ((127 + shifts) << 23).to(tl.float32, bitcast=True)
     return found
+
+
+@triton.jit
+def _accumulate(
+    tile: tl.tensor, pieces: tl.tuple, PIECES: tl.constexpr, total: tl.tensor
+) -> tl.tensor:
+    for piece in tl.static_range(PIECES - 1, -1, -1):
+        total = tl.dot(tile, pieces[piece], total, input_precision="tf32")
+    return total
 
 
 @triton.jit

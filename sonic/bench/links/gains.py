@@ -28,7 +28,7 @@ class Layer(NamedTuple):
 # A longer `in` adds compute and no traffic, so on any computer some lie near the bound.
 _GATHERED = [Layer((98304, cols), 32) for cols in (128, 160, 192, 256, 384)]
 _ROOTED = Layer((98304, 128), 32, ("one", "one"))
-_SUMMED = Layer((256, 1024), 4096, ("sharded", "all"))
+_SUMMED = Layer((128, 1024), 8192, ("sharded", "all"))
 CASES = {Rates(300, 100): [*_GATHERED, _ROOTED, _SUMMED], Rates(600, 200): _GATHERED[:3]}
 QUICK = {Rates(300, 100): [_GATHERED[1], _SUMMED]}
 
