@@ -13,7 +13,7 @@ from sonic.planner.phases import Phase, phases
 from sonic.planner.placement import Placement
 from sonic.planner.pricing import compressed_seconds, exchange_seconds, price, price_compressed
 from sonic.planner.problem import Problem
-from sonic.planner.steps import Collective, Step
+from sonic.planner.steps import Collective, Op, Step
 from sonic.planner.wire import formats_for, is_within
 
 
@@ -85,7 +85,12 @@ def _options(
         packed = [(replace(step, format=format), share) for step, share in collectives]
         costs = [(price_compressed(step, placement), share) for step, share in packed]
         if sum(share * cost.wary_s for cost, share in costs) < exact_s:
-            # The bins, and the messages that they are copied to.
-            extra_bytes = 2 * packed[-1][0].nbytes
+            extra_bytes = _extra_bytes(packed[-1][0])
             found.append(_Option(format, sum(s * cost.seconds for cost, s in costs), extra_bytes))
     return found
+
+
+def _extra_bytes(step: Collective) -> int:
+    """Bins, and the messages that they are copied to. Both are gone before `y` is joined."""
+    is_joined = step.tensor == "y" and step.op in (Op.GATHER, Op.ALL_GATHER)
+    return max(0, 2 * step.nbytes - is_joined * replace(step, format=None).nbytes)

@@ -40,6 +40,7 @@ CASES = (
     Case(DType.FP32, Codec(mask=_LOW[:, None] & _LOW)),
     Case(DType.FP32, Codec((4, 4))),
     Case(DType.FP32, Codec((16, 16))),
+    Case(DType.FP16, Codec((16, 16))),
     Case(DType.FP16, Codec((64,))),
     Case(DType.FP32, Codec(), ragged=3),
     Case(DType.FP16, Codec(), ragged=3),

@@ -31,7 +31,7 @@ class Config(NamedTuple):
     warps: int
 
 
-_ENCODING = _DECODING = Config(4096, 8, 3, 4)
+_ENCODING, _DECODING = Config(4096, 4, 3, 4), Config(4096, 8, 3, 4)
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,8 @@ def _matrix(scheme: Scheme, source: torch.dtype, device: torch.device) -> Tensor
     """
     is_exact, dtype = scheme.compute_mode is ComputeMode.FP32, torch.float16
     if _is_by_axes(scheme):
-        exact, is_exact = block_matrix(scheme.transform, [max(scheme.block_shape)]), True
+        exact = block_matrix(scheme.transform, [max(scheme.block_shape)])
+        is_exact, dtype = True, torch.float32
     else:
         order = [*(scheme.kept or range(scheme.size)), *scheme.dropped]
         exact = block_matrix(scheme.transform, scheme.block_shape)[order]

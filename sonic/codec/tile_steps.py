@@ -11,6 +11,7 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)
 """Added to a float, it leaves the nearest integer in the low bits, faster than a conversion."""
 _MAGNITUDE = tl.constexpr(0x7FFFFFFF)
 _INFINITY = tl.constexpr(0x7F800000)
+_TF32 = tl.constexpr(-(1 << 13))
 
 
 @triton.jit
@@ -99,7 +100,13 @@ def _times(tile: tl.tensor, pieces: tl.tuple, PIECES: tl.constexpr) -> tl.tensor
     """A tile that is wider than the matrix's type is cut in two as well."""
     narrow: tl.constexpr = pieces[0].dtype
     found = tl.zeros(tile.shape, tl.float32)
-    if tile.dtype == tl.int16:
+    if narrow == tl.float32:
+        high = tile.to(narrow)
+        if PIECES > 1 and tile.dtype.primitive_bitwidth > 8:
+            whole, high = high, (high.to(tl.int32, bitcast=True) & _TF32).to(narrow, bitcast=True)
+            found = _accumulate(whole - high, pieces, 1, found)
+        found = _accumulate(high, pieces, PIECES, found)
+    elif tile.dtype == tl.int16:
         found = _accumulate((tile & 255).to(narrow), pieces, PIECES, found)
         found = _accumulate((tile & -256).to(narrow), pieces, PIECES, found)
     elif tile.dtype == narrow or tile.dtype == tl.int8:

@@ -34,7 +34,8 @@ def exchange_compressed(
         messages = {pe: wire.add(terms) for pe, terms in messages.items()}
     for other in others:
         messages = send(other, wire.in_bytes, messages)
-    return {pe: wire.decode(messages.pop(pe), group.pes.index(pe)) for pe in list(messages)}
+    # Popped, so that a message is freed before its values are joined.
+    return {pe: wire.shaped(wire.decode(messages.pop(pe)), pe) for pe in list(messages)}
 
 
 class _Wire:
@@ -70,17 +71,18 @@ class _Wire:
         first, others = Bins(indices[0], scales[0]), Bins(indices[1:], scales[1:])
         return self._packed(paths.add(self._scheme, first, others))
 
-    def decode(self, messages: Tensor, member: int) -> Tensor:
+    def decode(self, messages: Tensor) -> Tensor:
         indices, scales = self._unpacked(messages)
         bins = Bins(indices.flatten(0, 1), scales.flatten())
         tiling = tiling_of((indices.numel(),), self._scheme.block_shape)
         # A transform's error must not overflow the type, but a sum that is too large for it must.
         is_held = self._scheme.has_matrix and not self._op.sums
         limit = torch.finfo(self._dtype).max if is_held else math.inf
-        values, blocks = (
-            paths.decode(self._scheme, tiling, bins, self._dtype, limit),
-            self._group.blocks,
-        )
+        return paths.decode(self._scheme, tiling, bins, self._dtype, limit)
+
+    def shaped(self, values: Tensor, pe: int) -> Tensor:
+        """Without the padding."""
+        blocks, member = self._group.blocks, self._group.pes.index(pe)
         if self._op not in (Op.GATHER, Op.ALL_GATHER):
             return self._within(values, blocks[member].shape).contiguous()
         slots = zip(values.view(len(blocks), -1), blocks, strict=True)

@@ -23,6 +23,7 @@ CASES = {
     "no transform": ((40, 70), F32, Codec((32, 32), transform="none")),
     "one column": ((300, 1), F32, Codec((8, 1), transform="none")),
     "tf32": ((24, 136), F32, Codec(compute_mode="tf32", index_dtype=I16)),
+    "32×32": ((40, 70), F16, Codec((32, 32), index_dtype=I16, transform="haar")),
     "16×16": ((40, 1100), F32, Codec((16, 16))),
 }
 

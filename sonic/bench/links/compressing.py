@@ -30,10 +30,14 @@ _CPU = torch.device("cpu")
 
 def plans_for(case: Layer, machine: Machine) -> dict[str, Plan]:
     """Each is the planner's own choice, on PEs with just the memory for a split over all."""
-    on = partial(plan, Workload.matmul(case.shape), batch=case.batch, data=case.data)
-    needed = on(machine, shards=RANKS, tolerance=TOLERANCE).memory_bytes
+
+    def on(where: Machine, tolerance: float | None, shards: int | None = None) -> Plan:
+        work, batch = Workload.matmul(case.shape), case.batch
+        return plan(work, where, batch=batch, data=case.data, shards=shards, tolerance=tolerance)
+
+    needed = on(machine, TOLERANCE, RANKS).memory_bytes
     small = machine.with_values({"process.memory.capacity": f"{needed + 1024} B"})
-    found = {"exact": on(small), "compressed": on(small, tolerance=TOLERANCE)}
+    found = {"exact": on(small, None), "compressed": on(small, TOLERANCE)}
     if not any(one.grid.size == 1 and one.missing_bytes for one in found["exact"].alternatives):
         raise SonicError(f"{case} fits on one PE, so it shows nothing. Use a smaller batch.")
     return found
