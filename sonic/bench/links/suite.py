@@ -11,7 +11,7 @@ from sonic.bench.links import cases, gains, verdicts
 from sonic.bench.links.measuring import measure, measure_gains
 from sonic.measure.results import Results
 
-_ROUNDS = 5
+_ROUNDS, _COMPRESSION_ROUNDS = 5, 9
 
 
 def run_groups(groups: Collection[str], out: Path, *, quick: bool) -> tuple[dict[str, Any], str]:
@@ -21,6 +21,7 @@ def run_groups(groups: Collection[str], out: Path, *, quick: bool) -> tuple[dict
     config = {
         "rounds": _ROUNDS,
         "cases": {str(rates): own for rates, own in weights.items()},
+        "compression_rounds": _COMPRESSION_ROUNDS,
         "compression": {str(rates): own for rates, own in layers.items()},
     }
     results, contests, gained = Results(out, "links", config), [], []
@@ -32,7 +33,7 @@ def run_groups(groups: Collection[str], out: Path, *, quick: bool) -> tuple[dict
             if rates in weights:
                 contests += measure(rates, weights[rates], _ROUNDS, results)
             if rates in layers:
-                gained += measure_gains(rates, layers[rates], _ROUNDS, results)
+                gained += measure_gains(rates, layers[rates], _COMPRESSION_ROUNDS, results)
     finally:
         signal.signal(signal.SIGTERM, before)
     found, tables = [], []
