@@ -34,11 +34,11 @@ def with_compression(
     for number, phase in enumerate(phases(layout.grid, layout.ends, layout.op)):
         steps = [(moves[number], share) for moves, share in calls]
         options = _options(steps, _formats(problem, phase), layout, placement)
-        every.append([(phase.op, one) for one in options if one.extra_bytes <= room_bytes])
+        every.append([(phase, one) for one in options if one.extra_bytes <= room_bytes])
     allowed = (
         [option for _, option in choice]
         for choice in product(*every)
-        if is_within([(op, option.format) for op, option in choice], layout.dtype, tolerance)
+        if is_within([(p.op, p.tensor, one.format) for p, one in choice], layout.dtype, tolerance)
     )
     best = min(allowed, key=lambda options: sum(option.seconds for option in options))
     if not any(formats := tuple(option.format for option in best)):

@@ -70,9 +70,9 @@ class Layout:
 
     @property
     def choices(self) -> list[Choice]:
-        """Each phase's operation, and what it is compressed to."""
-        ops = (phase.op for phase in phases(self.grid, self.ends, self.op))
-        return list(zip(ops, self.compression, strict=False))
+        """Each phase's operation and tensor, and what it is compressed to."""
+        pairs = zip(phases(self.grid, self.ends, self.op), self.compression, strict=False)
+        return [(phase.op, phase.tensor, format) for phase, format in pairs]
 
     def owners(self, tensor: Tensor) -> list[tuple[int, Span]]:
         """The PEs of the grid on which `x` starts or `y` ends, each with its features."""

@@ -1,14 +1,14 @@
 """What a collective becomes once it is compressed: its traffic, its work and its error."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from sonic.core.dtypes import DType
 from sonic.core.wire import WIRE_FORMATS, CodecWork, WireFormat
 from sonic.planner.phases import Tensor
 from sonic.planner.steps import Op
 
-Choice = tuple[Op, WireFormat | None]
+Choice = tuple[Op, Tensor, WireFormat | None]
 
 _VIA = {
     Op.ALL_REDUCE: (Op.ALL_TO_ALL, Op.ALL_GATHER),
@@ -17,6 +17,11 @@ _VIA = {
 }
 _ROUNDING = {DType.FP16: 2.1e-4, DType.BF16: 1.7e-3, DType.FP32: 2.5e-8, DType.FP64: 4.7e-17}
 """The relative L2 error of rounding Gaussian values to each type."""
+_AMPLIFICATION = 2.5
+"""How many times the expected error `y` may get from `x`, or from partial sums that cancel.
+
+In the layers of two small language models it was up to 1.9.
+"""
 
 
 def carriers(op: Op) -> tuple[Op, ...]:
@@ -42,13 +47,16 @@ def codec_work(op: Op, members: int, elements: float, dtype: DType, nbytes: floa
 
 def expected_error(choices: Iterable[Choice], dtype: DType) -> float:
     """Of `y`, for Gaussian values. The errors of different binnings are independent."""
-    errors = (format.expected_error for format in _binnings(choices))
+    errors = (format.expected_error for format, _ in _binnings(choices))
     return math.hypot(_ROUNDING[dtype], *errors)
 
 
 def is_within(choices: Iterable[Choice], dtype: DType, tolerance: float) -> bool:
     """Leaves room for outliers in every block, and for the error of an exact plan."""
-    errors = [format.allowed_error for format in _binnings(choices)]
+    errors = [
+        max(format.allowed_error, 0 if is_y else _AMPLIFICATION * format.expected_error)
+        for format, is_y in _binnings(choices)
+    ]
     return not errors or math.hypot(dtype.tolerance, *errors) <= tolerance
 
 
@@ -62,11 +70,15 @@ def formats_for(op: Op, tensor: Tensor, dtype: DType, tolerance: float) -> list[
     return [
         format
         for format in WIRE_FORMATS
-        if format.ratio(sent) > 1 and is_within([(op, format)], dtype, tolerance)
+        if format.ratio(sent) > 1 and is_within([(op, tensor, format)], dtype, tolerance)
         if tensor == "y" or format.transform == "dct"
     ]
 
 
-def _binnings(choices: Iterable[Choice]) -> list[WireFormat]:
-    """A sum is binned as its terms and again as their total."""
-    return [format for op, format in choices if format for _ in range(1 + op.sums)]
+def _binnings(choices: Iterable[Choice]) -> Iterator[tuple[WireFormat, bool]]:
+    """Each with whether it is of `y` itself. A sum is binned as its terms, then as its total."""
+    for op, tensor, format in choices:
+        if format and op.sums:
+            yield format, False
+        if format:
+            yield format, tensor == "y"

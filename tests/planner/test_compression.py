@@ -65,7 +65,7 @@ def test_partial_sums_go_all_to_all_and_a_tighter_tolerance_gets_a_finer_format(
     wide = Workload.matmul((1024, 65536))
     found = [
         plan(t, work=wide, data=("sharded", "all"), machine=two_nodes(1), shards=2)
-        for t in (0.1, 2e-2, 1e-2, 2e-3, 1e-4)
+        for t in (0.1, 2e-2, 1.3e-2, 2e-3, 1e-4)
     ]
     expected = [[f"int{format} DCT"] for format in ("8×64", "8×32", "8×8", "16×64")]
     assert list(map(formats, found)) == [*expected, []]

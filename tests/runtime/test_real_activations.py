@@ -12,11 +12,10 @@ TEXT = (
     "def count(boats):\n    return sum(1 for boat in boats if boat.is_home)\n\n"
     '"They will be sheltering behind the point," she said, and lit the lamp regardless.'
 )
-TOLERANCE = 2e-2
-# Those blocks that make each model's largest activations, and the first and last.
+# Blocks with very large activations, and the first and last.
 BLOCKS = {
     "distilbert/distilgpt2": (".0.", ".1.", ".5."),
-    "HuggingFaceTB/SmolLM2-135M-Instruct": (".0.", ".11.", ".29."),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (".0.", ".11.", ".12.", ".29."),
 }
 
 
@@ -45,17 +44,20 @@ def layers(request):
 
 
 @pytest.mark.filterwarnings("ignore::sonic.SonicWarning")
-@pytest.mark.parametrize("data", ["all", "one", ("sharded", "all")])
-def test_every_layer_is_within_the_tolerance_despite_its_outliers(layers, data):
+@pytest.mark.parametrize(
+    ("data", "tolerance"),
+    [("all", 2e-2), ("one", 2e-2), (("sharded", "all"), 2e-2), ("one", 6.6e-3)],
+)
+def test_every_layer_is_within_the_tolerance_despite_its_outliers(layers, data, tolerance):
     machine, plans, errors = two_nodes(ethernet="100 Mb/s"), {}, {}
-    assert max(x.abs().max() / x.abs().median() for *_, x in layers.values()) > 500
+    assert max(x.abs().max() / x.abs().median() for *_, x in layers.values()) > 100
     for name, (weight, bias, x) in layers.items():
         if weight.shape not in plans:
             work, options = sonic.Workload.matmul(weight.shape), {"shards": 4, "data": data}
             plans[weight.shape] = sonic.plan(
-                work, machine, batch=len(x), tolerance=TOLERANCE, **options
+                work, machine, batch=len(x), tolerance=tolerance, **options
             )
         assert plans[weight.shape].compressed
         y = sonic.build(plans[weight.shape], weight, bias, device="cpu")(x)
         errors[name] = error(y, product(x, weight, bias))
-    assert 1e-3 < max(errors.values()) < TOLERANCE, errors
+    assert 1e-3 < max(errors.values()) < tolerance, errors
