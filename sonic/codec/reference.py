@@ -20,7 +20,7 @@ from sonic.codec.tiling import Bins, Tiling
 from sonic.kernels.cuda import prepare_aside
 from sonic.kernels.kernel import accumulator, exactly
 
-_BAND_ELEMENTS = {"cpu": 1 << 18}
+_THREAD_ELEMENTS, _MOST_THREADS = 1 << 18, 8
 _ACCELERATOR_BAND_ELEMENTS = 1 << 26
 
 
@@ -120,7 +120,10 @@ def _runs(bins: Bins) -> Iterator[slice]:
 
 
 def _band_elements(like: Tensor) -> int:
-    return _BAND_ELEMENTS.get(like.device.type, _ACCELERATOR_BAND_ELEMENTS)
+    """Each thread brings its own cache, and needs enough work to be worth waking."""
+    if like.device.type != "cpu":
+        return _ACCELERATOR_BAND_ELEMENTS
+    return _THREAD_ELEMENTS * min(torch.get_num_threads(), _MOST_THREADS)
 
 
 def _working_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:

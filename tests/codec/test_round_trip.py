@@ -60,7 +60,8 @@ def test_it_matches_pyblaz_to_the_digits_measured(
 
 
 @pytest.mark.parametrize("shape", [(700, 1031), (600_001,), (3, 300, 400)])
-def test_a_tensor_of_many_bands_is_right_in_all_of_them(shape):
+def test_a_tensor_of_many_bands_is_right_in_all_of_them(shape, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     x, codec = noise(*shape), Codec((8, 8)[: len(shape)], index_dtype=torch.int16)
     c = codec.compress(x)
     assert (c.decompress() - x).abs().max() < 3e-4

@@ -90,7 +90,7 @@ def test_compression_that_would_overflow_memory_is_left_out():
 
 
 def test_compression_makes_a_split_pay_that_otherwise_would_not():
-    work, machine = Workload.matmul((8192, 65536)), two_nodes(1, "25 Gb/s")
+    work, machine = Workload.matmul((8192, 65536)), two_nodes(1, "40 Gb/s")
     exact, lossy = (
         plan(t, work=work, machine=machine, shards=None, batch=64) for t in (None, 2e-2)
     )
