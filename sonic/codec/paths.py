@@ -41,21 +41,15 @@ def encode_checked(scheme: Scheme, tiling: Tiling, tensor: Tensor) -> tuple[Bins
             _per_thread.word = _per_thread.fault.numpy()
         _per_thread.word[0], fault = 0, _per_thread.fault
         bins, dropped = _launch(reference.encode, tensor, scheme, tiling, tensor, fault=fault)
-        stream, has_run = (
-            torch.cuda.current_stream(tensor.device),
-            ("encode", scheme) not in _failed,
-        )
-        stream.synchronize()
+        has_run = ("encode", scheme) not in _failed
+        torch.cuda.current_stream(tensor.device).synchronize()
         if has_run:
             return None if _per_thread.word[0] else (bins, 0.0)
     else:
         bins, dropped = encode(scheme, tiling, tensor)
     lost = Extent(0.0, 0.0) if dropped is None else Extent.of(dropped)
-    return (
-        (bins, lost.norm)
-        if all(math.isfinite(one.peak) for one in (lost, Extent.of(bins.scales)))
-        else None
-    )
+    is_finite = math.isfinite(lost.peak) and math.isfinite(Extent.of(bins.scales).peak)
+    return (bins, lost.norm) if is_finite else None
 
 
 def decode(scheme: Scheme, tiling: Tiling, bins: Bins, dtype: torch.dtype, limit: float) -> Tensor:
