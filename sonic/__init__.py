@@ -25,8 +25,11 @@ _HOMES = {
     "prune": "sonic.pruning",
     "prune_": "sonic.models.pruning",
     "run": "sonic.runtime.runner",
-    "save": "sonic.models.saving",
+    "save": "sonic.models.stored.saving",
+    "save_html": "sonic.showing",
+    "save_trace": "sonic.reports.trace",
     "tune": "sonic.measure.tuning",
+    "whatif": "sonic.sweeping",
 }
 
 __all__ = list(_HOMES)
@@ -41,7 +44,7 @@ if TYPE_CHECKING:
     from sonic.measure.tuning import tune as tune
     from sonic.models.optimizing import optimize as optimize
     from sonic.models.pruning import prune_ as prune_
-    from sonic.models.saving import save as save
+    from sonic.models.stored.saving import save as save
     from sonic.planner.models.plan import ModelPlan as ModelPlan
     from sonic.planner.plan import Plan as Plan
     from sonic.planner.workload import Workload as Workload
@@ -49,8 +52,11 @@ if TYPE_CHECKING:
     from sonic.pruning import prune as prune
     from sonic.readers.matrix import load_matrix as load_matrix
     from sonic.readers.matrix_file import open_matrix as open_matrix
+    from sonic.reports.trace import save_trace as save_trace
     from sonic.runtime.builder import build as build
     from sonic.runtime.runner import run as run
+    from sonic.showing import save_html as save_html
+    from sonic.sweeping import whatif as whatif
     from sonic.topologies.machine import Machine as Machine
 else:
 

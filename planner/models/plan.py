@@ -70,6 +70,11 @@ class ModelPlan:
 
         return f"ModelPlan({summary(self)})"
 
+    def _repr_html_(self) -> str:
+        from sonic.planner.notebook import plan_html
+
+        return plan_html(self)
+
     @cached_property
     def pes(self) -> tuple[int, ...]:
         """Those that one copy of the model spans."""

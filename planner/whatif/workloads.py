@@ -1,0 +1,59 @@
+"""What a sweep needs of a workload, be it one weight or a model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sonic.core.census import AnalyticCensus, Census
+from sonic.core.dtypes import DType
+from sonic.planner.models.workload import ModelWorkload
+from sonic.planner.workload import Workload
+
+AnyWorkload = Workload | ModelWorkload
+
+
+def varied(workload: AnyWorkload, sparsity: str | None, dtype: str | None) -> AnyWorkload:
+    """Never looks at the weight again. Under another sparsity, only its shape is left."""
+    if sparsity is None and dtype in (None, workload.dtype):
+        return workload
+    if isinstance(workload, ModelWorkload):
+        return workload.with_values(sparsity=sparsity, dtype=dtype)
+    element = DType.parse(dtype or workload.dtype)
+    if sparsity is not None:
+        return Workload.matmul(workload.shape, sparsity=sparsity, dtype=element)
+    census, reordered = workload.census.in_dtype(element), workload.reordered
+    reordered = reordered and reordered.in_dtype(element)
+    return replace(workload, census=census, dtype=element, reordered=reordered)
+
+
+def is_real(workload: AnyWorkload) -> bool:
+    return None in _patterns(workload)
+
+
+def is_dense(workload: AnyWorkload) -> bool:
+    return _patterns(workload) == {"dense"}
+
+
+def is_elementwise(workload: AnyWorkload) -> bool:
+    return isinstance(workload, Workload) and workload.op.is_elementwise
+
+
+def name_of(workload: AnyWorkload, *, with_sparsity: bool, with_dtype: bool) -> str:
+    dtype, patterns = f" {workload.dtype}" * with_dtype, _patterns(workload)
+    declared = list(patterns - {None, "dense"})
+    pattern = f" {declared[0]}" if with_sparsity and len(declared) == 1 else ""
+    if isinstance(workload, ModelWorkload):
+        return f"{workload.name}{pattern}{dtype}"
+    rows, cols = workload.shape
+    if workload.op.is_elementwise:
+        return f"{workload.op} of {rows:,}{dtype} elements"
+    return f"{rows}×{cols}{pattern}{dtype}"
+
+
+def _patterns(workload: AnyWorkload) -> set[str | None]:
+    """None for a real weight, whose zeros lie where they lie."""
+    censuses: Sequence[Census] = (
+        [workload.census]
+        if isinstance(workload, Workload)
+        else [one.census for one in workload.layers]
+    )
+    return {str(one.sparsity) if isinstance(one, AnalyticCensus) else None for one in censuses}
