@@ -42,15 +42,11 @@ def command(
     if html is not None and model is None:
         weight = as_workload(weight, Ends.parse(ends))
     asked: dict[str, Any] = {"data": ends, "uses": uses, "deadline": within, "reserve": reserve}
-<<<<<<< HEAD
     chosen = plan(weight, where, batch=mix, shards=shards, tolerance=tolerance, **asked)
-=======
-    chosen = plan(weight, where, batch=mix, shards=shards, **asked)
     if html is not None:
         sonic.save_html(chosen, html, weight=weight)
     if trace is not None:
         sonic.save_trace(chosen, trace)
->>>>>>> main
     if as_json:
         options.print_json(chosen.to_dict())
     else:
