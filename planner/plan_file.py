@@ -1,9 +1,13 @@
-"""The plan file: JSON, version 1. It embeds its machine, so it needs no other file."""
+"""The plan file: JSON. It embeds its machine, so it needs no other file.
+
+A plan with a tolerance has version 2. Any other has version 1, and none of the keys that 2 adds.
+"""
 
 import json
 import os
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
@@ -14,19 +18,22 @@ from sonic.core.files import check_version
 from sonic.core.operations import Operation
 from sonic.core.tiles import Format
 from sonic.core.validation import Section, first_mistake
+from sonic.core.wire import WireFormat
 from sonic.planner.grid import Axis, Grid
 from sonic.planner.layout import Layout
 from sonic.planner.outcome import Outcome
 from sonic.planner.plan import Plan
-from sonic.planner.soundness import first_fault
+from sonic.planner.soundness import compression_fault, first_fault
 from sonic.planner.steps import Compute, Exchange, Shard, Span, Step
 from sonic.planner.usage import BatchMix, Data, Ends, Goal
+from sonic.planner.wire import stages
 from sonic.planner.workload import LARGEST
 from sonic.topologies.definition import define
 from sonic.topologies.language.document import Document
 from sonic.topologies.machine import Machine
 
 VERSION = 1
+_VERSION_WITH_TOLERANCE = 2
 MODEL = "model"
 """The `kind` of a model's plan. That of one matrix has no such key."""
 
@@ -74,6 +81,13 @@ class _Alternative(Section):
     memory_bytes: Bytes
     missing_bytes: Bytes
     chunks: Length = 1
+    compressed: bool = False
+
+
+class _Format(Section):
+    bits: Length
+    block: Length
+    transform: Literal["dct", "none"]
 
 
 class _PlanFile(Section):
@@ -95,6 +109,9 @@ class _PlanFile(Section):
     row_order: _Indices | None
     col_order: _Indices | None
     chunk_rows: Length | None = None
+    tolerance: Annotated[Amount, Field(gt=0, lt=1)] | None = None
+    expected_error: Amount | None = None
+    compression: list[_Format | None] = Field(default_factory=list)
     steps: list[dict[str, Any]]
     memory_bytes: Bytes
     alternatives: list[_Alternative]
@@ -104,8 +121,13 @@ class _PlanFile(Section):
 
 def plan_to_data(plan: Plan) -> dict[str, Any]:
     x, y = plan.layout.ends
+    lossy = {
+        "tolerance": plan.tolerance,
+        "expected_error": plan.expected_error,
+        "compression": [format and asdict(format) for format in plan.layout.compression],
+    }
     return {
-        "version": VERSION,
+        "version": _VERSION_WITH_TOLERANCE if plan.tolerance else VERSION,
         "seconds": plan.seconds,
         "seconds_range": list(plan.seconds_range),
         "calibrated": plan.calibrated,
@@ -123,12 +145,10 @@ def plan_to_data(plan: Plan) -> dict[str, Any]:
         "row_order": _listed(plan.row_order),
         "col_order": _listed(plan.col_order),
         "chunk_rows": plan.layout.chunk_rows,
+        **(lossy if plan.tolerance else {}),
         "steps": [_step_data(step) for step in plan.steps],
         "memory_bytes": plan.memory_bytes,
-        "alternatives": [
-            vars(one) | {"grid": _grid_data(one.grid), "pes": _listed(one.pes)}
-            for one in plan.alternatives
-        ],
+        "alternatives": list(map(_outcome_data, plan.alternatives)),
         "machine": plan.machine.definition.to_data(),
         "selection": _listed(plan.machine.selection),
     }
@@ -143,6 +163,13 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
         file = _PlanFile.model_validate(document.data)
     except ValidationError as error:
         raise document.error(*first_mistake(error)) from None
+    if (file.version > VERSION) != bool(file.tolerance) or (
+        file.compression and not file.tolerance
+    ):
+        rule = "a plan has version 2 if it has a tolerance, and is compressed only then"
+        raise document.error(
+            ("version",), f"is {file.version}, and {rule}. Upgrade Sonic, or make the plan again."
+        )
     machine, batch = machine_and_batch(document, file.machine, file.selection, file.batch)
     layout = Layout(
         shape=file.shape,
@@ -154,13 +181,15 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
         row_order=file.row_order,
         col_order=file.col_order,
         chunk_rows=file.chunk_rows,
+        compression=tuple(WireFormat(**dict(one)) if one else None for one in file.compression),
     )
-    if fault := first_fault(layout, batch.largest, len(machine.pes)):
+    fault = first_fault(layout, batch.largest, len(machine.pes))
+    if fault := fault or compression_fault(layout, file.tolerance or 0):
         raise document.error((fault.key,), f"{fault.message} {_REPLAN}")
     others = tuple(map(_outcome, file.alternatives))
     if any(max(one.pes or [one.grid.size - 1]) >= len(machine.pes) for one in others):
         raise document.error(("alternatives",), f"use PEs that the machine lacks. {_REPLAN}")
-    goal = Goal(file.uses, file.deadline)
+    goal = Goal(file.uses, file.deadline, file.tolerance)
     plan = Plan(machine, batch, goal, layout, file.memory_bytes, others, file.forced)
     if file.steps != [_step_data(step) for step in plan.steps]:
         raise document.error(("steps",), f"are not those that these shards need. {_REPLAN}")
@@ -196,7 +225,8 @@ def read_json(path: str | os.PathLike[str]) -> Document:
         raise SonicError(f"{path}: is not JSON text. {remedy}") from error
     if not isinstance(data, dict):
         raise SonicError(f"{path}: is not a plan. {remedy}")
-    check_version(data.get("version"), newest=VERSION, kind="plan", where=str(path))
+    newest = VERSION if data.get("kind") == MODEL else _VERSION_WITH_TOLERANCE
+    check_version(data.get("version"), newest=newest, kind="plan", where=str(path))
     return Document(str(path), data)
 
 
@@ -215,6 +245,11 @@ def _outcome(entry: _Alternative) -> Outcome:
     fields = dict(entry)
     fields["grid"] = _grid(entry.grid)
     return Outcome(**fields)
+
+
+def _outcome_data(outcome: Outcome) -> dict[str, Any]:
+    data = vars(outcome) | {"grid": _grid_data(outcome.grid), "pes": _listed(outcome.pes)}
+    return {key: value for key, value in data.items() if key != "compressed" or value}
 
 
 def _listed(indices: tuple[int, ...] | None) -> list[int] | None:
@@ -248,4 +283,5 @@ def _step_data(step: Step) -> dict[str, Any]:
         groups = [{"pes": list(step.pes), "bytes": step.nbytes}]
         return {"op": "exchange", **about, "groups": groups, "messages": messages}
     groups = [{"pes": list(group.pes), "bytes": step.bytes_of(group)} for group in step.groups]
-    return {"op": step.op.value, **about, "groups": groups}
+    lossy = {"compression": asdict(step.format), "via": stages(step.op)} if step.format else {}
+    return {"op": step.op.value, **about, "groups": groups, **lossy}

@@ -1,6 +1,7 @@
 """The one function that prices steps on a machine."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,18 +10,35 @@ from sonic.core.census import Blocks, Floats, Ints, stacked
 from sonic.core.cost import Storage, elementwise_seconds, kernel_seconds
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
+from sonic.core.wire import WireFormat, codec_seconds
 from sonic.planner.collectives import collective_seconds
 from sonic.planner.layout import Layout
 from sonic.planner.overlap import added_seconds, contention_on
 from sonic.planner.placement import Placement
 from sonic.planner.steps import Collective, Compute, Exchange, Op, Shard, Step
 from sonic.planner.usage import Data
+from sonic.planner.wire import carriers, codec_work
 
 _CPU_PACKING_ROWS = 20
 """A CPU's matmul first copies the weight into panels, which takes as long as so many rows of `x`.
 
 A split or a chunk of the batch pays that in full. MKL on an EPYC took 13 to 24, and less for a few.
 """
+_CODEC_WARINESS = {"gpu": 4.0, "cpu": 1.5}
+"""What the codec's passes count for in deciding whether to compress at all.
+
+On links nearly as fast as a GPU's memory, the gain would be within the error of either prediction,
+and the codec would take SMs and bandwidth from any kernel beside it. On a CPU this is only the
+error of its rates.
+"""
+
+
+class CompressedCost(NamedTuple):
+    links_s: float
+    seconds: float
+    """With the codec's."""
+    wary_s: float
+    """What the exact collective must take, for its links to count as the bottleneck."""
 
 
 def price(steps: Sequence[Step], placement: Placement, dtype: DType) -> list[float]:
@@ -56,6 +74,29 @@ def exchange_seconds(
     return seconds + (0 if in_place else packing_seconds(op, nbytes, placement))
 
 
+def price_compressed(step: Collective, placement: Placement) -> CompressedCost:
+    assert step.format is not None
+    groups = [group.pes for group in step.groups]
+    return compressed_seconds(step.op, step.format, step.dtype, step.nbytes, groups, placement)
+
+
+def compressed_seconds(
+    op: Op, format: WireFormat, dtype: DType, nbytes: float, groups: ArrayLike, placement: Placement
+) -> CompressedCost:
+    """For a buffer of `dtype` that is `nbytes` once compressed."""
+    if not nbytes:
+        return CompressedCost(0.0, 0.0, 0.0)
+    pes, elements = np.asarray(groups), nbytes * format.block / format.block_bytes(dtype)
+    links_s = sum(
+        exchange_seconds(by, nbytes, pes, placement, in_place=True) for by in carriers(op)
+    )
+    work = codec_work(op, pes.shape[1], elements, dtype, nbytes)
+    times = [(d.kind, *codec_seconds(work, format, dtype, d)) for d, _ in placement.devices]
+    codec_s = max(launches_s + passes_s for _, launches_s, passes_s in times)
+    wary_s = max(start_s + _CODEC_WARINESS[kind] * passes_s for kind, start_s, passes_s in times)
+    return CompressedCost(links_s, links_s + codec_s, links_s + wary_s)
+
+
 def packing_seconds(op: Op, nbytes: float, placement: Placement) -> float:
     if not nbytes or op in (Op.BROADCAST, Op.SEND_RECV):
         return 0.0
@@ -86,6 +127,8 @@ def _joining_seconds(layout: Layout, chunk: int, placement: Placement) -> float:
 
 def _seconds(step: Step, placement: Placement, dtype: DType) -> float:
     if isinstance(step, Collective):
+        if step.format:
+            return price_compressed(step, placement).seconds
         groups = [group.pes for group in step.groups]
         return exchange_seconds(step.op, step.nbytes, groups, placement, in_place=step.in_place)
     if isinstance(step, Exchange):

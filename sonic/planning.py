@@ -38,6 +38,7 @@ def plan(
     shards: int | None = None,
     uses: int | None = None,
     deadline: float | None = None,
+    tolerance: float | None = None,
 ) -> Plan: ...
 def plan(
     weight: "WeightLike | Workload | ModelWorkload",
@@ -48,6 +49,7 @@ def plan(
     shards: int | None = None,
     uses: int | None = None,
     deadline: float | None = None,
+    tolerance: float | None = None,
     reserve: str | float | None = None,
 ) -> "Plan | ModelPlan":
     """Decides whether and how to split `x @ weight.T` over a machine, and predicts its time.
@@ -62,10 +64,11 @@ def plan(
         shards: the number of shards, if it is not the planner's to choose.
         uses: the number of calls, if the weight starts on PE 0 and moving it counts.
         deadline: seconds for a call. The plan then has the fewest PEs that meet it.
+        tolerance: the relative L2 error that `y` may have, if traffic may be compressed.
         reserve: for a model, the memory to leave free on each PE, such as "30 GiB".
     """
     where, mix, ends = Machine.load(machine), BatchMix.parse(batch), Ends.parse(data)
-    goal = Goal.parse(uses, deadline)
+    goal = Goal.parse(uses, deadline, tolerance)
     if isinstance(weight, ModelWorkload):
         from sonic.planner.models.search import Request, parse_reserve, plan_model
 
@@ -74,6 +77,8 @@ def plan(
                 "a model is planned with its weights in place, and its inputs and outputs on "
                 "every PE. Leave out data and uses."
             )
+        if tolerance is not None:
+            raise SonicError("tolerance is for one weight, and not a whole model. Leave it out.")
         return plan_model(
             weight, where, Request(mix, shards, parse_reserve(reserve), goal.deadline)
         )

@@ -23,6 +23,7 @@ def command(
     shards: options.Shards = None,
     uses: options.Uses = None,
     deadline: options.Deadline = None,
+    tolerance: options.Tolerance = None,
     reserve: options.Reserve = None,
     select: options.Select = None,
     settings: options.Set = None,
@@ -41,7 +42,7 @@ def command(
     if html is not None and model is None:
         weight = as_workload(weight, Ends.parse(ends))
     asked: dict[str, Any] = {"data": ends, "uses": uses, "deadline": within, "reserve": reserve}
-    chosen = plan(weight, where, batch=mix, shards=shards, **asked)
+    chosen = plan(weight, where, batch=mix, shards=shards, tolerance=tolerance, **asked)
     if html is not None:
         sonic.save_html(chosen, html, weight=weight)
     if trace is not None:

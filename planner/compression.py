@@ -1,0 +1,96 @@
+"""Chooses which of a layout's collectives to compress, and how much."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+from numpy.typing import ArrayLike
+
+from sonic.core.wire import WireFormat
+from sonic.planner.layout import Layout
+from sonic.planner.phases import Phase, phases
+from sonic.planner.placement import Placement
+from sonic.planner.pricing import compressed_seconds, exchange_seconds, price, price_compressed
+from sonic.planner.problem import Problem
+from sonic.planner.steps import Collective, Op, Step
+from sonic.planner.wire import formats_for, is_within
+
+
+class _Option(NamedTuple):
+    format: WireFormat | None
+    seconds: float
+    extra_bytes: int = 0
+
+
+def with_compression(
+    problem: Problem, layout: Layout, placement: Placement, room_bytes: float
+) -> tuple[Layout, int] | None:
+    """The fastest choice within the tolerance, and the memory that it adds. None if it is exact."""
+    if (tolerance := problem.goal.tolerance) is None or layout.op.is_elementwise:
+        return None
+    calls = [(layout.moves(size), share) for size, share in problem.batch.shares]
+    every = []
+    for number, phase in enumerate(phases(layout.grid, layout.ends, layout.op)):
+        steps = [(moves[number], share) for moves, share in calls]
+        options = _options(steps, _formats(problem, phase), layout, placement)
+        every.append([(phase, one) for one in options if one.extra_bytes <= room_bytes])
+    allowed = (
+        [option for _, option in choice]
+        for choice in product(*every)
+        if is_within([(p.op, p.tensor, one.format) for p, one in choice], layout.dtype, tolerance)
+    )
+    best = min(allowed, key=lambda options: sum(option.seconds for option in options))
+    if not any(formats := tuple(option.format for option in best)):
+        return None
+    return replace(layout, compression=formats), max(option.extra_bytes for option in best)
+
+
+def best_ratio(problem: Problem, phase: Phase) -> float:
+    """The most by which the phase's bytes could shrink."""
+    dtype = phase.travels_as(problem.workload.dtype)
+    return max((format.ratio(dtype) for format in _formats(problem, phase)), default=1.0)
+
+
+def least_seconds(
+    problem: Problem, phase: Phase, nbytes: float, groups: ArrayLike, placement: Placement
+) -> float:
+    """Of `nbytes` in a phase, as if it had all of the tolerance to itself."""
+    in_place, dtype = problem.workload.op.is_elementwise, phase.travels_as(problem.workload.dtype)
+    exact_s = exchange_seconds(phase.op, nbytes, groups, placement, in_place=in_place)
+    costs = (
+        compressed_seconds(phase.op, format, dtype, nbytes / format.ratio(dtype), groups, placement)
+        for format in _formats(problem, phase)
+    )
+    return min((cost.seconds for cost in costs if cost.wary_s < exact_s), default=exact_s)
+
+
+def _formats(problem: Problem, phase: Phase) -> list[WireFormat]:
+    if (tolerance := problem.goal.tolerance) is None or problem.workload.op.is_elementwise:
+        return []
+    return formats_for(phase.op, phase.tensor, problem.workload.dtype, tolerance)
+
+
+def _options(
+    steps: Sequence[tuple[Step, float]],
+    formats: list[WireFormat],
+    layout: Layout,
+    placement: Placement,
+) -> list[_Option]:
+    """For one move at each batch, ascending, with its share of the calls."""
+    exact_s = sum(share * price([step], placement, layout.dtype)[0] for step, share in steps)
+    found = [_Option(None, exact_s)]
+    collectives = [(step, share) for step, share in steps if isinstance(step, Collective)]
+    for format in formats if collectives else ():
+        packed = [(replace(step, format=format), share) for step, share in collectives]
+        costs = [(price_compressed(step, placement), share) for step, share in packed]
+        if sum(share * cost.wary_s for cost, share in costs) < exact_s:
+            extra_bytes = _extra_bytes(packed[-1][0])
+            found.append(_Option(format, sum(s * cost.seconds for cost, s in costs), extra_bytes))
+    return found
+
+
+def _extra_bytes(step: Collective) -> int:
+    """Bins, and the messages that they are copied to. Both are gone before `y` is joined."""
+    is_joined = step.tensor == "y" and step.op in (Op.GATHER, Op.ALL_GATHER)
+    return max(0, 2 * step.nbytes - is_joined * replace(step, format=None).nbytes)
