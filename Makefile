@@ -13,8 +13,9 @@ endif
 demo: $(READY)
 	$(BIN)/python examples/plan_and_run.py
 
+# A file's tests stay in one process, since they share the ranks that they start.
 test: $(READY) $(TRITONS)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m gpu

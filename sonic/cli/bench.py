@@ -33,7 +33,7 @@ def mosaic(
     Exits with 1 if any contender's result is wrong.
     """
     known = {group.name: group for group in GROUPS}
-    groups = [known[name] for name in _chosen(only, known)]
+    groups = [known[name] for name in chosen_groups(only, known)]
 
     import torch
 
@@ -95,7 +95,7 @@ def planner(
     """
     from sonic.bench.planner.parts import PARTS, Setting, Unavailable
 
-    names = _chosen(only, PARTS)
+    names = chosen_groups(only, PARTS)
 
     from sonic.bench.planner import report
     from sonic.measure.results import Results
@@ -139,7 +139,7 @@ def links(
     """
     from sonic.bench.links import hosts
 
-    groups = _chosen(only, ("decisions", "compression"))
+    groups = chosen_groups(only, ("decisions", "compression"))
     hosts.check_privileges()
 
     from sonic.bench.links.suite import run_groups
@@ -186,7 +186,7 @@ def _data() -> Path:
     return Path(os.environ.get("SONIC_DATA", "../shared/data"))
 
 
-def _chosen(only: list[str] | None, known: Collection[str]) -> list[str]:
+def chosen_groups(only: list[str] | None, known: Collection[str]) -> list[str]:
     for name in only or ():
         if name not in known:
             raise SonicError(f'--only "{name}" is not a group. {suggest(name, known)}')

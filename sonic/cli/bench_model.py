@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from sonic.cli import options
-from sonic.cli.bench import Only, Out, _chosen
+from sonic.cli.bench import Only, Out, chosen_groups
 from sonic.core.errors import SonicError
 
 _GROUPS = ("fidelity", "decode")
@@ -28,7 +28,7 @@ def command(
 
     The decode group needs a GPU with 64 GB. Exits with 1 if any result is wrong.
     """
-    groups = _chosen(only, _GROUPS)
+    groups = chosen_groups(only, _GROUPS)
 
     import torch
 
