@@ -36,6 +36,7 @@ def whatif(
     shards: int | None = None,
     uses: int | None = None,
     deadline: float | None = None,
+    tolerance: float | None = None,
     reserve: str | float | None = None,
     bottleneck: bool | None = None,
     remove_pe: int | Iterable[int] | None = None,
@@ -68,7 +69,8 @@ def whatif(
         "shards": None if shards is None else whole_number(shards, "shards"),
         "uses": uses,
         "reserve": reserve,
-        "deadline": Goal.parse(uses, deadline).deadline,
+        "deadline": Goal.parse(uses, deadline, tolerance).deadline,
+        "tolerance": tolerance,
     }
     removed = listed_pes(remove_pe)
     faults = {name: faults_of(one, removed, slow_pe, slow_link) for name, one in named.items()}

@@ -42,6 +42,8 @@ def _check_workload(question: Question) -> None:
         raise SonicError(f"an elementwise operation has no {min(lacking)}. Vary something else.")
     if isinstance(question.workload, ModelWorkload):
         parse_reserve(options["reserve"])
+        if options["tolerance"] is not None:
+            raise SonicError("tolerance is for one weight, and not a whole model. Leave it out.")
         if paths & {"data", "uses"} or options["uses"] or not Ends.parse(options["data"]).repeats:
             raise SonicError(
                 "a model's weights are in place, and its data on all PEs. Leave out data and uses."

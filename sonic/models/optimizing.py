@@ -145,7 +145,15 @@ def _rewrite(
     if devices.caveat:
         warn(devices.caveat)
 
-    builder = Builder(survey.sites, values, survey.findings, survey.dead_inputs, devices, team)
+    builder = Builder(
+        survey.sites,
+        values,
+        survey.findings,
+        survey.dead_inputs,
+        structure.take_views,
+        devices,
+        team,
+    )
     layers = {layer.form.name: layer for layer in builder.layers(plan)}
     leaving = [site for site in sites if site.name in layers]
     if values.archive is not None:

@@ -30,6 +30,7 @@ class Builder:
     values: Values
     findings: Mapping[str, Findings]
     dead_inputs: Mapping[str, Tensor]
+    take_views: frozenset[str]
     devices: Devices
     team: Team | None
     peers: dict[int, Peers] = field(default_factory=dict)
@@ -68,7 +69,8 @@ class Builder:
         site, count, peers = self.sites[layer.name], len(layer.way.pieces), None
         if self.team is not None and count > 1:
             peers = self.peers.setdefault(count, Peers(self.team, count))
-        return Form(site.name, site.transposed, site.masked, layer.way, member, peers)
+        gives_view = site.name in self.take_views
+        return Form(site.name, site.transposed, site.masked, layer.way, member, peers, gives_view)
 
     def _bias(self, form: Form) -> Tensor | None:
         if (bias := self.sites[form.name].bias()) is None or form.peers is None:

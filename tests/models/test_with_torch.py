@@ -143,6 +143,16 @@ class Gated(nn.Module):
         return self.down((self.gate(x).sigmoid() * self.up(x)).to(self.down.weight.dtype))
 
 
+@torch.no_grad()
+def test_only_a_parent_that_is_known_to_cope_gets_a_view_of_a_shared_result():
+    forced(own := sonic.prune_(Gated().eval(), "2:4"))
+    forced(library := tiny("llama"))
+    x, gate = torch.randn(4, 128), library.model.layers[0].mlp.gate_proj
+    assert (own.gate(x).is_contiguous(), gate(x).is_contiguous()) == (True, False)
+    gate.register_forward_hook(lambda _, __, y: y.view(-1))
+    assert gate(x).shape == (4 * 320,)
+
+
 def test_it_compiles_to_one_graph_that_keeps_the_shared_launch(device, launches, recwarn):
     before, _ = forced(model := sonic.prune_(Gated().eval(), "2:4"), device=device)
     backend = "inductor" if device == "cuda" else "aot_eager"

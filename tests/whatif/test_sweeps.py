@@ -135,3 +135,12 @@ def test_a_worker_that_dies_loses_no_point(monkeypatch):
     with pytest.warns(sonic.SonicWarning, match="goes on in one process"):
         found = list(workers.results(lambda n: n if os.getpid() == here else os._exit(1), 5))
     assert found == [0, 1, 2, 3, 4]
+
+
+def test_a_tolerance_reaches_every_point():
+    options = {"batch": 4096, "shards": 8}
+    sweep = sonic.whatif(LARGE, "pcie-l40sx8", tolerance=0.05, vary={BANDWIDTH: [5e9]}, **options)
+    [point] = sweep.points
+    exact = planned(LARGE, "pcie-l40sx8", point.values, **options)
+    lossy = planned(LARGE, "pcie-l40sx8", point.values, tolerance=0.05, **options)
+    assert point.seconds == lossy.seconds < exact.seconds

@@ -19,6 +19,7 @@ from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.models.optimizing import optimize
 from sonic.models.pruning import prune_
+from sonic.models.sites import find_sites
 from sonic.models.trials.understudy import cause
 from sonic.planner.models.layer_plan import Decision
 from sonic.runtime.launcher import launch
@@ -67,6 +68,7 @@ def in_this_process(trial: Trial, ranks: int = 1) -> Iterator[Fidelity]:
     for name in trial.models:
         original, ids = load(name)
         ids = ids.to(trial.device)
+        prunable = sum(site.is_prunable for site in find_sites(original)[0])
         for pattern in PATTERNS:
             model = prune_(copy.deepcopy(original).to(trial.device, dtype), pattern)
             with torch.no_grad():
@@ -77,7 +79,7 @@ def in_this_process(trial: Trial, ranks: int = 1) -> Iterator[Fidelity]:
             yield Fidelity(
                 *(name, pattern, trial.dtype, ranks),
                 rewritten=sum(layer.decision is Decision.REWRITTEN for layer in report.layers),
-                prunable=sum(layer.pattern != "dense" for layer in report.layers),
+                prunable=prunable,
                 kernels="+".join(sorted(set(report.kernels.values()))),
                 relative_error=error,
                 dense_error=dense_error,

@@ -21,6 +21,8 @@ class Form:
     """Its place among the layers of its launch."""
     peers: Peers | None
     """If ranks share its pieces. Otherwise this process has them all."""
+    gives_view: bool
+    """Whether its part of a shared result need not be made contiguous."""
 
     @property
     def pieces(self) -> Sequence[Piece]:

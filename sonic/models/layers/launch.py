@@ -80,7 +80,7 @@ class Launch(nn.Module):
     def kernel(self) -> str:
         return "+".join(sorted({shard.kernel for shard in self._each()}))
 
-    def results(self, x: Tensor, member: int) -> list[Tensor]:
+    def results(self, x: Tensor, member: int, *, as_view: bool) -> list[Tensor]:
         """One layer's result from each piece, on the device of `x`."""
         if (layers := len(self._rows[0])) == 1:
             return self._multiply(x)
@@ -94,7 +94,7 @@ class Launch(nn.Module):
         if member == layers - 1:
             self._waiting.results = None
         pairs = zip(found, self._rows, strict=True)
-        return [_apart(y[..., rows[member][0] : rows[member][1]]) for y, rows in pairs]
+        return [_apart(y[..., rows[member][0] : rows[member][1]], as_view) for y, rows in pairs]
 
     def parts(self) -> list[list[Part]]:
         """Unpacked, on the host."""
@@ -148,11 +148,11 @@ def autocasts(x: Tensor, weight_dtype: torch.dtype) -> bool:
     return is_eligible and torch.is_autocast_enabled(x.device.type)
 
 
-def _apart(view: Tensor) -> Tensor:
+def _apart(view: Tensor, as_view: bool) -> Tensor:
     """Autograd forbids changing a view in place once another of the same tensor has been."""
     if view.requires_grad:
         return view.clone(memory_format=torch.contiguous_format)
-    return view.contiguous()
+    return view if as_view else view.contiguous()
 
 
 def _version(x: Tensor) -> int:

@@ -45,6 +45,7 @@ class RewrittenLinear(nn.Module):
         # Plain values, so that one compiled graph can serve many layers.
         self._split, self._member, self._peers = way.split.value, form.member, form.peers
         self._gathers = form.peers is not None and way.split is Split.ROWS and not way.paired
+        self._gives_view = form.gives_view
         self._heights = [sum(span.length for span in piece.rows) for piece in way.pieces]
         held = {"_bias": bias, "_like": torch.empty(0, dtype=launch.dtype), "_order": form.order()}
         for name, tensor in held.items():
@@ -83,7 +84,8 @@ class RewrittenLinear(nn.Module):
                 f"Give a tensor whose last dimension is {self.in_features}."
             )
         x = input if self._live_cols is None else input.index_select(-1, self._live_cols)
-        y = self._joined(self.launch.results(x, self._member))
+        as_view = self._gives_view and not self._forward_hooks
+        y = self._joined(self.launch.results(x, self._member, as_view=as_view))
         if self._dormant is not None:
             y = self._with_revived(input, y, self._dormant)
         dtype = self._like.dtype

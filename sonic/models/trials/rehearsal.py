@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from sonic.models.layers.frozen import Frozen
 from sonic.models.sites import Site
@@ -43,6 +44,9 @@ class Call:
 
 @dataclass
 class Rehearsal:
+    root: nn.Module
+    strided: bool
+    """Whether layers gave their results as parts of wider tensors."""
     calls: list[Call] = field(default_factory=list)
     read: set[Site] = field(default_factory=set)
     """The layers whose weights were used without calling them."""
@@ -55,9 +59,14 @@ class Rehearsal:
 
 
 def rehearse(
-    root: nn.Module, sites: Mapping[nn.Module, Site], inputs: Inputs, cut: Cut | None = None
+    root: nn.Module,
+    sites: Mapping[nn.Module, Site],
+    inputs: Inputs,
+    cut: Cut | None = None,
+    *,
+    strided: bool = False,
 ) -> Rehearsal:
-    record, device = Rehearsal(), device_of(root)
+    record, device = Rehearsal(root, strided), device_of(root)
     own = [sites[module] for module in root.modules() if module in sites]
     pointwise = OnlyPointwise() if cut and cut.is_pointwise else None
     with quietly(), ExitStack() as guards:
@@ -169,6 +178,8 @@ class _Double(nn.Module):
         table = (table if self._rows is None else table[:, self._rows]).to(input)
         tokens = torch.arange(len(flat), device=input.device) % _TOKENS
         result = table[tokens].view(*input.shape[:-1], table.shape[1])
+        if record.strided:
+            result = pad(result, (0, 8))[..., :-8]
         if self._pointwise is not None and self._rows is not None:
             self._pointwise.follow(result)
         return result

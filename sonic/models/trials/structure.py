@@ -7,9 +7,9 @@ from itertools import pairwise
 
 from torch import nn
 
-from sonic.models.sites import Site, other_bytes
+from sonic.models.sites import Site, is_watched, other_bytes
 from sonic.models.trials.pairing import Pairing, find_pairing
-from sonic.models.trials.rehearsal import rehearsals
+from sonic.models.trials.rehearsal import Rehearsal, rehearsals, rehearse
 from sonic.models.trials.understudy import Inputs
 from sonic.planner.models.workload import (
     READ_DIRECTLY,
@@ -26,6 +26,8 @@ class Structure:
     """As if every layer were dense."""
     pairings: Mapping[str, Pairing]
     """By the name of the pair's last layer."""
+    take_views: frozenset[str]
+    """The layers whose parents can use a result that is not contiguous, which spares a copy."""
 
 
 def find_structure(
@@ -83,4 +85,20 @@ def find_structure(
     dtype = commonest_dtype(one for stage in stages for one in stage.layers)
     fixed = other_bytes(model, list(resolved.values()))
     workload = ModelWorkload(name, tuple(stages), dtype, fixed, tuple(skipped), tuple(notes))
-    return Structure(workload, pairings)
+    take_views = (name for record in records for name in _taking_views(model, record, by_module))
+    return Structure(workload, pairings, frozenset(take_views))
+
+
+def _taking_views(model: nn.Module, record: Rehearsal, sites: Mapping[nn.Module, Site]) -> set[str]:
+    """Only in transformers' own modules: a kernel of someone's own may misread one in silence."""
+
+    def is_trusted(site: Site) -> bool:
+        parent = model.get_submodule(site.name.rpartition(".")[0])
+        is_plain = not any(map(is_watched, parent.modules()))
+        return is_plain and type(parent).forward.__module__.startswith("transformers.")
+
+    names = {call.site.name for call in record.calls if is_trusted(call.site)}
+    if not (names and any(call.repeats_input for call in record.calls)):
+        return set()
+    again = rehearse(record.root, sites, record.inputs[record.root][0], strided=True)
+    return set() if again.failure else names
