@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
+from decimal import ROUND_CEILING, Context
 from itertools import product
 
 import torch
@@ -32,9 +33,10 @@ def smallest_scheme(sample: Tensor, tolerance: float) -> Scheme:
     for block_shape, transform in product(_block_shapes(sample.shape), Transform):
         search.consider(block_shape, transform)
     if search.best is None:
+        least = float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(search.least_error))
         raise SonicError(
             f"no codec has an error within {tolerance:g} on this sample. The least is "
-            f"{search.least_error:.2g}. Allow that much, or leave the tensor as it is."
+            f"{least:.2g}. Allow that much, or leave the tensor as it is."
         )
     return search.best
 
@@ -45,7 +47,9 @@ class _Search:
     def __init__(self, sample: Tensor, tolerance: float) -> None:
         self._sample, self._tolerance = sample, tolerance
         self._wide = sample.to(accumulator(sample.dtype))
-        self._norm = Extent.of(self._wide).norm or 1.0
+        # Norms are in this unit, since that of large values can overflow.
+        self._unit = max(Extent.of(self._wide).peak, 1.0)
+        self._norm = Extent.of(self._wide / self._unit).norm or 1.0
         self._best_bytes, self.least_error = math.inf, math.inf
         self.best: Scheme | None = None
 
@@ -72,7 +76,7 @@ class _Search:
         if scheme.transform is Transform.NONE:
             return list(range(scheme.size)), scheme.size
         tiling = tiling_of(self._sample.shape, scheme.block_shape)
-        values = self._wide.reshape(tiling.shape)
+        values = self._wide.reshape(tiling.shape) / self._unit
         with exactly(values.device):
             found = Forward(scheme.transform, tiling, Scratch(values.dtype, values.device))(values)
         found = found.transpose(0, 1).flatten(1)
@@ -86,9 +90,10 @@ class _Search:
     def _meets(self, scheme: Scheme) -> bool:
         sample = self._sample
         tiling, limit = tiling_of(sample.shape, scheme.block_shape), torch.finfo(sample.dtype).max
-        bins, _ = paths.encode(scheme, tiling, sample)
-        back = paths.decode(scheme, tiling, bins, sample.dtype, limit).view(sample.shape)
-        error = Extent.of(back - self._wide).norm / self._norm
+        if (found := paths.encode_checked(scheme, tiling, sample)) is None:
+            return False
+        back = paths.decode(scheme, tiling, found[0], sample.dtype, limit).view(sample.shape)
+        error = Extent.of((back - self._wide).div_(self._unit)).norm / self._norm
         self.least_error = min(self.least_error, error)
         return error <= self._tolerance
 

@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import pytest
 import torch
@@ -34,6 +35,22 @@ def test_smooth_data_gets_a_mask_that_keeps_its_mean_and_noise_gets_none():
     assert c.ratio > 20
     assert float(c.mean()) == pytest.approx(float(field.mean()), rel=1e-2)
     assert Codec.for_error(noise(256, 256), 1e-2).mask is None
+
+
+@pytest.mark.parametrize(("dtype", "unit"), [(torch.float64, 1e307), (torch.float32, 2e37)])
+def test_a_sample_whose_norm_overflows_gets_the_codec_of_a_smaller_one(dtype, unit):
+    sample = noise(32, 32, dtype=dtype)
+    c = Codec.for_error(sample * unit, 1e-3).compress(sample * unit)
+    assert error(c.decompress() / unit, sample) <= 1e-3
+    assert c.nbytes == Codec.for_error(sample, 1e-3).compress(sample).nbytes
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_least_error_that_a_refusal_names_is_accepted(seed):
+    sample = noise(8, 8, seed=seed)
+    with pytest.raises(SonicError) as refusal:
+        Codec.for_error(sample, 1e-9)
+    Codec.for_error(sample, float(re.search(r"least is (\S+)\. ", str(refusal.value))[1]))
 
 
 def test_zeros_meet_any_tolerance():
