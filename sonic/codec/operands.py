@@ -3,6 +3,7 @@
 import math
 from numbers import Real
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,8 +14,8 @@ from sonic.codec.tiling import Bins, Tiling
 from sonic.core.errors import SonicError
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_OVERSHOOT = 1 + 1 / 16
-"""A value this little beyond its type is taken for the codec's own error, and is clamped."""
+_OVERSHOOT = 1 / 16
+"""The most that is clamped off a result, as a share of its type's largest value."""
 
 
 def check_tensor(tensor: object, name: str) -> Tensor:
@@ -50,8 +51,8 @@ def not_finite(tensor: Tensor) -> SonicError:
 
 def as_scalar(value: object, name: str) -> float | None:
     """None for what is not one number, so that Python can try the other operand."""
-    if isinstance(value, Tensor):
-        if value.numel() != 1 or value.is_complex():
+    if isinstance(value, Tensor | np.ndarray):
+        if math.prod(value.shape) != 1 or not isinstance(value.item(), Real):
             raise SonicError(
                 f"{name} is a plain {value.dtype} tensor of shape {tuple(value.shape)}. Give one "
                 "real number; or to add a tensor, compress it with the same codec."
@@ -72,16 +73,23 @@ def check_means(scheme: Scheme, operation: str) -> None:
         )
 
 
-def check_range(
-    scheme: Scheme, tiling: Tiling, bins: Bins, peak: float, dtype: torch.dtype, operation: str
-) -> None:
-    """Decodes only a result whose largest scale, `peak`, leaves room for doubt."""
+def beyond_range(
+    scheme: Scheme, tiling: Tiling, bins: Bins, peak: float, dtype: torch.dtype
+) -> Extent:
+    """What decoding would clamp off. It decodes only if the largest scale, `peak`, leaves doubt."""
     largest = torch.finfo(dtype).max
-    if math.isfinite(peak) and scheme.has_matrix:
-        if peak * math.sqrt(scheme.width) <= largest:
-            return
-        peak = float(paths.decode(scheme, tiling, bins, bins.scales.dtype, math.inf).abs_().amax())
-    if not peak / _OVERSHOOT <= largest:
+    if not math.isfinite(peak):
+        return Extent(math.inf, math.inf)
+    if peak * (math.sqrt(scheme.width) if scheme.has_matrix else 1) <= largest:
+        return Extent(0.0, 0.0)
+    values = paths.decode(scheme, tiling, bins, bins.scales.dtype, math.inf)
+    return Extent.of(values.abs_().sub_(largest).clamp_(min=0))
+
+
+def check_range(beyond: Extent, error: float, dtype: torch.dtype, operation: str) -> None:
+    """Only a little, and no more than the result's `error`, is taken for the codec's own doing."""
+    largest = torch.finfo(dtype).max
+    if not (beyond.peak <= largest * _OVERSHOOT and beyond.norm <= error):
         raise SonicError(
             f"{operation} overflows {dtype}, whose largest value is {largest:.5g}. "
             "Scale the operands down, or compress them from a wider dtype."

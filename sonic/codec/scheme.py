@@ -8,6 +8,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import SupportsIndex
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -144,7 +145,9 @@ def _index_dtype(value: object) -> torch.dtype:
 def _kept(mask: object, block_shape: Shape) -> tuple[int, ...] | None:
     remedy = f"Give booleans of shape {block_shape}, true for each coefficient to keep."
     try:
-        flags = torch.as_tensor(mask, device="cpu")
+        # torch cannot take a flipped array, whose strides are negative.
+        plain = mask.copy() if isinstance(mask, np.ndarray) else mask
+        flags = torch.as_tensor(plain, device="cpu").to_dense()
     except (TypeError, ValueError, RuntimeError) as error:
         raise SonicError(f"mask cannot be read as an array ({error}). {remedy}") from error
     if flags.shape != block_shape:

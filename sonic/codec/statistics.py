@@ -45,32 +45,57 @@ class Moments:
         return self.a / self.count * self.unit_a
 
     def dot(self) -> Tensor:
-        return self.ab * self.unit_a * self.unit_b
+        return self._in_both_units(self.ab)
 
     def norm(self) -> Tensor:
         return self.aa.sqrt() * self.unit_a
 
     def covariance(self, correction: float) -> Tensor:
-        centred = self.ab - self.a * self.b / self.count
-        return centred / (self.count - correction) * self.unit_a * self.unit_b
+        return self._in_both_units(
+            self._centred(self.ab, self.a, self.b) / (self.count - float(correction))
+        )
 
     def deviation(self, correction: float) -> Tensor:
-        centred = (self.aa - self.a * self.a / self.count).clamp(min=0)
-        return (centred / (self.count - correction)).sqrt() * self.unit_a
+        centred = self._centred(self.aa, self.a, self.a).clamp(min=0)
+        return (centred / (self.count - float(correction))).sqrt() * self.unit_a
 
     def cosine(self) -> Tensor:
-        lengths = self.aa.sqrt() * self.bb.sqrt()
-        return torch.where(lengths == 0, 0, self.ab / lengths).clamp(-1, 1)
+        return _cosine(self.ab, self.aa, self.bb)
 
     def similarity(self, data_range: float) -> Tensor:
         other = Moments(
             self.count, self.unit_b, self.unit_a, self.b, self.a, self.ab, self.bb, self.aa
         )
-        mean_a, mean_b = self.mean() / data_range, other.mean() / data_range
-        spread_a, spread_b = self.deviation(0) / data_range, other.deviation(0) / data_range
-        shared = self.covariance(0) / data_range / data_range
-        luminance = (2 * mean_a * mean_b + _LUMINANCE**2) / (mean_a**2 + mean_b**2 + _LUMINANCE**2)
-        return luminance * (2 * shared + _CONTRAST**2) / (spread_a**2 + spread_b**2 + _CONTRAST**2)
+        # Under a large mean, rounding can leave a covariance that no such deviations could have.
+        correlation = _cosine(
+            self._centred(self.ab, self.a, self.b),
+            self._centred(self.aa, self.a, self.a).clamp(min=0),
+            self._centred(self.bb, self.b, self.b).clamp(min=0),
+        )
+        luminance = _likeness(self.mean(), other.mean(), 1, _LUMINANCE * data_range)
+        spreads = self.deviation(0), other.deviation(0)
+        return luminance * _likeness(*spreads, correlation, _CONTRAST * data_range)
+
+    def _centred(self, products: Tensor, p: Tensor, q: Tensor) -> Tensor:
+        return products - p * q / self.count
+
+    def _in_both_units(self, value: Tensor) -> Tensor:
+        """The smaller first, so that only a result that is too large overflows."""
+        if not (isinstance(self.unit_a, Tensor) and isinstance(self.unit_b, Tensor)):
+            return value
+        return value * self.unit_a.minimum(self.unit_b) * self.unit_a.maximum(self.unit_b)
+
+
+def _cosine(pq: Tensor, pp: Tensor, qq: Tensor) -> Tensor:
+    lengths = pp.sqrt() * qq.sqrt()
+    return torch.where(lengths == 0, 0, pq / lengths).clamp(-1, 1)
+
+
+def _likeness(p: Tensor, q: Tensor, correlation: Tensor | float, steady: float) -> Tensor:
+    """(2 correlation p q + steady²) / (p² + q² + steady²), with no square that could overflow."""
+    terms = torch.stack([p, q, torch.full_like(p, steady)])
+    p, q, floor = terms / terms.abs().amax()
+    return torch.div(2 * correlation * p * q + floor**2, p**2 + q**2 + floor**2)
 
 
 def coefficient_norm(scheme: Scheme, bins: Bins) -> Tensor:

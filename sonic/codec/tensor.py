@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sonic.codec import bounds, paths
 from sonic.codec.bounds import Extent
-from sonic.codec.operands import as_scalar, check_means, check_range
+from sonic.codec.operands import as_scalar, beyond_range, check_means, check_range
 from sonic.codec.scheme import Scheme
 from sonic.codec.statistics import Moments, coefficient_norm
 from sonic.codec.tiling import Bins, Tiling, tiling_of
@@ -93,6 +93,8 @@ class CompressedTensor:
             raise SonicError(
                 f'cannot move to {device!r}. Give a device that torch has here, such as "cpu".'
             ) from error
+        if there.type == "meta":
+            raise SonicError('the meta device holds no values. Give another, such as "cpu".')
         bins = Bins(self._bins.indices.to(there).contiguous(), self._bins.scales.to(there))
         return replace(self, _bins=bins)
 
@@ -208,10 +210,15 @@ class CompressedTensor:
 
     def _result(self, bins: Bins, inherited: float, name: str) -> Self:
         extent = Extent.of(bins.scales)
-        check_range(self._scheme, self._tiling, bins, extent.peak, self.dtype, name)
         # An unknown error stays unknown, even times zero.
         inherited = math.inf if math.isnan(inherited) else inherited
-        return replace(self, _bins=bins, _inherited=inherited, _extent=extent)
+        result = replace(self, _bins=bins, _inherited=inherited, _extent=extent)
+        beyond = beyond_range(self._scheme, self._tiling, bins, extent.peak, self.dtype)
+        if beyond.peak == 0:
+            return result
+        check_range(beyond, result.error_bound, self.dtype, name)
+        # The exact result may be out of range too, and then clamping moves away from it.
+        return replace(result, _inherited=inherited + beyond.norm)
 
     def _error(self, norm: float) -> float:
         scales = self._bins.scales
@@ -229,7 +236,9 @@ class CompressedTensor:
 
     def _centred(self, other: "CompressedTensor", name: str, correction: float = 0) -> Moments:
         check_means(self._scheme, name)
-        if not isinstance(correction, int | float) or not 0 <= correction < self.shape.numel():
+        if (
+            less := as_scalar(correction, "correction")
+        ) is None or not 0 <= less < self.shape.numel():
             raise SonicError(
                 f"{name} of {self.shape.numel()} elements with a correction of {correction!r} is "
                 "not defined. There must be more elements than the correction, which is 0 or more."
@@ -247,6 +256,8 @@ class CompressedTensor:
         }
         for what, (ours, theirs) in sides.items():
             if ours != theirs:
+                if str(ours) == str(theirs):
+                    theirs = "the same with another mask"
                 raise SonicError(
                     f"{name} was given tensors that differ in their {what}: {ours}; and {theirs}. "
                     f"Give both the same {what}."

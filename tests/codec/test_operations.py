@@ -1,5 +1,6 @@
 """Each operation against float64 on the originals, within the error that it documents."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -134,7 +135,7 @@ def test_whole_blocks_are_never_decompressed(monkeypatch):
 
 def test_a_scalar_may_come_from_python_numpy_or_torch_on_either_side():
     c = Codec().compress(noise(8, 8))
-    for two in 2, np.float32(2), np.int64(2), torch.tensor(2.0), torch.tensor([2]):
+    for two in 2, np.float32(2), np.int64(2), np.array(2.0), torch.tensor(2.0), torch.tensor([2]):
         assert torch.equal((two * c).decompress(), (c * 2.0).decompress())
         assert torch.equal((two + c).decompress(), (c + 2.0).decompress())
         assert torch.equal((two - c).decompress(), (-(c - 2.0)).decompress())
@@ -149,6 +150,56 @@ def test_a_result_that_overflows_its_type_is_refused(device):
             too_large()
 
 
+@every_device
+@pytest.mark.parametrize("transform", ["dct", "none"])
+@pytest.mark.parametrize("index_dtype", [torch.int8, torch.int16])
+def test_a_result_just_past_its_type_is_refused_or_within_its_bound(device, transform, index_dtype):
+    x = torch.full((8, 8), 6e4, dtype=torch.float16, device=device)
+    c, kept = Codec(index_dtype=index_dtype, transform=transform).compress(x), 0
+    for factor in np.linspace(1.08, 1.16, 161):
+        with contextlib.suppress(SonicError):
+            scaled = c * factor
+            assert distance(scaled.decompress(), x.double() * factor) <= scaled.error_bound
+            kept += 1
+    assert 24 <= kept < 161
+
+
+def test_padding_does_not_overflow_a_sum():
+    c = Codec(transform="none").compress(torch.full((9, 9), -6e4, dtype=torch.float16))
+    assert float((c + 1e5).mean()) == pytest.approx(4e4, rel=1e-2)
+
+
+@pytest.mark.parametrize("level", [1e6, 1e7, 1e9, 1e200])
+def test_a_flat_tensor_is_similar_to_itself_at_any_level(level):
+    for side in range(8, 80, 8):
+        c = Codec().compress(torch.full((side, 24), level * 1.1, dtype=torch.float64))
+        assert float(c.structural_similarity(c)) == pytest.approx(1)
+
+
+def test_statistics_overflow_only_if_their_values_do():
+    x = noise(32, 32, dtype=torch.float64)
+    c, large, small = (Codec().compress(x * unit) for unit in (1, 1e307, 1e-300))
+    assert float(large.dot(small)) == pytest.approx(float(c.dot(c)) * 1e7)
+    assert float(large.covariance(small)) == pytest.approx(float(c.variance()) * 1e7)
+    for each, span in (large, 1e307), (small, 1e-300):
+        found = each.structural_similarity(each / 2, data_range=span)
+        assert float(found) == pytest.approx(float(c.structural_similarity(c / 2)))
+
+
+def test_a_correction_may_come_from_numpy_or_torch():
+    c = Codec().compress(noise(8, 8))
+    for one in np.int64(1), torch.tensor(1):
+        assert c.variance(correction=one) == c.variance(correction=1)
+        assert c.covariance(c, correction=one) == c.covariance(c, correction=1)
+
+
+def test_masks_that_keep_as_many_are_told_apart():
+    lower = np.tri(8, dtype=bool)
+    a, b = (Codec(mask=mask).compress(noise(8, 8)) for mask in (lower, lower[::-1]))
+    with pytest.raises(SonicError, match="the same with another mask"):
+        a + b
+
+
 @pytest.mark.parametrize(
     ("operation", "message"),
     [
@@ -161,6 +212,8 @@ def test_a_result_that_overflows_its_type_is_refused(device):
         (lambda c: c * math.nan, "not finite"),
         (lambda c: c.variance(correction=64), "not defined"),
         (lambda c: c.structural_similarity(c, data_range=0), "above zero"),
+        (lambda c: c + np.ones((8, 8)), "compress it with the same codec"),
+        (lambda c: c.to("meta"), "holds no values"),
         (lambda c: c.to("nowhere"), "cannot move"),
     ],
 )
