@@ -87,7 +87,8 @@ def test_a_gpu_prunes_exactly_as_the_cpu_does(sparsity):
         (random(4, 4), "5:4", "N from 1 to M"),
         (random(4), "2:4", "matrix"),
         (random(1, 4).expand(4, 4), "2:4", "share memory"),
-        (torch.nn.Linear(4, 4), "2:4", "only tensors"),
+        (random(4, 4).numpy(), "2:4", "only tensors and models"),
+        (torch.nn.ReLU(), "2:4", "no linear layer to prune"),
     ],
 )
 def test_what_cannot_be_pruned_in_place_is_refused(weight, sparsity, message):
