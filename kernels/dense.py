@@ -1,10 +1,14 @@
 """The `dense` path: a plain matrix and the device's own library, for when that is faster."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
+from sonic.core.alignment import padded_size
 from sonic.kernels.kernel import Target, accumulator, exactly
+from sonic.kernels.padding import padded, stripped
 from sonic.kernels.tiled import Tiled, to_dense
 
 _WIDENED_AT_ONCE = 1 << 20
@@ -40,3 +44,21 @@ class DenseKernel:
         wide = x.to(accumulator(x.dtype))
         height = max(_WIDENED_AT_ONCE // x.shape[1], 64)
         return torch.cat([wide @ part.to(wide.dtype).T for part in self.weight.split(height)], 1)
+
+
+class PaddedKernel:
+    """The same at regular sizes. Zeros meet only zeros, and the rows that they add are dropped."""
+
+    def __init__(self, weight: Tiled | Tensor, target: Target) -> None:
+        plain = weight if isinstance(weight, Tensor) else to_dense(weight, target.device)
+        self._rows, self._cols = rows, cols = plain.shape
+        self._height, self._width = height, width = padded_size(rows), padded_size(cols)
+        bias = None if target.bias is None else pad(target.bias, (0, height - rows))
+        wide = pad(plain, (0, width - cols, 0, height - rows))
+        self._kernel = DenseKernel(wide, replace(target, bias=bias))
+        self.name, self.tensors = self._kernel.name, self._kernel.tensors
+        self.weight = self._kernel.weight[:rows, :cols]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = self._kernel(x if self._width == self._cols else padded(x, self._width))
+        return y if self._height == self._rows else stripped(y, self._rows)

@@ -14,7 +14,7 @@ from sonic.core.pattern import Orders, places
 from sonic.core.tiles import Format
 from sonic.kernels.compressed_rows import CompressedRows
 from sonic.kernels.cuda import prepare_aside
-from sonic.kernels.dense import DenseKernel
+from sonic.kernels.dense import DenseKernel, PaddedKernel
 from sonic.kernels.entries import Entries
 from sonic.kernels.formats.scattered import Scattered
 from sonic.kernels.kernel import Kernel, KernelFailure, Target, accumulator, exactly
@@ -39,9 +39,10 @@ class Product:
         self.out_features, self.in_features = weight.shape
         self._forced = forced is not None
         self._paths = _paths(target.device, weight.dtype, storage, forced)
+        self._dense = PaddedKernel if storage is Storage.PADDED else DenseKernel
         if self._paths == ("dense",):
             storage = Storage.DENSE
-        elif storage is Storage.DENSE:
+        elif storage.is_dense:
             storage = Storage.MOSAIC
         stored, self._orders = stored_form(weight, storage, target.device)
         self._permutation = None
@@ -95,12 +96,14 @@ class Product:
         """A copy of the weight, from which the same product can be made."""
         weight = self.kernel.weight
         if isinstance(weight, Tensor):
-            return weight
+            return weight.contiguous()
         return replace(collect(weight, _CPU), orders=self._orders)
 
     def plain(self) -> Tensor | Entries:
         weight = self.kernel.weight
-        return weight.cpu() if isinstance(weight, Tensor) else plain(weight, self._orders)
+        if isinstance(weight, Tensor):
+            return weight.contiguous().cpu()
+        return plain(weight, self._orders)
 
     @cached_property
     def _transposed_scatter(self) -> Scatter:
@@ -119,7 +122,7 @@ class Product:
 
     def _first_that_works(self, weight: Tiled | Tensor) -> Kernel:
         if isinstance(weight, Tensor) or self._paths[0] == "dense":
-            return DenseKernel(weight, self._kernels_target)
+            return self._dense(weight, self._kernels_target)
         while True:
             try:
                 return _mosaic_kernel(self._paths[0], weight, self._kernels_target)
@@ -150,7 +153,7 @@ def _paths(
         architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
     paths = mosaic_paths(kind, architecture, DType.parse(dtype))
     if forced is None:
-        return ("dense",) if storage is Storage.DENSE else paths
+        return ("dense",) if storage.is_dense else paths
     offered = (*paths, "dense")
     if forced not in offered:
         raise SonicError(

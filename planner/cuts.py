@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sonic.core.alignment import SECTOR, VECTOR
 from sonic.core.census import AnalyticCensus, Floats, Ints
 from sonic.core.cost import Storage, weight_bytes
 from sonic.core.tiles import TILE
@@ -12,8 +13,8 @@ from sonic.planner.grid import Grid
 from sonic.planner.placement import Placement
 from sonic.planner.problem import Problem
 
-# Whole tiles if there are enough; failing that, at least whole groups of four, so 2:4 survives.
-_GRANULES = (TILE, 16, 4, 1)
+# Whole tiles if there are enough; failing that, regular sizes, or groups of four so 2:4 survives.
+_GRANULES = (TILE, SECTOR, VECTOR, 4, 1)
 _ROUNDS = 4
 _LEVELS = 10
 _LONGEST_BALANCED = 1 << 27

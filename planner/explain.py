@@ -1,6 +1,8 @@
 """Says why a plan is what it is, as a colleague would."""
 
+from sonic.core.cost import Storage, at_worst
 from sonic.core.formatting import counted, format_bytes, format_joules, format_seconds
+from sonic.planner.irregular import Irregularity
 from sonic.planner.outcome import Outcome
 from sonic.planner.placement import Placement
 from sonic.planner.plan import Plan
@@ -20,10 +22,10 @@ def explain(plan: Plan) -> str:
     at_batch = "" if plan.op.is_elementwise else f" at batch {plan.batch.largest}"
     if len(chunks := plan.chunks) > 1:
         at_batch += f", for each of {len(chunks)} chunks of {chunks[0]} that overlap"
-    remarks = [say(plan) for say in (_choice, _reason, _compression, _doubt, _moving, _expense)]
+    topics = _choice, _reason, _irregular, _compression, _doubt, _moving, _expense
     sections = [
         f"{_subject(plan)} on {plan.machine.name} ({plan.machine.inventory}), {plan.layout.ends}",
-        "\n".join(filter(None, remarks)),
+        "\n".join(filter(None, (say(plan) for say in topics))),
         f"Steps{at_batch}\n{steps_table(plan)}",
         f"Shards (the fullest holds {format_bytes(plan.memory_bytes)}{room})\n{shards_table(plan)}",
         f"Runners-up\n{runners_up_table(plan)}" if plan.alternatives else "",
@@ -76,6 +78,24 @@ def _rival(plan: Plan) -> Outcome | None:
     """The best plan on the other side of the question whether to split."""
     is_split = len(plan.shards) > 1
     return next((one for one in plan.alternatives if (one.grid.size > 1) != is_split), None)
+
+
+def _irregular(plan: Plan) -> str:
+    found = Irregularity(plan.shape, plan.dtype, plan.machine.pes[plan.shards[0].pe], plan.batch)
+    if plan.op.is_elementwise or not found.is_costly:
+        return ""
+    storages = {shard.storage for shard in plan.shards}
+    if Storage.PADDED in storages:
+        remedy = "The plan pads the weight once, and counts the copies in each call."
+    elif storages != {Storage.DENSE}:
+        remedy = "A mosaic's tiles are padded already, and the plan counts any copy of x."
+    elif len(plan.shards) > 1 or at_worst(found.padded_seconds, plan.batch.largest) >= (
+        found.plain_seconds
+    ):
+        remedy = "The plan does not pad: that is no clear gain within max_padding."
+    else:
+        remedy = "The plan does not pad, since that exceeds max_padding or the PE's memory."
+    return f"{found} {remedy}"
 
 
 def _compression(plan: Plan) -> str:

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from sonic.core.alignment import SECTOR, VECTOR, is_irregular, padded_size, padding_share
 from sonic.core.census import AnalyticCensus, Blocks, Flags, Floats, Ints, stacked
 from sonic.core.cost import Storage, at_worst, elementwise_seconds, kernel_seconds, weight_bytes
 from sonic.core.device import Device
@@ -36,7 +37,7 @@ class Fit:
 
     @property
     def is_dense(self) -> Flags:
-        found: Flags = self.storage == _STORAGES.index(Storage.DENSE)
+        found: Flags = np.array([storage.is_dense for storage in _STORAGES])[self.storage]
         return found
 
     @property
@@ -69,7 +70,7 @@ def fit(problem: Problem, grid: Grid, placement: Placement, blocks: Blocks) -> F
     widest = int(blocks.rows.max()), int(blocks.cols.max())
     on_each, on_first = _activation_bytes(problem, grid.shape, blocks, widest)
     on_each[0, 0] += on_first
-    return _choose(problem, forms, seconds, on_each, capacity)
+    return _choose(problem, grid.shape[0], forms, seconds, on_each, capacity)
 
 
 def fit_evenly(problem: Problem, grid: Grid, placement: Placement) -> Fit:
@@ -84,24 +85,30 @@ def fit_means(problem: Problem, shapes: Ints, device: Device) -> Fit:
     on_each, on_first = _activation_bytes(problem, parts, blocks, (blocks.rows, blocks.cols))
     forms = _forms(problem, blocks)
     seconds = _seconds(problem, parts[0], forms, device)
-    return _choose(problem, forms, seconds, on_each + on_first, np.full(1, device.memory_bytes))
+    capacity = np.full(1, device.memory_bytes)
+    return _choose(problem, parts[0], forms, seconds, on_each + on_first, capacity)
 
 
 def _mean_blocks(problem: Problem, parts: _Parts) -> Blocks:
     whole, (_, row_parts, col_parts) = problem.whole, parts
     rows, cols = whole.rows // row_parts, whole.cols // col_parts
-    # Real cuts fall between tiles, so a mean must not be taken for an unaligned width.
-    cols = cols - cols % 16 * ((col_parts > 1) & (cols > 16))
+    # Real cuts fall between tiles, so a mean must not be taken for an irregular size.
+    rows = rows - rows % VECTOR * ((row_parts > 1) & (rows > VECTOR))
+    cols = cols - cols % SECTOR * ((col_parts > 1) & (cols > SECTOR))
     return whole.mapped(rows, cols, lambda amount: amount / (row_parts * col_parts))
 
 
 def _forms(problem: Problem, blocks: Blocks) -> dict[Storage, Blocks]:
     """The storages that could differ, the one to prefer in a tie first."""
-    census = problem.workload.census
+    workload, forms = problem.workload, {Storage.DENSE: blocks}
+    may_pad = workload.dtype.nbytes == 2 and not workload.op.is_elementwise
+    if may_pad and (is_irregular(blocks.rows).any() or is_irregular(blocks.cols).any()):
+        forms[Storage.PADDED] = blocks
+    census = workload.census
     is_full = isinstance(census, AnalyticCensus) and census.sparsity == Unstructured(0.0)
     if is_full and list(blocks.tiles) == [Format.DENSE]:
-        return {Storage.DENSE: blocks}
-    forms = {Storage.DENSE: blocks, Storage.MOSAIC: blocks}
+        return forms
+    forms[Storage.MOSAIC] = blocks
     if blocks.nonzeros:
         forms[Storage.EXPANDED] = blocks.expanded()
     if problem.reordered is not None and _is_whole(problem, blocks).any():
@@ -136,6 +143,7 @@ def _seconds(
 
 def _choose(
     problem: Problem,
+    batch_parts: int | Ints,
     forms: dict[Storage, Blocks],
     seconds: dict[Storage, Floats],
     activation_bytes: Floats,
@@ -143,30 +151,39 @@ def _choose(
 ) -> Fit:
     """Gives each block the fastest storage that fits, or the smallest if none does."""
     has_weight, dtype = not problem.workload.op.is_elementwise, problem.workload.dtype
-    first, times = forms[Storage.DENSE], [seconds[storage] for storage in forms]
-    sizes = [has_weight * weight_bytes(b, dtype, s) + activation_bytes for s, b in forms.items()]
+    plain = forms[Storage.DENSE]
+    sizes = {s: has_weight * weight_bytes(b, dtype, s) + activation_bytes for s, b in forms.items()}
     if Storage.REORDERED in forms:
         # The orders were found for the whole weight, and say nothing of a part of it.
-        sizes[-1] = np.where(_is_whole(problem, first), sizes[-1], np.inf)
-    shape = np.broadcast(times[0], sizes[0]).shape
-    place, feared, needed, time = np.zeros(shape, dtype=np.int64), times[0], sizes[0], times[0]
-    for other in range(1, len(forms)):
+        sizes[Storage.REORDERED] += np.where(_is_whole(problem, plain), 0, np.inf)
+    if Storage.PADDED in forms:
+        sizes[Storage.PADDED] += _padding_bytes(problem, batch_parts, plain)
+    feared = time = seconds[Storage.DENSE]
+    needed = sizes[Storage.DENSE]
+    place = np.zeros(np.broadcast(time, needed).shape, dtype=np.int64)
+    for index, other in list(enumerate(forms))[1:]:
         both_fit = np.maximum(needed, sizes[other]) <= capacity
-        cautious = at_worst(times[other], problem.batch.largest)
-        # One that saves no bytes could win only by its launch, and only after another of Sonic's.
-        gains = (cautious < feared) & (sizes[other] < sizes[0])
+        cautious = at_worst(seconds[other], problem.batch.largest)
+        # A mosaic that saves no bytes could win only by its launch, after another of Sonic's.
+        gains = (cautious < feared) & (other.is_dense | (sizes[other] < sizes[Storage.DENSE]))
         wins = np.where(both_fit, gains, sizes[other] < needed)
-        place, feared = np.where(wins, other, place), np.where(wins, cautious, feared)
-        needed, time = np.where(wins, sizes[other], needed), np.where(wins, times[other], time)
+        place, feared = np.where(wins, index, place), np.where(wins, cautious, feared)
+        needed, time = np.where(wins, sizes[other], needed), np.where(wins, seconds[other], time)
     storage = np.array([_STORAGES.index(storage) for storage in forms])[place]
     return Fit(_picked(list(forms.values()), place), storage, time, needed, capacity)
 
 
+def _padding_bytes(problem: Problem, batch_parts: int | Ints, blocks: Blocks) -> Floats:
+    """Of the padded copies of `x` and `y`. Infinite where the weight would outgrow the cap."""
+    widths = sum(is_irregular(size) * padded_size(size) for size in (blocks.rows, blocks.cols))
+    nbytes = np.ceil(problem.batch.largest / batch_parts) * widths * problem.workload.dtype.nbytes
+    return np.where(padding_share(blocks.rows, blocks.cols) <= problem.max_padding, nbytes, np.inf)
+
+
 def _picked(forms: list[Blocks], place: Ints) -> Blocks:
     """Each block from the form at its `place`."""
-    if len(forms) <= 2:
+    if all(form is forms[0] for form in forms):
         return forms[0]
-
     tallies = zip(*(form.tallies[:2] for form in forms), strict=True)
     picked = (stacked(tally, partial(np.choose, place)) for tally in tallies)
     return Blocks(forms[0].rows, forms[0].cols, *picked)

@@ -61,7 +61,7 @@ def price_call(layout: Layout, batch: int, placement: Placement) -> tuple[float,
 
 
 def contention_of(layout: Layout, placement: Placement) -> float:
-    has_mosaic = any(shard.storage is not Storage.DENSE for shard in layout.shards)
+    has_mosaic = any(not shard.storage.is_dense for shard in layout.shards)
     return max(contention_on(d, layout.dtype, has_mosaic=has_mosaic) for d, _ in placement.devices)
 
 
@@ -106,7 +106,7 @@ def packing_seconds(op: Op, nbytes: float, placement: Placement) -> float:
 def product_seconds(
     blocks: Blocks, batch: int | Ints, dtype: DType, device: Device, storage: Storage
 ) -> Floats:
-    if device.kind == "cpu" and storage is Storage.DENSE:
+    if device.kind == "cpu" and storage.is_dense:
         batch = batch + np.clip(4 * (batch - 1), 0, _CPU_PACKING_ROWS)
     return kernel_seconds(blocks, batch, dtype, device, storage)
 

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from numpy.typing import ArrayLike
 
+from sonic.core.alignment import MAX_PADDING
 from sonic.core.census import Blocks
 from sonic.planner.placement import Placement
 from sonic.planner.usage import BatchMix, Ends, Goal
@@ -19,6 +20,7 @@ class Problem:
     batch: BatchMix
     ends: Ends
     goal: Goal = field(default_factory=Goal)
+    max_padding: float = MAX_PADDING
     _firsts: dict[int, Placement] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property

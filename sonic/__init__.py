@@ -16,6 +16,7 @@ _HOMES = {
     "SonicError": "sonic.core.errors",
     "SonicWarning": "sonic.core.errors",
     "Workload": "sonic.planner.workload",
+    "attention": "sonic.kernels.attending",
     "build": "sonic.runtime.builder",
     "load_matrix": "sonic.readers.matrix",
     "open_matrix": "sonic.readers.matrix_file",
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from sonic.codec.tensor import CompressedTensor as CompressedTensor
     from sonic.core.errors import SonicError as SonicError
     from sonic.core.errors import SonicWarning as SonicWarning
+    from sonic.kernels.attending import attention as attention
     from sonic.kernels.mosaic import Mosaic as Mosaic
     from sonic.kernels.mosaic import pack as pack
     from sonic.measure.tuning import tune as tune

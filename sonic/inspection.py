@@ -17,6 +17,8 @@ from sonic.kernels.crowding import Crowding, crowding_of
 from sonic.kernels.entries import Entries, as_matrix
 from sonic.kernels.mosaic import inspect
 from sonic.kernels.reordering import find_reordering
+from sonic.planner.irregular import Irregularity
+from sonic.planner.usage import BatchMix
 
 _NEAR_MISS = 8
 """Crowded groups, of the 4,096 in a tile."""
@@ -76,6 +78,10 @@ class Inspection:
     def dense_seconds(self) -> float:
         return self._seconds(self.census.whole(), Storage.DENSE)
 
+    @property
+    def irregularity(self) -> Irregularity:
+        return Irregularity(self.census.shape, self.dtype, self.device, BatchMix.parse(self.batch))
+
     def _seconds(self, blocks: Blocks, storage: Storage) -> float:
         return float(kernel_seconds(blocks, self.batch, self.dtype, self.device, storage).item())
 
@@ -94,6 +100,7 @@ class Inspection:
             "batch": self.batch,
             "seconds": self.seconds,
             "dense_seconds": self.dense_seconds,
+            "irregular": self.irregularity.to_dict() if self.irregularity else None,
             "missed_two_four": {
                 "groups": int(crowding.crowded.sum()),
                 "surplus_nonzeros": crowding.surplus,
@@ -137,6 +144,8 @@ class Inspection:
             )
         if at_worst(mosaic_s, self.batch) >= dense_s:
             found.append("That is no sure gain, so a plan keeps it dense if there is room.")
+        if self.irregularity:
+            found.append(str(self.irregularity))
         if crowding.first is None:
             return found
         row, col = crowding.first

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sonic.core.alignment import VECTOR, padded_size
 from sonic.core.tiles import TILE, tiles_along
 from sonic.kernels.cuda import prepare_aside
 from sonic.kernels.kernel import Target
+from sonic.kernels.padding import padded
 from sonic.kernels.tiled import Tiled
 from sonic.kernels.tuned import memo, rule
 from sonic.kernels.tuned.configs import Config, configs_for
@@ -41,6 +43,7 @@ class TunedKernel:
     ) -> None:
         self.name, self._dtype, self.target = name, weight.dtype, target
         self._rows, self._cols = weight.census.shape
+        self._padded_cols = padded_size(self._cols)
         self._functions = functions
         self.weight = Panels(weight, target.device)
         self.tensors = (self.weight.stream,)
@@ -102,10 +105,8 @@ class TunedKernel:
     def _run(self, x: Tensor, y: Tensor, choice: Choice | None = None) -> Tensor:
         batch, transposed = x.shape[0], False
         if not _has_aligned_rows(x):
-            if transposed := _has_aligned_rows(x.T):
-                x = x.T
-            else:
-                x = x.new_empty(batch, -(-self._cols // 8) * 8)[:, : self._cols].copy_(x)
+            transposed = _has_aligned_rows(x.T)
+            x = x.T if transposed else padded(x, self._padded_cols)
         if choice is None:
             launch = self._by_batch.get((batch, transposed)) or self._prepare(batch, transposed)
         else:
@@ -148,5 +149,5 @@ class TunedKernel:
 def _has_aligned_rows(matrix: Tensor) -> bool:
     """Asynchronous copies need rows that start on 16 bytes; 147 fp16 columns are 294 bytes."""
     row_stride, column_stride = matrix.stride()
-    is_aligned = row_stride % 8 == 0 == matrix.data_ptr() % 16
+    is_aligned = row_stride % VECTOR == 0 == matrix.data_ptr() % 16
     return is_aligned and column_stride == 1 and row_stride >= matrix.shape[1]

@@ -1,8 +1,10 @@
 """Two stages whose hidden features can stay where they are made: an MLP, or an attention."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sonic.core.alignment import VECTOR
 from sonic.planner.cuts import granule_of
 from sonic.planner.steps import Span
 
@@ -28,12 +30,15 @@ class Block:
     is_attention: bool = False
     splits_groups: bool = False
     """Whether shards may divide the query heads of one key head, each with a copy of it."""
+    widens: bool = False
+    """Whether it gives the same result with more units, if the second stage ignores them."""
 
     @classmethod
     def mlp(cls, hidden: int, *, layers: int = 1, stacked: int = 1) -> "Block":
         """With so many `layers` in the first stage, each holding `stacked` projections."""
         places = ((layer, n * hidden) for layer in range(layers) for n in range(stacked))
-        return cls(hidden, 1, tuple(Section(layer, start, 1) for layer, start in places))
+        sections = tuple(Section(layer, start, 1) for layer, start in places)
+        return cls(hidden, 1, sections, widens=True)
 
     @classmethod
     def attention(cls, heads: int, size: int, group: int = 1, *, stacked: bool = False) -> "Block":
@@ -62,6 +67,10 @@ class Block:
         """The units that no cut into so many parts may divide, if there is such a cut."""
         if not self.is_attention:
             return granule_of(self.units, parts)
+        # So many heads of an irregular size make a regular one.
+        regular = self.group * (VECTOR // math.gcd(self.width, VECTOR))
+        if parts <= -(-self.units // regular):
+            return regular
         if parts <= (groups := self.units // self.group):
             return self.group
         is_even = parts % groups == 0 and self.units % parts == 0

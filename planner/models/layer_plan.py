@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cache
 
-from sonic.core.cost import Storage
+from sonic.core.dtypes import DType
 from sonic.core.formatting import format_seconds
+from sonic.planner.irregular import Irregularity
 from sonic.planner.models.costs import Costs, stored_bytes
 from sonic.planner.models.menus import Option
 from sonic.planner.models.ways import Split, Way, ways, whole_region
@@ -57,6 +59,11 @@ def layer_plans(
     def mean(launch: Sequence[Way]) -> float:
         return sum(share * costs.compute_seconds(launch, size) for size, share in batch.shares)
 
+    @cache
+    def remark(shape: tuple[int, int], dtype: DType) -> str:
+        found = Irregularity(shape, dtype, costs.machine.pes[0], batch)
+        return f"; {found.briefly()}" if found.is_costly else ""
+
     layers, known = iter(model.layers), {}
     for option in options:
         own, found = [next(layers) for _ in option.ways], {}
@@ -65,17 +72,25 @@ def layer_plans(
             sizes = [max(stored_bytes(way), 1) for way in launch]
             for index, size in zip(members, sizes, strict=True):
                 layer, way = own[index], option.ways[index]
-                if (key := (layer.census, layer.dtype)) not in known:
-                    free = replace(layer, untouchable=None, violation=None, reductions=())
-                    plain = ways(free, Split.WHOLE, [whole_region(layer)], paired=False)
+                if (key := (layer.census, layer.dtype, layer.widening)) not in known:
+                    free = _as_given(layer)
+                    plain = ways(free, Split.WHOLE, [whole_region(free)], paired=False)
                     known[key] = [(mean([one]), stored_bytes(one)) for one in plain]
                 sent_s = sum(part * costs.collective_seconds(way, n) for n, part in batch.shares)
                 seconds = mean(launch) * size / sum(sizes) + sent_s
                 reason = _reason(layer, way, seconds, known[key])
+                reason += remark(layer.given_shape, layer.dtype)
                 found[index] = _planned(layer, way, seconds, known[key][0][0], reason)
                 found[index] = replace(found[index], launch=own[members[0]].name)
         yield from (found[index] for index in sorted(found))
     yield from (LayerPlan(name, Decision.SKIPPED, reason) for name, reason in model.skipped)
+
+
+def _as_given(layer: Layer) -> Layer:
+    """Free to take any form, but with nothing shed or added."""
+    if layer.widening is not None:
+        layer = replace(layer, census=replace(layer.census, shape=layer.given_shape), widening=None)
+    return replace(layer, untouchable=None, violation=None, reductions=())
 
 
 def _planned(layer: Layer, way: Way, seconds: float, dense_s: float, reason: str) -> LayerPlan:
@@ -101,7 +116,7 @@ def _reason(layer: Layer, way: Way, seconds: float, plain: Sequence[tuple[float,
     """`plain` has the seconds and bytes of the whole layer: dense, and in each packed form."""
     (dense_s, dense_bytes), *packed = plain
     if layer.untouchable:
-        return layer.untouchable
+        return layer.untouchable + ", and is multiplied in regular runs" * (not way.is_original)
     if way.is_original:
         smaller = [packed_s for packed_s, nbytes in packed if nbytes < dense_bytes]
         if layer.violation:
@@ -111,11 +126,14 @@ def _reason(layer: Layer, way: Way, seconds: float, plain: Sequence[tuple[float,
         if not smaller:
             return "packing would save no bytes"
         return f"packed it would take {format_seconds(min(smaller))}, which is no clear gain"
-    form = ("dense" if way.storage is Storage.DENSE else "packed") + _REDUCTIONS[way.reduction]
+    form = (way.storage.value if way.storage.is_dense else "packed") + _REDUCTIONS[way.reduction]
+    form += " and widened from {}×{}".format(*layer.given_shape) if layer.widening else ""
     if layer.violation:
-        return f"split, and not packed: {layer.violation}"
-    if layer.packed and way.storage is not Storage.DENSE:
+        return f"{form if way.split is Split.WHOLE else 'split'}, and not packed: {layer.violation}"
+    if layer.packed and not way.storage.is_dense:
         return f"{form}, as forced or saved"
     if way.split is not Split.WHOLE:
         return f"{form}, and split {'as one of a pair' if way.paired else 'on its own'}"
+    if layer.widening:
+        return f"{form}, so that its MLP is faster"
     return f"{form}, which {'is faster' if seconds < dense_s else 'saves memory'}"

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from sonic.core.alignment import padding_share
 from sonic.core.census import AnalyticCensus, Floats, Ints
 from sonic.core.cost import Storage, at_worst, weight_bytes
 from sonic.planner.cuts import granule_of
@@ -43,8 +44,8 @@ _MERITS: tuple[_Merit, ...] = (
 class Menus:
     """Every placement of a stage comes twice: in its fastest forms, and in its smallest."""
 
-    def __init__(self, costs: Costs, batch: BatchMix) -> None:
-        self._costs, self._batch = costs, batch
+    def __init__(self, costs: Costs, batch: BatchMix, max_padding: float) -> None:
+        self._costs, self._batch, self._max_padding = costs, batch, max_padding
         self._known: dict[object, list[Option]] = {}
 
     def alone(self, stage: Stage, pes: int) -> list[Option]:
@@ -101,14 +102,23 @@ class Menus:
     def _forms(
         self, layer: Layer, split: Split, regions: Sequence[Region], *, paired: bool = False
     ) -> list[Option]:
-        found = ways(layer, split, regions, paired=paired)
+        found = (w for w in ways(layer, split, regions, paired=paired) if self._allows(layer, w))
         dense, *others = (self._launch(layer, [way]) for way in found)
-        if layer.packed:
-            return [one for one in others if one.ways[0].storage is not Storage.DENSE] or [dense]
-        if layer.packed is not None:
-            others = [one for one in others if one.ways[0].storage is Storage.DENSE]
-        # One that saves no bytes could win only by its launch, and only after another of Sonic's.
-        return [dense, *(one for one in others if one.nbytes < dense.nbytes)]
+        if layer.packed and (packed := [one for one in others if not one.ways[0].storage.is_dense]):
+            return packed
+        if layer.packed is False:
+            others = [one for one in others if one.ways[0].storage.is_dense]
+        # A mosaic that saves no bytes could win only by its launch, after another of Sonic's.
+        padded = [one for one in others if one.ways[0].storage is Storage.PADDED]
+        return [dense, *padded, *(one for one in others if one.nbytes < dense.nbytes)]
+
+    def _allows(self, layer: Layer, way: Way) -> bool:
+        if way.storage is not Storage.PADDED:
+            return True
+        if layer.untouchable:
+            return self._max_padding > 0
+        growth = (1 + layer.padding) * (1 + padding_share(way.blocks.rows, way.blocks.cols).max())
+        return bool(growth <= 1 + self._max_padding)
 
     def _best(self, layers: Sequence[Layer], forms: list[list[Option]], merit: _Merit) -> Option:
         """Each layer in its best form, or those that can be packed alike in one launch."""
@@ -149,9 +159,8 @@ def _may_share(way: Way, storage: Storage) -> bool:
 
 def _nameless(stage: Stage) -> object:
     return stage.block, *(
-        (one.census, one.dtype, one.calls, one.packed, one.reductions, one.violation is None)
-        if one.untouchable is None
-        else (one.census, one.dtype, one.calls)
+        (one.census, one.dtype, one.calls, one.may_be_padded)
+        + (() if one.untouchable else (one.packed, one.reductions, not one.violation, one.widening))
         for one in stage.layers
     )
 

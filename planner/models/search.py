@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from sonic.core.alignment import MAX_PADDING
 from sonic.core.cost import missing_rate
 from sonic.core.errors import SonicError
 from sonic.core.formatting import counted, format_bytes, format_seconds
@@ -13,6 +14,7 @@ from sonic.planner.models.costs import Costs
 from sonic.planner.models.layer_plan import layer_plans
 from sonic.planner.models.menus import Menus, Option
 from sonic.planner.models.plan import Alternative, ModelPlan
+from sonic.planner.models.widening import widened
 from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.usage import BatchMix, Goal, Rank
 from sonic.planner.workload import whole_number
@@ -32,6 +34,7 @@ class Request:
     deadline: float | None = None
     ranks: int | None = None
     """How many will run it, if that is known. Its copies must leave none over."""
+    max_padding: float = MAX_PADDING
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ def plan_model(model: ModelWorkload, machine: Machine, request: Request) -> Mode
         )
     others = {one.outcome.pes: one.outcome for one in reversed(found.values())}
     others.pop(best.outcome.pes)
-    layers = layer_plans(model, best.options, search.costs, request.batch)
+    layers = layer_plans(search.model, best.options, search.costs, request.batch)
     return ModelPlan(
         machine=machine,
         batch=request.batch,
@@ -87,8 +90,8 @@ def plan_model(model: ModelWorkload, machine: Machine, request: Request) -> Mode
 
 class _Search:
     def __init__(self, model: ModelWorkload, machine: Machine, request: Request) -> None:
-        self._stages, self._request, self.costs = model.stages, request, Costs(machine)
-        self._menus = Menus(self.costs, request.batch)
+        self._request, self.costs = request, Costs(machine)
+        self._menus = Menus(self.costs, request.batch, request.max_padding)
         self._merged: dict[tuple[int, ...], list[Option]] = {}
         passing = (
             one.shape[0] * one.dtype.accumulator.nbytes + one.shape[1] * one.dtype.nbytes
@@ -98,6 +101,8 @@ class _Search:
         for device, _ in self.costs.on(1).devices:
             for dtype in {layer.dtype for layer in model.layers} - device.dense_flops.keys():
                 raise missing_rate(device, dtype)
+        self.model = widened(model, self._menus, request.max_padding)
+        self._stages = self.model.stages
 
     def on(self, span: int) -> _Found:
         capacity = min(device.memory_bytes for device, _ in self.costs.on(span).devices)

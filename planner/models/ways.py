@@ -11,7 +11,7 @@ from sonic.core.census import Blocks, Census, stacked
 from sonic.core.cost import Storage
 from sonic.core.dtypes import DType
 from sonic.core.tiles import Format
-from sonic.planner.models.workload import Layer, Reduction
+from sonic.planner.models.workload import Layer, Reduction, Widening
 from sonic.planner.steps import Op, Span
 
 Region = tuple[tuple[Span, ...], Span]
@@ -48,6 +48,8 @@ class Way:
     reduction: Reduction | None = None
     paired: bool = False
     """Whether its rows are the next layer's columns, or the reverse, so no gather lies between."""
+    widening: Widening | None = None
+    """With one, `shape` and the pieces are those of the wider layer."""
 
     @property
     def collective(self) -> Op | None:
@@ -57,7 +59,8 @@ class Way:
 
     @property
     def is_original(self) -> bool:
-        return self.split is Split.WHOLE and self.storage is Storage.DENSE and not self.reduction
+        is_changed = self.reduction or self.widening or self.storage is not Storage.DENSE
+        return self.split is Split.WHOLE and not is_changed
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -79,13 +82,16 @@ def ways(layer: Layer, split: Split, regions: Sequence[Region], *, paired: bool)
     for reduction, census in forms:
         blocks = census.whole() if split is Split.WHOLE else _counted(census, split, regions)
         stored = {} if reduction is Reduction.MASKED else {Storage.DENSE: blocks}
+        if layer.dtype.nbytes == 2 and reduction is None and layer.may_be_padded:
+            stored[Storage.PADDED] = blocks
         if may_pack:
             stored[Storage.MOSAIC] = blocks
             if blocks.nonzeros:
                 stored[Storage.EXPANDED] = blocks.expanded()
         for storage, kept in stored.items():
             pieces = tuple(_pieces(kept, regions))
-            yield Way(layer.shape, layer.dtype, split, pieces, storage, reduction, paired)
+            form = storage, reduction, paired, layer.widening
+            yield Way(layer.shape, layer.dtype, split, pieces, *form)
 
 
 def together(launch: Sequence[Way]) -> Blocks:

@@ -1,9 +1,11 @@
 """A model as the planner sees it: its linear layers, in stages, and which stages pair up."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from sonic.core.alignment import SECTOR, is_irregular
 from sonic.core.census import AnalyticCensus, Census, TileCensus
 from sonic.core.dtypes import DType
 from sonic.core.sparsity import parse_sparsity
@@ -36,6 +38,16 @@ class Violation:
 
 
 @dataclass(frozen=True)
+class Widening:
+    """A layer's hidden features are padded, and stay so between it and its neighbour."""
+
+    shape: tuple[int, int]
+    """Without the padding."""
+    stacked: int = 1
+    """The projections that lie one below the other in its rows. Each is padded."""
+
+
+@dataclass(frozen=True)
 class Layer:
     name: str
     census: Census
@@ -54,14 +66,35 @@ class Layer:
     """In one call of the model."""
     is_head: bool = False
     """Whether it gives the model's logits. Pruning leaves such a layer alone."""
+    is_plain: bool = True
+    """Whether it is an `nn.Linear` and nothing more."""
+    widening: Widening | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.census.shape
 
     @property
+    def given_shape(self) -> tuple[int, int]:
+        return self.shape if self.widening is None else self.widening.shape
+
+    @property
+    def padding(self) -> float:
+        """The share that widening has added."""
+        return math.prod(self.shape) / math.prod(self.given_shape) - 1
+
+    @property
     def dense_bytes(self) -> int:
-        return self.shape[0] * self.shape[1] * self.dtype.nbytes
+        return math.prod(self.given_shape) * self.dtype.nbytes
+
+    @property
+    def may_be_padded(self) -> bool:
+        """A tied weight cannot grow, but irregular rows can be multiplied in two regular runs."""
+        rows, cols = self.shape
+        if not self.untouchable:
+            return bool(is_irregular(rows) | is_irregular(cols))
+        is_suited = self.is_plain and rows > SECTOR and not is_irregular(cols)
+        return self.untouchable == TIED and is_suited and bool(is_irregular(rows))
 
 
 @dataclass(frozen=True)

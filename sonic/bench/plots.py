@@ -48,7 +48,7 @@ def _by_batch(measurements: Sequence[Measurement], gpu: str) -> bytes:
         axes.set_xticks(batches, [str(batch) for batch in batches], rotation=45)
         axes.xaxis.set_minor_locator(NullLocator())
         _label(axes, "batch (rows of x)", peer)
-    return _png(figure)
+    return png(figure)
 
 
 def _by_share(
@@ -59,7 +59,7 @@ def _by_share(
     axes = figure.add_subplot()
     _curve(axes, measurements, lambda m: 100 * share(m.case.mix), "cublas", "large shapes")
     _label(axes, label, "cublas")
-    return _png(figure)
+    return png(figure)
 
 
 def _curve(
@@ -86,7 +86,7 @@ def _label(axes: Axes, x_label: str, peer: str) -> None:
     axes.legend()
 
 
-def _png(figure: Figure) -> bytes:
+def png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=110)
     return buffer.getvalue()

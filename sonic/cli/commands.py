@@ -4,7 +4,18 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from sonic.cli import bench, bench_model, calibrate, collective, inspect, machine, plan, run, whatif
+from sonic.cli import (
+    bench,
+    bench_alignment,
+    bench_model,
+    calibrate,
+    collective,
+    inspect,
+    machine,
+    plan,
+    run,
+    whatif,
+)
 
 app = Typer(
     no_args_is_help=True,
@@ -20,6 +31,7 @@ app.command("inspect")(inspect.command)
 app.command("collective")(collective.command)
 app.command("calibrate")(calibrate.command)
 app.add_typer(machine.app, name="machine")
+bench.app.command("alignment")(bench_alignment.command)
 bench.app.command("model")(bench_model.command)
 app.add_typer(bench.app, name="bench")
 

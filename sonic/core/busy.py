@@ -6,6 +6,7 @@ SM does apart from multiplying is counted as the bytes that it could have loaded
 
 import numpy as np
 
+from sonic.core.alignment import padded_size, straddles_sectors
 from sonic.core.census import Blocks, Floats
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
@@ -21,7 +22,8 @@ _EXPANDING = 19200.0, 1.35
 """Of a bitmap: for the tile, and for each nonzero."""
 _SHARED = 0.75
 """What is left of the cost of loading the weight, when two SMs share each load."""
-_UNALIGNED = 0.19
+_STRADDLING = 0.19
+"""What rows of `x` that straddle sectors add to loading them."""
 _STORING = 31000.0
 """Of 128×128 sums."""
 _JOINING = 41000.0, 56300.0
@@ -57,7 +59,8 @@ def busy_seconds(
         for count in (sparse + dense + bitmap, dense)
     )
     waiting = (places + halved) * _STEP[0] * _STEP[1] ** (band - 1) + band * expanding
-    x_bytes = width * TILE * dtype.nbytes * (1 + _UNALIGNED * blocks.is_unaligned(dtype))
+    straddles = straddles_sectors(padded_size(blocks.cols), dtype)
+    x_bytes = width * TILE * dtype.nbytes * (1 + _STRADDLING * straddles)
     loading = band * stored / down * _SHARED ** (cluster - 1) + places * x_bytes
     walk = np.maximum(band * width * per_token * load_rate + waiting, loading) + _STORING * sums
 

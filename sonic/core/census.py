@@ -43,11 +43,6 @@ class Blocks:
     def mapped(self, rows: Ints, cols: Ints, change: Callable[[Floats], Floats]) -> "Blocks":
         return Blocks(rows, cols, *({f: change(n) for f, n in t.items()} for t in self.tallies))
 
-    def is_unaligned(self, dtype: DType) -> Flags:
-        """Whether rows of `x` straddle the 32-byte sectors in which a GPU reads them."""
-        found: Flags = self.cols % (32 // dtype.nbytes) > 0
-        return found
-
     def expanded(self) -> "Blocks":
         """With every tile as 2:4 or dense."""
         two_four = sum(

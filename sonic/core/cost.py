@@ -7,14 +7,17 @@ from enum import StrEnum
 
 import numpy as np
 
+from sonic.core.alignment import has_cliffs, padded_size, repadding_seconds
 from sonic.core.busy import busy_seconds
 from sonic.core.census import Blocks, Floats, Ints
 from sonic.core.device import Device, Store
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
+from sonic.core.library import SHARPNESS, library_seconds, padded_seconds
 from sonic.core.operations import Operation
 from sonic.core.paths import PATHS, PathCost, priced_path
 from sonic.core.remembering import remembered
+from sonic.core.roofline import roofline
 from sonic.core.tiles import TILE, Format
 
 
@@ -27,18 +30,18 @@ class Storage(StrEnum):
     """A mosaic of 2:4 and dense tiles alone, which a wide batch multiplies faster."""
     REORDERED = "reordered"
     """A mosaic of the weight with its rows and columns permuted."""
+    PADDED = "padded"
+    """Dense, with zeros added up to regular sizes. Each call pads `x` and strips `y`."""
+
+    @property
+    def is_dense(self) -> bool:
+        return self in (Storage.DENSE, Storage.PADDED)
 
 
 _TUNED = 2.23, 1.34
-_LIBRARY = 7.0, 1.28
 """How sharp the corner of the roofline is, and what a byte of `x` or `y` counts for."""
-_LIBRARY_RAMP = 0.045, 31.0, 165.0, 0.27
-"""cuBLAS's launch latencies for each step along `in`, and the most steps that count; the columns
-that its epilogue is worth; and how much of a ragged last wave it loses."""
-_WIDE_RAMP = 0.3, 4.0
-"""The same first two, for what types without tensor cores add."""
-_LIBRARY_UNALIGNED = 0.05, 0.25
-"""What unaligned rows add to cuBLAS's products: to all, and to those of a single wave."""
+_STORING_SINGLY = 6.2
+"""The bytes that an output counts for besides, in rows that are too ragged for vector stores."""
 _CACHE_BYTES = 25e6
 _COPYING = 0.3
 """The share of bandwidth that a transposing or permuting copy reaches."""
@@ -46,8 +49,11 @@ _COPYING = 0.3
 
 def weight_bytes(blocks: Blocks, dtype: DType, storage: Storage) -> Floats:
     """`blocks` are as `storage` keeps them."""
-    if storage is Storage.DENSE:
-        return blocks.rows.astype(np.float64) * blocks.cols * dtype.nbytes
+    if storage.is_dense:
+        rows, cols = blocks.rows, blocks.cols
+        if storage is Storage.PADDED:
+            rows, cols = padded_size(rows), padded_size(cols)
+        return rows.astype(np.float64) * cols * dtype.nbytes
     total = _tile_bytes(blocks, dtype)
     if (entries := blocks.nonzeros.get(Format.SCATTERED)) is not None:
         total = (
@@ -63,8 +69,9 @@ def kernel_seconds(
     """The time to multiply `batch` rows by each block, read from the best store that holds it."""
     _check_rate(device, dtype)
     tokens = np.asarray(batch, dtype=np.float64)
-    if storage is Storage.DENSE:
-        seconds = _library_seconds(blocks, tokens, dtype, device)
+    if storage.is_dense:
+        library = padded_seconds if storage is Storage.PADDED else library_seconds
+        seconds = library(blocks.rows, blocks.cols, tokens, dtype, device)
     else:
         seconds = _tile_seconds(blocks, tokens, dtype, device)
         if Format.SCATTERED in blocks.nonzeros:
@@ -89,9 +96,7 @@ def elementwise_seconds(elements: Ints, op: Operation, dtype: DType, device: Dev
     """A few operations for each element never keep up with reading and writing it."""
     _check_rate(device, dtype)
     moved = elements.astype(np.float64) * (op.inputs + 1) * dtype.nbytes
-    roofline_s = _roofline(
-        np.zeros(1), moved, moved, device.stores(dtype), PATHS["dense"].bandwidth
-    )
+    roofline_s = roofline(np.zeros(1), moved, moved, device.stores(dtype), PATHS["dense"].bandwidth)
     return np.where(elements > 0, device.launch_s + roofline_s, 0.0)
 
 
@@ -112,28 +117,6 @@ def _tile_bytes(blocks: Blocks, dtype: DType) -> Floats:
     return sum((count * f.tile_bytes(dtype) for f, count in blocks.tiles.items()), values)
 
 
-def _library_seconds(blocks: Blocks, tokens: Floats, dtype: DType, device: Device) -> Floats:
-    path, (step, most_steps, epilogue, raggedness) = PATHS["dense"], _LIBRARY_RAMP
-    is_gpu, rate = device.kind == "gpu", device.dense_flops[dtype] * path.dense_flops
-    unpadded = 8 if dtype is DType.FP32 else 64
-    padded = np.where(is_gpu & (tokens > unpadded), np.ceil(tokens / 64) * 64, tokens)
-    compute_s = 2 * padded * blocks.rows * (blocks.cols + is_gpu * epilogue) / rate
-    turns = np.maximum(np.ceil(blocks.rows / TILE) * np.ceil(tokens / TILE), 1) / device.sm_count
-    compute_s = compute_s * (np.ceil(turns) / turns) ** raggedness
-    unaligned = _LIBRARY_UNALIGNED[0] + _LIBRARY_UNALIGNED[1] / np.maximum(turns, 1)
-    compute_s = compute_s * (1 + is_gpu * unaligned * blocks.is_unaligned(dtype))
-    stored = weight_bytes(blocks, dtype, Storage.DENSE)
-    passing = tokens * (blocks.rows + blocks.cols) * dtype.nbytes
-    sizes = stored + _LIBRARY[1] * passing, stored + passing
-    steps = blocks.cols / TILE
-    ramp = step * np.minimum(steps, most_steps)
-    if dtype.nbytes > 2:
-        ramp = ramp + _WIDE_RAMP[0] * np.minimum(steps, _WIDE_RAMP[1])
-    roofline_s = _roofline(compute_s, *sizes, device.stores(dtype), path.bandwidth, _LIBRARY[0])
-    seconds: Floats = device.launch_s * (1 + is_gpu * ramp) + path.start_s + roofline_s
-    return seconds
-
-
 def _tile_seconds(blocks: Blocks, tokens: Floats, dtype: DType, device: Device) -> Floats:
     path = PATHS["torch"] if dtype is DType.FP64 else priced_path(device, dtype)
     stored, sparse = _tile_bytes(blocks, dtype), blocks.tiles.get(Format.TWO_FOUR, np.zeros(1))
@@ -148,7 +131,7 @@ def _tile_seconds(blocks: Blocks, tokens: Floats, dtype: DType, device: Device) 
 
     def through(stores: tuple[Store, ...]) -> Floats:
         sizes = stored + _TUNED[1] * passing, stored + passing
-        return _roofline(compute_s, *sizes, stores, path.bandwidth, _TUNED[0])
+        return roofline(compute_s, *sizes, stores, path.bandwidth, _TUNED[0])
 
     stores, sparse_stores = device.stores(dtype), device.stores(dtype, two_four=path.is_sparse)
     roofline_s = through(stores)
@@ -156,7 +139,16 @@ def _tile_seconds(blocks: Blocks, tokens: Floats, dtype: DType, device: Device) 
         # Its 2:4 units have a way of their own to memory, and a mixed shard needs both ways.
         needs_sparse = (sparse > 0) | (others == 0)
         roofline_s = np.maximum((others > 0) * roofline_s, needs_sparse * through(sparse_stores))
+    if path.shapes and has_cliffs(device, dtype):
+        roofline_s = roofline_s + _irregular_seconds(blocks, tokens, dtype, device)
     return device.launch_s * path.launch + path.start_s + roofline_s
+
+
+def _irregular_seconds(blocks: Blocks, tokens: Floats, dtype: DType, device: Device) -> Floats:
+    """A tuned kernel's tiles are padded already. It needs a padded `x`, and writes any `y`."""
+    singly = _STORING_SINGLY * tokens * blocks.rows * (blocks.rows % 4 > 0) / device.bytes_per_s
+    seconds: Floats = repadding_seconds(tokens, blocks.cols, dtype, device) + singly
+    return seconds
 
 
 def _untuned_seconds(
@@ -190,9 +182,7 @@ def _with_scatter(
     gathering_s = gathered / (path.gathering * device.bytes_per_s)
     compute_s = np.maximum(gathering_s, 2 * entries * tokens / device.dense_flops[dtype])
     sizes = stored * np.ceil(tokens / 32) + passing, stored + passing
-    seconds = _roofline(
-        compute_s, *sizes, device.stores(dtype), PATHS["dense"].bandwidth, _LIBRARY[0]
-    )
+    seconds = roofline(compute_s, *sizes, device.stores(dtype), PATHS["dense"].bandwidth, SHARPNESS)
     seconds += device.launch_s + (tokens > 1) * copy_seconds(tokens * blocks.cols, dtype, device)
     return np.where(entries > 0, seconds + has_tiles * tiles_s, tiles_s)
 
@@ -201,22 +191,3 @@ def copy_seconds(elements: Floats | int, dtype: DType, device: Device) -> Floats
     """Of a copy that transposes or permutes."""
     moved = 2.0 * np.asarray(elements, dtype=np.float64) * dtype.nbytes
     return device.launch_s + moved / (_COPYING * device.bytes_per_s)
-
-
-def _roofline(
-    compute_s: Floats,
-    moved: Floats,
-    held: Floats,
-    stores: tuple[Store, ...],
-    bandwidth: float,
-    sharpness: float = 1.0,
-) -> Floats:
-    """The larger of two bounds, and somewhat more where they are close and interfere."""
-    roofline_s = np.array(np.inf)
-    for rank, store in enumerate(stores):
-        memory_s = moved / (store.bytes_per_s * bandwidth)
-        bound_s = (compute_s**sharpness + memory_s**sharpness) ** (1 / sharpness)
-        seconds = np.minimum(roofline_s, store.latency_s + bound_s)
-        # What overflows even the largest store is priced as if it fitted, and refused later.
-        roofline_s = np.where((rank == 0) | (held <= store.capacity_bytes), seconds, roofline_s)
-    return roofline_s

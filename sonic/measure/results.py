@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import subprocess
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -42,23 +43,43 @@ class Results:
 
 def environment() -> dict[str, object]:
     """What a timing depends on besides the code."""
+    cudnn = torch.backends.cudnn
     found: dict[str, object] = {
         "system": platform.platform(),
         "python": platform.python_version(),
         **{name: _version(name) for name in ("sonic-planner", "torch", "triton")},
         "cuda": torch.version.cuda,
         "tf32": torch.backends.cuda.matmul.fp32_precision,
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "cudnn": {
+            "version": cudnn.version(),
+            "enabled": cudnn.enabled,
+            "benchmark": cudnn.benchmark,
+            "deterministic": cudnn.deterministic,
+            "tf32": cudnn.fp32_precision,
+        },
         "gpu": None,
+        "driver": None,
     }
     if torch.cuda.is_available():
         gpu = torch.cuda.get_device_properties()
         found |= {
             "gpu": gpu.name,
+            "driver": _driver(),
             "sm_count": gpu.multi_processor_count,
             "l2_bytes": gpu.L2_cache_size,
             "cusparselt": torch.backends.cusparselt.version(),
         }
     return found
+
+
+def _driver() -> str | None:
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return answer.stdout.partition("\n")[0].strip()
 
 
 def _version(distribution: str) -> str | None:

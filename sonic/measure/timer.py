@@ -12,6 +12,8 @@ Call = Callable[[], object]
 
 _ROUND_S = 2e-3
 _MOST_CALLS = 200
+_EVENTS_S = 50e-6
+_MOST_CLOCKS_PER_S = 3e9
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,27 @@ def time_calls(
                 before_round()
             samples[name].append(_elapsed(runs[name], device) / len(turns[name]))
     return {name: Timing(tuple(seconds)) for name, seconds in samples.items()}
+
+
+def time_each(call: Call, device: torch.device, *, warmups: int, runs: int) -> tuple[Timing, float]:
+    """Every run between two CUDA events of its own; and the seconds that submitting one takes.
+
+    The GPU is held back until they are all submitted, or a short kernel would time the host.
+    """
+    host = torch.device("cpu")
+    host_s = statistics.median(_elapsed(call, host) for _ in range(warmups))
+    if device.type != "cuda":
+        return Timing(tuple(_elapsed(call, host) for _ in range(runs))), host_s
+    with torch.cuda.device(device):
+        pairs = [[torch.Event(device, enable_timing=True) for _ in range(2)] for _ in range(runs)]
+        torch.cuda.synchronize()
+        torch.cuda._sleep(int(runs * (2 * host_s + _EVENTS_S) * _MOST_CLOCKS_PER_S))
+        for start, end in pairs:
+            start.record()
+            call()
+            end.record()
+        torch.cuda.synchronize()
+    return Timing(tuple(start.elapsed_time(end) / 1e3 for start, end in pairs)), host_s
 
 
 def _run(calls: Sequence[Call]) -> None:

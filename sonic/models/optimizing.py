@@ -8,13 +8,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
+from sonic.core.alignment import has_cliffs, is_irregular
+from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError, warn
 from sonic.core.formatting import counted
 from sonic.models.layers.peers import Peers
+from sonic.models.layers.tied import TiedLinear
 from sonic.models.noticeboard import Noticeboard
 from sonic.models.opening import Opened, open_model
 from sonic.models.report import Report
-from sonic.models.rewriting import Builder, install, move_all_but
+from sonic.models.rewriting import Builder, enclose_widened, install, move_all_but
 from sonic.models.sites import unwrapped
 from sonic.models.snapshot import restored_on_failure
 from sonic.models.stored.loading import load_layers
@@ -133,8 +136,12 @@ def _rewrite(
     sites, skipped, values = opened.sites, opened.skipped, opened.values
     team, machine = asked.team, asked.machine
     may_split = len(machine.pes) > 1 and asked.request.shards != 1
+    may_widen = any(
+        is_irregular(site.shape[1]) and has_cliffs(machine.pes[0], DType.parse(site.stored.dtype))
+        for site in sites
+    )
     structure = find_structure(
-        type(model).__name__, model, sites, skipped, asked.inputs, pairs=may_split
+        type(model).__name__, model, sites, skipped, asked.inputs, pairs=may_split or may_widen
     )
     survey.follow_zeros(model, structure.workload, asked.inputs)
     plan = plan_model(
@@ -155,6 +162,7 @@ def _rewrite(
         team,
     )
     layers = {layer.form.name: layer for layer in builder.layers(plan)}
+    tied = builder.tied(plan)
     leaving = [site for site in sites if site.name in layers]
     if values.archive is not None:
         staying = [site for site in sites if not (site.untouchable or site.name in layers)]
@@ -162,12 +170,16 @@ def _rewrite(
     move_all_but(model, leaving, devices.home)
     reference = None
     if asked.inputs is not None:
-        reference = Reference(model, leaving, values, asked.inputs, devices.home)
+        reference = Reference(model, leaving, tied, values, asked.inputs, devices.home)
+    for site in tied:
+        site.module.__class__ = TiedLinear
     for site in leaving:
         install(site, layers[site.name], structure.pairings.get(site.name))
+    enclose_widened(structure.pairings.values())
     if any(one.block.is_attention for one in structure.pairings.values()) and builder.peers:
         plan = replace(plan, notes=(*plan.notes, _LOCAL_HEADS))
     kernels = {name: layer.kernel for name, layer in layers.items()}
+    kernels |= {site.name: "dense" if devices.home.type == "cuda" else "torch" for site in tied}
     report = Report(plan, devices.home, kernels, devices.emulated)
     return report, reference, [builder.peers[count] for count in sorted(builder.peers)]
 

@@ -1,6 +1,6 @@
 """Builds the layers that a plan calls for, and then turns the model's own layers into them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 
 from sonic.models.findings import Findings
+from sonic.models.layers.enclosure import Enclosure
 from sonic.models.layers.form import Form, cut
 from sonic.models.layers.launch import Launch, Part, Seat
 from sonic.models.layers.layer import RewrittenLinear
@@ -38,8 +39,16 @@ class Builder:
 
     def layers(self, plan: ModelPlan) -> Iterator[RewrittenLinear]:
         for launch in plan.launches:
-            if launch[0].decision is Decision.REWRITTEN:
+            if launch[0].decision is Decision.REWRITTEN and not self._is_tied(launch[0]):
                 yield from self._launch(launch)
+
+    def tied(self, plan: ModelPlan) -> list[Site]:
+        """Those that keep their weights, and only multiply them differently."""
+        rewritten = (one for one in plan.layers if one.decision is Decision.REWRITTEN)
+        return [self.sites[one.name] for one in rewritten if self._is_tied(one)]
+
+    def _is_tied(self, layer: LayerPlan) -> bool:
+        return self.sites[layer.name].is_tied
 
     def _launch(self, layers: Sequence[LayerPlan]) -> Iterator[RewrittenLinear]:
         forms = [self._form(layer, member) for member, layer in enumerate(layers)]
@@ -75,10 +84,13 @@ class Builder:
     def _bias(self, form: Form) -> Tensor | None:
         if (bias := self.sites[form.name].bias()) is None or form.peers is None:
             return bias
-        return cut(bias, form.pieces[0])
+        return cut(form.widened(bias), form.pieces[0])
 
     def _parts(self, form: Form, bias: Tensor | None) -> tuple[list[Part], Shed | None]:
         site = self.sites[form.name]
+        if form.way.widening is not None:
+            wide = form.widened(self.values.whole(site))
+            return list(map(Part, (cut(wide, p) for p in form.pieces), form.biases(bias))), None
         if form.way.reduction is None:
             weights = self.values.pieces(site, list(form.pieces))
             return list(map(Part, weights, form.biases(bias))), None
@@ -119,3 +131,19 @@ def install(site: Site, layer: RewrittenLinear, pairing: Pairing | None) -> None
         units = Span(*(end // pairing.block.width for end in layer.form.pieces[0].cols))
         for (holder, name), value in pairing.attributes(units).items():
             setattr(holder, name, value)
+
+
+def enclose_widened(pairings: Iterable[Pairing]) -> None:
+    """Once the layers are installed. A rank's own part of a pair is never whole, and stays wide."""
+    found: dict[nn.Module, list[RewrittenLinear]] = {}
+    for pairing in pairings:
+        for layer in (site.module for site in pairing.first):
+            if not (isinstance(layer, RewrittenLinear) and pairing.parent is not None):
+                continue
+            form = layer.form
+            if form.way.shape[0] > form.given_shape[0] and not (form.way.paired and form.peers):
+                found.setdefault(pairing.parent, []).append(layer)
+    for parent, layers in found.items():
+        enclosure = Enclosure.around(parent, found)
+        for layer in layers:
+            layer.enclosure = enclosure

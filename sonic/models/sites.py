@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -66,7 +66,8 @@ class Site:
     def as_dense_layer(self) -> Layer:
         dtype = DType.parse(self.stored.dtype)
         census = AnalyticCensus(self.shape, Unstructured(0.0), dtype)
-        return Layer(self.name, census, dtype, untouchable=self.untouchable, is_head=self.is_head)
+        layer = Layer(self.name, census, dtype, untouchable=self.untouchable, is_head=self.is_head)
+        return replace(layer, is_plain=type(self.module) is nn.Linear)
 
     def _effective(self, name: str) -> Tensor:
         values = _own(self.module, name).detach()

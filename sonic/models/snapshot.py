@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from torch import nn
 
-_CONTAINERS = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_forward_hooks_always_called")
+_CONTAINERS = ("_parameters", "_buffers", "_modules", *_HOOKS)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sonic.models.layers.peers import Peers
 from sonic.planner.models.ways import Piece, Split, Way
@@ -31,10 +32,32 @@ class Form:
     @property
     def shape(self) -> tuple[int, int]:
         """Of what this process holds."""
-        return self.way.shape if self.peers is None else self.pieces[0].shape
+        return self.given_shape if self.peers is None else self.pieces[0].shape
+
+    @property
+    def given_shape(self) -> tuple[int, int]:
+        return self.way.shape if self.way.widening is None else self.way.widening.shape
+
+    def widened(self, whole: Tensor) -> Tensor:
+        """A weight or bias as its pieces have it: with rows repeated, and columns of zeros."""
+        if (widening := self.way.widening) is None:
+            return whole
+        (rows, cols), (height, width), stacked = widening.shape, self.way.shape, widening.stacked
+        tall = whole[repeating_last(rows // stacked, height // stacked, stacked).to(whole.device)]
+        return tall if whole.ndim == 1 else pad(tall, (0, width - cols))
+
+    def narrowed(self, whole: Tensor) -> Tensor:
+        """The reverse."""
+        if (widening := self.way.widening) is None:
+            return whole
+        (rows, cols), stacked = widening.shape, widening.stacked
+        short = without_repeats(whole, 0, rows, stacked)
+        return (short if whole.ndim == 1 else short[:, :cols]).contiguous()
 
     def biases(self, bias: Tensor | None) -> list[Tensor | None]:
         """For each of `pieces`, from what this process holds. A sum gets it only once."""
+        if bias is not None and self.peers is None:
+            bias = self.widened(bias)
         if bias is not None and self.way.split is Split.ROWS and self.peers is None:
             return [bias[indices(piece.rows).to(bias.device)] for piece in self.pieces]
         return [bias if piece.cols.start == 0 else None for piece in self.pieces]
@@ -52,7 +75,23 @@ class Form:
         whole = parts[0].new_zeros(self.way.shape[: parts[0].ndim])
         for piece, part in zip(self.way.pieces, parts, strict=True):
             whole[(indices(piece.rows), piece.cols.slice)[: part.ndim]] = part
-        return whole
+        return self.narrowed(whole)
+
+
+def repeating_last(count: int, wider: int, stacked: int) -> Tensor:
+    """The rows that pad each of `stacked` runs of `count` to `wider`.
+
+    A feature of zeros could become NaN in an activation, and zero times NaN is not zero. A copy of
+    a real feature is finite wherever that one is.
+    """
+    run = torch.arange(wider, device="cpu").clamp(max=count - 1)
+    return torch.cat([run + number * count for number in range(stacked)])
+
+
+def without_repeats(tensor: Tensor, axis: int, length: int, stacked: int) -> Tensor:
+    """Undoes `repeating_last` along an axis, which is left with this `length`."""
+    runs: Tensor = tensor.unflatten(axis, (stacked, tensor.shape[axis] // stacked))
+    return runs.narrow(axis + 1, 0, length // stacked).flatten(axis, axis + 1)
 
 
 def indices(spans: Sequence[Span]) -> Tensor:

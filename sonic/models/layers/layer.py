@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from sonic.core.errors import SonicError, warn
-from sonic.models.layers.form import Form, cut
+from sonic.models.layers.enclosure import Enclosure
+from sonic.models.layers.form import Form, cut, without_repeats
 from sonic.models.layers.frozen import READ_ONLY, Frozen
 from sonic.models.layers.launch import Launch, Part, autocasts
 from sonic.models.layers.shedding import Dormant, Shed
@@ -40,7 +41,11 @@ class RewrittenLinear(nn.Module):
         super().__init__()
         self.form, self.launch = form, launch
         way, is_local = form.way, form.way.paired and form.peers is not None
-        self.out_features, self.in_features = form.shape if is_local else way.shape
+        self.out_features, self.in_features = form.shape if is_local else form.given_shape
+        self._width = self.in_features if is_local else way.shape[1]
+        self._stacked = way.widening.stacked if way.widening else 1
+        self.enclosure: Enclosure | None = None
+        """Around its MLP, if its result is widened and must seem not to be."""
         self.nf, self.nx = self.out_features, self.in_features
         # Plain values, so that one compiled graph can serve many layers.
         self._split, self._member, self._peers = way.split.value, form.member, form.peers
@@ -77,15 +82,13 @@ class RewrittenLinear(nn.Module):
         return self.launch.kernel
 
     def forward(self, input: Tensor) -> Tensor:
-        if not isinstance(input, Tensor) or input.shape[-1:] != (self.in_features,):
-            found = f"shape {tuple(input.shape)}" if isinstance(input, Tensor) else "no tensor"
-            raise SonicError(
-                f"{self.form.name or 'the layer'} was given {found}. "
-                f"Give a tensor whose last dimension is {self.in_features}."
-            )
+        if not isinstance(input, Tensor) or input.shape[-1:] != (self._width,):
+            input = self._widened(input)
         x = input if self._live_cols is None else input.index_select(-1, self._live_cols)
         as_view = self._gives_view and not self._forward_hooks
         y = self._joined(self.launch.results(x, self._member, as_view=as_view))
+        if self.enclosure is not None and not self.enclosure.is_sealed:
+            y = without_repeats(y, y.ndim - 1, self.out_features, self._stacked).contiguous()
         if self._dormant is not None:
             y = self._with_revived(input, y, self._dormant)
         dtype = self._like.dtype
@@ -99,9 +102,9 @@ class RewrittenLinear(nn.Module):
     def unpacked(self) -> Tensor:
         """This process's part of the weight: [out, in], on the host."""
         parts = [piece[self._member].weight.to_dense() for piece in self.launch.parts()]
-        if len(parts) == 1:
-            return parts[0].clone() if self.shed is None else self.shed.restored(parts[0])
-        return self.form.assembled(parts)
+        if self.shed is not None:
+            return self.shed.restored(parts[0])
+        return parts[0].clone() if self.form.peers else self.form.assembled(parts)
 
     def gathered(self) -> tuple[Tensor, Tensor | None]:
         """All of the weight and bias. Every rank that shares the layer must call it."""
@@ -119,8 +122,9 @@ class RewrittenLinear(nn.Module):
     def _reload(self, weight: Tensor, bias: Tensor | None) -> None:
         """From what this process holds. No input is taken to be dead any more."""
         form, weights = self.form, [weight]
-        if form.peers is None and len(form.pieces) > 1:
-            weights = [cut(weight, piece) for piece in form.pieces]
+        if form.peers is None:
+            wide = form.widened(weight)
+            weights = [cut(wide, piece) for piece in form.pieces]
         self.launch.reload(self._member, list(map(Part, weights, form.biases(bias))))
         self._bias = None if bias is None else bias.to(self._like, copy=True)
         self._keep(None)
@@ -142,6 +146,16 @@ class RewrittenLinear(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self.enrol()
+
+    def _widened(self, input: Tensor) -> Tensor:
+        """For an input that the layer before has not padded."""
+        if isinstance(input, Tensor) and input.shape[-1:] == (self.in_features,):
+            return pad(input, (0, self._width - self.in_features))
+        found = f"shape {tuple(input.shape)}" if isinstance(input, Tensor) else "no tensor"
+        raise SonicError(
+            f"{self.form.name or 'the layer'} was given {found}. "
+            f"Give a tensor whose last dimension is {self.in_features}."
+        )
 
     def _joined(self, parts: list[Tensor]) -> Tensor:
         y, peers = parts[0], self._peers

@@ -34,13 +34,18 @@ class Reference:
         self,
         model: nn.Module,
         leaving: Sequence[Site],
+        tied: Sequence[Site],
         values: Values,
         inputs: Inputs,
         device: torch.device,
     ) -> None:
-        """All but the weights of the layers that are `leaving` must be on `device`."""
+        """All but the weights of the layers that are `leaving` must be on `device`.
+
+        Those that are `tied` keep their weights, but will round differently too.
+        """
         self._inputs, self._device = inputs, device
-        self._least = max((DType.parse(s.stored.dtype).tolerance for s in leaving), default=0.0)
+        self._bounds = {s: DType.parse(s.stored.dtype).tolerance for s in (*leaving, *tied)}
+        self._least = max(self._bounds.values(), default=0.0)
         self._outputs = self._before(model, leaving, values, noisy=False)
         noisy = self._before(model, leaving, values, noisy=True)
         self._moved = list(map(_distance, noisy, self._outputs))
@@ -78,9 +83,9 @@ class Reference:
                     lend = partial(_lend, site, values, self._device)
                     clone.register_forward_pre_hook(lend, prepend=True)
                     clone.register_forward_hook(partial(_take_back, site))
-                if noisy:
-                    bound = DType.parse(site.stored.dtype).tolerance
-                    clone.register_forward_hook(partial(_blur, bound, generator), prepend=True)
+            for site, bound in self._bounds.items() if noisy else ():
+                blur = partial(_blur, bound, generator)
+                copies[site.module].register_forward_hook(blur, prepend=True)
             outputs = self._run(copies[model], "before")
         if not outputs:
             raise SonicError("the model returns no tensor to compare. Leave out example_inputs.")

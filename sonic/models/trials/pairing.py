@@ -9,7 +9,8 @@ from itertools import takewhile
 import torch
 from torch import Tensor, nn
 
-from sonic.models.layers.form import indices
+from sonic.core.alignment import is_irregular, padded_size
+from sonic.models.layers.form import indices, repeating_last
 from sonic.models.sites import Site, is_watched
 from sonic.models.trials.rehearsal import Attributes, Cut, Rehearsal, rehearse
 from sonic.models.trials.understudy import Inputs
@@ -29,6 +30,9 @@ class Pairing:
     block: Block
     counters: tuple[tuple[nn.Module, str], ...] = ()
     """The attributes in which an attention keeps its number of heads, or a multiple of that."""
+    parent: nn.Module | None = None
+    """The module whose call was tried."""
+    first: tuple[Site, ...] = ()
 
     def attributes(self, units: Span) -> Attributes:
         """Their values for a shard that has only these heads."""
@@ -65,7 +69,9 @@ def find_pairing(
             continue
         splits_groups = group > 1 and trial.holds(pairing, Span(group - 1, group))
         if cut < block.units or splits_groups:
-            return replace(pairing, block=replace(block, splits_groups=splits_groups))
+            widens = block.widens and is_irregular(block.units) and trial.holds_wider(block)
+            block = replace(block, splits_groups=splits_groups, widens=bool(widens))
+            return replace(pairing, block=block, parent=parent, first=tuple(first))
     return None
 
 
@@ -141,15 +147,25 @@ class _Trial:
         self._whole = rehearse(*self._arguments)
 
     def holds(self, pairing: Pairing, units: Span) -> bool:
-        block, whole = pairing.block, self._whole
+        block = pairing.block
         rows = {site: indices(block.rows(i, units)) for i, site in enumerate(self._first)}
-        part = rehearse(
-            *self._arguments, Cut(rows, pairing.attributes(units), not block.is_attention)
-        )
+        cut = Cut(rows, pairing.attributes(units), not block.is_attention)
+        return self._agrees(cut, block.cols(units).slice, block, units)
+
+    def holds_wider(self, block: Block) -> bool:
+        """Of an MLP whose hidden size is padded."""
+        hidden, stacked = padded_size(block.units), len(block.sections) // len(self._first)
+        rows = dict.fromkeys(self._first, repeating_last(block.units, hidden, stacked))
+        features = repeating_last(block.units, hidden, 1)
+        return self._agrees(Cut(rows, {}, True), features, block, Span(0, block.units))
+
+    def _agrees(self, cut: Cut, hidden: slice | Tensor, block: Block, units: Span) -> bool:
+        """`hidden` are the features of the whole run that the last layer should be given."""
+        whole, part = self._whole, rehearse(*self._arguments, cut)
         if whole.failure or part.failure or len(part.calls) != len(whole.calls):
             return False
         for ours, theirs in zip(part.calls, whole.calls, strict=True):
-            features = block.cols(units).slice if theirs.site is self._last else slice(None)
+            features = hidden if theirs.site is self._last else slice(None)
             is_alike = ours.site is theirs.site and ours.shape[:-1] == theirs.shape[:-1]
             if not (is_alike and _agree(ours.sample, theirs.sample[:, features])):
                 return False

@@ -39,7 +39,7 @@ def find_structure(
     *,
     pairs: bool,
 ) -> Structure:
-    """Without `pairs`, it does not look for MLPs and attentions, which only a split needs."""
+    """Without `pairs`, it looks for no MLPs and attentions, which splits and padding need."""
     records = list(rehearsals(model, sites, inputs))
     calls = Counter(call.site for record in records for call in record.calls)
     read = {site for record in records for site in record.read}

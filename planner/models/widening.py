@@ -1,0 +1,49 @@
+"""Gives an MLP a regular hidden size, so that padding passes from one layer to the next."""
+
+from dataclasses import replace
+
+from sonic.core.alignment import is_irregular, padded_size
+from sonic.planner.models.blocks import Block
+from sonic.planner.models.menus import Menus
+from sonic.planner.models.workload import Layer, ModelWorkload, Stage, Widening
+
+
+def widened(model: ModelWorkload, menus: Menus, max_padding: float) -> ModelWorkload:
+    """Wherever that is faster on one PE. The search then takes the wider layers as they come."""
+    stages = list(model.stages)
+
+    def seconds(pair: list[Stage]) -> float:
+        return sum(min(one.feared_seconds for one in menus.alone(stage, 1)) for stage in pair)
+
+    for index, stage in enumerate(model.stages[:-1]):
+        if not (stage.block and stage.block.widens and is_irregular(stage.block.units)):
+            continue
+        pair = stages[index : index + 2]
+        wider = _wider(pair[0], pair[1], stage.block)
+        is_allowed = all(
+            not layer.untouchable and layer.padding <= max_padding
+            for one in wider
+            for layer in one.layers
+        )
+        if is_allowed and seconds(wider) < seconds(pair):
+            stages[index : index + 2] = wider
+    return replace(model, stages=tuple(stages))
+
+
+def _wider(first: Stage, last: Stage, block: Block) -> list[Stage]:
+    hidden, count = padded_size(block.units), len(first.layers)
+    stacked = len(block.sections) // count
+    firsts = (_resized(one, (stacked * hidden, one.shape[1]), stacked) for one in first.layers)
+    lasts = (_resized(one, (one.shape[0], hidden), 1) for one in last.layers)
+    return [
+        Stage(tuple(firsts), Block.mlp(hidden, layers=count, stacked=stacked)),
+        replace(last, layers=tuple(lasts)),
+    ]
+
+
+def _resized(layer: Layer, shape: tuple[int, int], stacked: int) -> Layer:
+    """So few features more leave its tiles much as they were."""
+    widening = Widening(layer.given_shape, stacked)
+    return replace(
+        layer, census=replace(layer.census, shape=shape), widening=widening, reductions=()
+    )

@@ -1,0 +1,59 @@
+"""Which sizes a device multiplies at full speed, and what the others are padded to."""
+
+from typing import TypeVar
+
+import numpy as np
+
+from sonic.core.census import Flags, Floats, Ints
+from sonic.core.device import Device
+from sonic.core.dtypes import DType
+
+Sizes = TypeVar("Sizes", int, Ints)
+
+VECTOR = 8
+"""Tensor cores are fed 16 bytes at a time, so rows of 16-bit values must be multiples of this."""
+SECTOR = 16
+"""Caches are read 32 bytes at a time, and rows that straddle those cost a few percent more."""
+MAX_PADDING = 0.1
+"""By default, the share that padding may add to a weight's memory."""
+
+_COPY = 0.5, 0.86
+"""Of the kernel that pads or strips rows: its share of a launch's latency, and of bandwidth."""
+
+
+def has_cliffs(device: Device, dtype: DType) -> bool:
+    """Whether irregular sizes are slow. Wider types, CPUs and AMD's GPUs are priced without."""
+    is_amd = (device.architecture or "").startswith("gfx")
+    return device.kind == "gpu" and dtype.nbytes == 2 and not is_amd
+
+
+def is_irregular(size: int | Ints) -> Flags:
+    found: Flags = np.asarray(size) % VECTOR > 0
+    return found
+
+
+def straddles_sectors(size: Ints, dtype: DType) -> Flags:
+    found: Flags = size % (2 * SECTOR // dtype.nbytes) > 0
+    return found
+
+
+def padded_size(size: Sizes) -> Sizes:
+    """An irregular size grows to whole sectors, or to whole vectors if that adds over a 16th."""
+    to_vectors, to_sectors = -size % VECTOR, -size % SECTOR
+    takes_sectors = (to_vectors > 0) & (16 * to_sectors <= size)
+    grown: Sizes = size + to_vectors + takes_sectors * (to_sectors - to_vectors)
+    return grown
+
+
+def padding_share(rows: Sizes, cols: Sizes) -> Floats:
+    """What padding adds to the memory of a plain matrix."""
+    growth = [np.divide(padded_size(size), np.maximum(size, 1)) for size in (rows, cols)]
+    share: Floats = growth[0] * growth[1] - 1
+    return share
+
+
+def repadding_seconds(tokens: Floats, width: Ints, dtype: DType, device: Device) -> Floats:
+    """Of padding the rows of `x`, or stripping those of `y`. Nothing for a regular `width`."""
+    moved = tokens * (width + padded_size(width)) * dtype.nbytes
+    seconds = _COPY[0] * device.launch_s + moved / (_COPY[1] * device.bytes_per_s)
+    return np.where(is_irregular(width), seconds, 0.0)
