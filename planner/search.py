@@ -25,7 +25,6 @@ from sonic.planner.shards import lay_out
 from sonic.planner.sparse_traffic import SparseLayouts
 from sonic.planner.subsets import other_placements
 from sonic.planner.usage import Rank
-from sonic.planner.workload import whole_number
 
 _RUNNERS_UP = 4
 _MOST_SHARDS_PRICED = 10_000
@@ -47,7 +46,7 @@ class _Priced:
 def search(problem: Problem, *, shards: int | None = None) -> Plan:
     """The best plan that fits in memory, with exactly so many `shards` if that is given."""
     if shards is not None:
-        shards = _check_count(problem, whole_number(shards, "shards"))
+        _check_count(problem, shards)
     forced, estimates = shards is not None, Estimates(problem)
     priced: list[_Priced] = []
     seen: set[Candidate] = set()
@@ -100,13 +99,12 @@ def plan_on(problem: Problem, grid: Grid, pes: Sequence[int] | None = None) -> P
     return _choose(problem, [_price(problem, candidate, forced=True)], forced=True)
 
 
-def _check_count(problem: Problem, shards: int) -> int:
+def _check_count(problem: Problem, shards: int) -> None:
     if shards > (available := len(problem.machine.pes)):
         raise SonicError(
             f"{shards} shards need as many PEs, and {problem.machine.name} has {available}. "
             "Ask for fewer shards, or plan on a larger machine."
         )
-    return shards
 
 
 def _best(priced: Sequence[_Priced]) -> _Priced:

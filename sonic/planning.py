@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, overload
 
 from sonic.core.errors import SonicError
 from sonic.planner.models.workload import ModelWorkload
+from sonic.planner.options import Options, best_plan
 from sonic.planner.plan import Plan
-from sonic.planner.problem import Problem
-from sonic.planner.search import search
-from sonic.planner.usage import BatchMix, Ends, Goal
+from sonic.planner.usage import Ends
 from sonic.planner.workload import Workload
 from sonic.topologies.machine import Machine
 
@@ -67,26 +66,11 @@ def plan(
         tolerance: the relative L2 error that `y` may have, if traffic may be compressed.
         reserve: for a model, the memory to leave free on each PE, such as "30 GiB".
     """
-    where, mix, ends = Machine.load(machine), BatchMix.parse(batch), Ends.parse(data)
-    goal = Goal.parse(uses, deadline, tolerance)
-    if isinstance(weight, ModelWorkload):
-        from sonic.planner.models.search import Request, parse_reserve, plan_model
-
-        if not ends.repeats or uses is not None:
-            raise SonicError(
-                "a model is planned with its weights in place, and its inputs and outputs on "
-                "every PE. Leave out data and uses."
-            )
-        if tolerance is not None:
-            raise SonicError("tolerance is for one weight, and not a whole model. Leave it out.")
-        return plan_model(
-            weight, where, Request(mix, shards, parse_reserve(reserve), goal.deadline)
-        )
-    if reserve is not None:
-        raise SonicError("reserve is for whole models. Leave it out, or set less memory on the PE.")
-    workload = as_workload(weight, ends)
-    mix = BatchMix.parse(1) if workload.op.is_elementwise else mix
-    return search(Problem(workload, where, mix, ends, goal), shards=shards)
+    where = Machine.load(machine)
+    options = Options.parse(batch, data, shards, uses, deadline, tolerance, reserve)
+    options.check(weight)
+    workload = weight if isinstance(weight, ModelWorkload) else as_workload(weight, options.ends)
+    return best_plan(workload, where, options)
 
 
 def as_workload(weight: "WeightLike | Workload", ends: Ends) -> Workload:

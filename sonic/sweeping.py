@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 from sonic.core.errors import SonicError
 from sonic.planner.models.workload import ModelWorkload
-from sonic.planner.usage import BatchMix, Ends, Goal
+from sonic.planner.options import Options
+from sonic.planner.usage import Ends
 from sonic.planner.whatif.checks import checked
 from sonic.planner.whatif.failures import faults_of, listed_pes
 from sonic.planner.whatif.findings import answer
 from sonic.planner.whatif.question import Question
 from sonic.planner.whatif.variables import variables_of
 from sonic.planner.whatif.workloads import AnyWorkload
-from sonic.planner.workload import whole_number
-from sonic.planning import as_workload, plan
+from sonic.planning import as_workload
 from sonic.reports.progress import progress_bar
 from sonic.reports.sweep import Sweep
 from sonic.topologies.machine import Machine
@@ -62,23 +62,14 @@ def whatif(
     """
     named = _named(machines)
     variables = variables_of({} if vary is None else vary, list(named.values()))
-    BatchMix.parse(batch)
-    options = {
-        "batch": batch,
-        "data": data,
-        "shards": None if shards is None else whole_number(shards, "shards"),
-        "uses": uses,
-        "reserve": reserve,
-        "deadline": Goal.parse(uses, deadline, tolerance).deadline,
-        "tolerance": tolerance,
-    }
+    options = Options.parse(batch, data, shards, uses, deadline, tolerance, reserve)
     removed = listed_pes(remove_pe)
     faults = {name: faults_of(one, removed, slow_pe, slow_link) for name, one in named.items()}
     placements = [data, *(v.setting for one in variables if one.path == "data" for v in one.values)]
     # Data that is not on all PEs needs the closest look at the weight.
     ends = min(map(Ends.parse, placements), key=lambda one: one.repeats)
     workload = weight if isinstance(weight, ModelWorkload) else as_workload(weight, ends)
-    question = checked(Question(workload, named, options, variables, plan))
+    question = checked(Question(workload, named, options, variables))
     if bottleneck is None:
         bottleneck = len(named) == 1 and not variables and not any(faults.values())
     with progress_bar(progress) as on_step:

@@ -5,13 +5,10 @@ from dataclasses import replace
 from itertools import islice
 
 from sonic.core.errors import SonicError
-from sonic.planner.models.search import parse_reserve
-from sonic.planner.models.workload import ModelWorkload
-from sonic.planner.usage import Ends
 from sonic.planner.whatif import workloads
 from sonic.planner.whatif.question import Question, settings_of
 from sonic.planner.whatif.values import Kind, Value
-from sonic.planner.whatif.variables import Variable, unknown_path
+from sonic.planner.whatif.variables import OF_CALL, Variable, unknown_path
 from sonic.topologies.definition import UnreadPathError
 
 _MOST_COMPANIONS = 64
@@ -37,19 +34,13 @@ def checked(question: Question) -> Question:
 
 
 def _check_workload(question: Question) -> None:
-    paths, options = {variable.path for variable in question.variables}, question.options
+    paths = {variable.path for variable in question.variables}
     if workloads.is_elementwise(question.workload) and (lacking := paths & {"batch", "sparsity"}):
         raise SonicError(f"an elementwise operation has no {min(lacking)}. Vary something else.")
-    if isinstance(question.workload, ModelWorkload):
-        parse_reserve(options["reserve"])
-        if options["tolerance"] is not None:
-            raise SonicError("tolerance is for one weight, and not a whole model. Leave it out.")
-        if paths & {"data", "uses"} or options["uses"] or not Ends.parse(options["data"]).repeats:
-            raise SonicError(
-                "a model's weights are in place, and its data on all PEs. Leave out data and uses."
-            )
-    elif options["reserve"] is not None:
-        raise SonicError("reserve is for whole models. Leave it out, or vary the PE's capacity.")
+    question.options.check(question.workload)
+    for variable in question.variables:
+        for value in variable.values if variable.path in OF_CALL else ():
+            question.options_at({variable.path: value}).check(question.workload)
 
 
 def _paths_instead(question: Question, name: str, variable: Variable) -> list[str]:

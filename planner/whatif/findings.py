@@ -6,7 +6,6 @@ from functools import partial
 
 from sonic.planner.models.explain import SCOPE
 from sonic.planner.models.workload import ModelWorkload
-from sonic.planner.usage import BatchMix, Ends
 from sonic.planner.whatif import workers, workloads
 from sonic.planner.whatif.bottlenecks import Gain, bottlenecks
 from sonic.planner.whatif.comparing import with_fronts
@@ -44,9 +43,9 @@ class Findings:
             with_dtype="dtype" not in paths,
         )
         if "batch" not in paths and not workloads.is_elementwise(question.workload):
-            name += f" at batch {BatchMix.parse(question.options['batch'])}"  # type: ignore[arg-type]
-        ends = "" if "data" in paths else f", {Ends.parse(question.options['data'])}"
-        ends *= not isinstance(question.workload, ModelWorkload)
+            name += f" at batch {question.options.batch}"
+        has_ends = "data" not in paths and not isinstance(question.workload, ModelWorkload)
+        ends = f", {question.options.ends}" if has_ends else ""
         return f"{name} on {', '.join(question.machines)}{ends}"
 
     @property

@@ -101,7 +101,7 @@ class FlipFinder:
 
     def _coarse(self) -> Iterator[Flip]:
         variables, names = self._question.variables, list(self._question.machines)
-        is_forced = self._question.options.get("shards") or "shards" in (v.path for v in variables)
+        is_forced = self._question.options.shards or "shards" in (v.path for v in variables)
         for variable in (one for one in variables if one.scale):
             decisions = [Decision.DEADLINE, Decision.FIT] + [Decision.SHARDING] * (not is_forced)
             is_free = not (is_forced or variable.counts_parts)

@@ -1,11 +1,12 @@
 """A workload, some machines and what is varied. It plans any point on request."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 
 from sonic.core.errors import SonicError
 from sonic.planner.models.plan import ModelPlan
+from sonic.planner.options import Options, best_plan
 from sonic.planner.search import without_runners_up
 from sonic.planner.whatif import workloads
 from sonic.planner.whatif.points import AnyPlan, Point, Setting, key_of, pes_of
@@ -14,9 +15,6 @@ from sonic.planner.whatif.workloads import AnyWorkload
 from sonic.topologies.figures import with_boundless_memory
 from sonic.topologies.machine import Machine
 
-Options = Mapping[str, object]
-"""The keywords of `sonic.plan`."""
-
 
 @dataclass(frozen=True, eq=False)
 class Question:
@@ -24,8 +22,6 @@ class Question:
     machines: Mapping[str, Machine]
     options: Options
     variables: tuple[Variable, ...]
-    planner: Callable[..., AnyPlan]
-    """`sonic.plan`."""
     unread: frozenset[tuple[str, str]] = frozenset()
     """The machines and paths where a machine lacks a path that another has."""
     _machines: dict[Hashable, Machine] = field(default_factory=dict, init=False)
@@ -35,8 +31,7 @@ class Question:
 
     @property
     def deadline(self) -> float | None:
-        deadline = self.options.get("deadline")
-        return deadline if isinstance(deadline, float) else None
+        return self.options.goal.deadline
 
     def places(self) -> list[tuple[str, Setting]]:
         """Each machine with each setting, the last variable changing fastest."""
@@ -59,12 +54,15 @@ class Question:
             self._workloads[key] = workloads.varied(self.workload, *key)
         return self._workloads[key]
 
+    def options_at(self, setting: Setting) -> Options:
+        return self.options.with_values({p: setting[p].setting for p in OF_CALL if p in setting})
+
     def point(self, name: str, setting: Setting, machine: Machine | None = None) -> Point:
         """Plans afresh, on another `machine` if one is given. A refusal becomes the `reason`."""
         on_time = None if self.deadline is None else False
         try:
             where, workload = machine or self.machine_at(name, setting), self.workload_at(setting)
-            plan, on_time = self._plan(workload, where, self._options_at(setting))
+            plan, on_time = self._plan(workload, where, self.options_at(setting))
         except SonicError as error:
             return Point(name, setting, None, str(error), on_time)
         return Point(name, setting, plan, meets_deadline=on_time)
@@ -81,33 +79,30 @@ class Question:
         )
 
     def without_deadline(self) -> "Question":
-        return replace(self, options={**self.options, "deadline": None})
-
-    def _options_at(self, setting: Setting) -> Options:
-        return {**self.options, **{p: setting[p].setting for p in OF_CALL if p in setting}}
+        return replace(self, options=self.options.without_deadline())
 
     def _plan(
         self, workload: AnyWorkload, machine: Machine, options: Options
     ) -> tuple[AnyPlan, bool | None]:
         if self.deadline is None:
-            return self.planner(workload, machine, **options), None
+            return best_plan(workload, machine, options), None
         try:
-            return self.planner(workload, machine, **options), True
+            return best_plan(workload, machine, options), True
         except SonicError:
-            return self.planner(workload, machine, **{**options, "deadline": None}), False
+            return best_plan(workload, machine, options.without_deadline()), False
 
     def _dense_seconds(self, point: Point) -> float | None:
         """On as many PEs if a deadline chose them, or dense would seem faster by using more."""
         name, setting = point.machine, point.setting
-        options = {**self._options_at(setting), "deadline": None}
+        options = self.options_at(setting).without_deadline()
         if point.meets_deadline:
-            options["shards"] = point.pes
+            options = replace(options, shards=point.pes)
         own = {path: value for path, value in setting.items() if path != "sparsity"}
-        if (key := (name, key_of(own), options.get("shards"))) not in self._dense:
+        if (key := (name, key_of(own), options.shards)) not in self._dense:
             workload = self.workload_at(setting, dense=True)
             try:
                 with without_runners_up():
-                    plan = self.planner(workload, self.machine_at(name, setting), **options)
+                    plan = best_plan(workload, self.machine_at(name, setting), options)
                 self._dense[key] = plan.seconds
             except SonicError:
                 self._dense[key] = None
@@ -127,8 +122,8 @@ class Question:
         """The PE is given room, as a model that lacks it is stored to save bytes and not time."""
         own = {path: value for path, value in setting.items() if path in ("batch", *OF_WEIGHT)}
         if (key := (plan.machine.pes[0], key_of(own))) not in self._alone:
-            roomy, batch = with_boundless_memory(plan.machine), self._options_at(own)["batch"]
-            self._alone[key] = self.planner(self.workload_at(own), roomy, batch=batch).seconds
+            roomy, batch = with_boundless_memory(plan.machine), self.options_at(own).batch
+            self._alone[key] = best_plan(self.workload_at(own), roomy, Options(batch)).seconds
         return self._alone[key]
 
 

@@ -63,6 +63,8 @@ def test_an_option_of_the_other_kind_of_workload_is_refused_and_not_taken_for_a_
     for work, options, message in [
         (model, {"data": "one"}, "Leave out data and uses"),
         (model, {"vary": {"uses": [1, 2]}}, "Leave out data and uses"),
+        (model, {"vary": {"data": ["all", "one"]}}, "Leave out data and uses"),
+        (model, {"tolerance": 0.02}, "is for one weight"),
         (model, {"reserve": "30"}, "has no unit"),
         (LAYER, {"reserve": "30 GiB"}, "is for whole models"),
     ]:

@@ -1,0 +1,91 @@
+"""The keywords of `sonic.plan`, parsed, and the plan that they ask for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from sonic.core.errors import SonicError
+from sonic.planner.models.workload import ModelWorkload
+from sonic.planner.plan import Plan
+from sonic.planner.problem import Problem
+from sonic.planner.search import search
+from sonic.planner.usage import BatchMix, Data, Ends, Goal
+from sonic.planner.workload import Workload, whole_number
+from sonic.topologies.machine import Machine
+
+if TYPE_CHECKING:
+    from sonic.planner.models.plan import ModelPlan
+
+_ON_ALL = Ends(Data.ALL, Data.ALL)
+
+
+@dataclass(frozen=True)
+class Options:
+    batch: BatchMix
+    ends: Ends = _ON_ALL
+    goal: Goal = field(default_factory=Goal)
+    shards: int | None = None
+    reserve_bytes: int | None = None
+
+    @classmethod
+    def parse(
+        cls,
+        batch: int | Mapping[int, float],
+        data: object,
+        shards: object,
+        uses: object,
+        deadline: object,
+        tolerance: object,
+        reserve: object,
+    ) -> "Options":
+        mix, ends = BatchMix.parse(batch), Ends.parse(data)
+        goal = Goal.parse(uses, deadline, tolerance)
+        count = None if shards is None else whole_number(shards, "shards")
+        if reserve is None:
+            return cls(mix, ends, goal, count)
+        from sonic.planner.models.search import parse_reserve
+
+        return cls(mix, ends, goal, count, parse_reserve(reserve))
+
+    def with_values(self, values: Mapping[str, Any]) -> "Options":
+        """With another "batch", "data", "shards" or "uses", as a sweep varies them."""
+        counts = {key: whole_number(values[key], key) for key in values.keys() & {"shards", "uses"}}
+        return Options(
+            BatchMix.parse(values["batch"]) if "batch" in values else self.batch,
+            Ends.parse(values["data"]) if "data" in values else self.ends,
+            replace(self.goal, uses=counts.get("uses", self.goal.uses)),
+            counts.get("shards", self.shards),
+            self.reserve_bytes,
+        )
+
+    def without_deadline(self) -> "Options":
+        return replace(self, goal=replace(self.goal, deadline=None))
+
+    def check(self, workload: object) -> None:
+        """Refuses an option of one weight for a model, and the reverse."""
+        if not isinstance(workload, ModelWorkload):
+            if self.reserve_bytes is not None:
+                raise SonicError(
+                    "reserve is for whole models. Leave it out, or set less memory on the PE."
+                )
+        elif not self.ends.repeats or self.goal.uses is not None:
+            raise SonicError(
+                "a model is planned with its weights in place, and its inputs and outputs on "
+                "every PE. Leave out data and uses."
+            )
+        elif self.goal.tolerance is not None:
+            raise SonicError("tolerance is for one weight, and not a whole model. Leave it out.")
+
+
+def best_plan(
+    workload: Workload | ModelWorkload, machine: Machine, options: Options
+) -> "Plan | ModelPlan":
+    """For options that have passed their `check`."""
+    batch, goal, shards = options.batch, options.goal, options.shards
+    if isinstance(workload, ModelWorkload):
+        from sonic.planner.models.search import Request, plan_model
+
+        request = Request(batch, shards, options.reserve_bytes or 0, goal.deadline)
+        return plan_model(workload, machine, request)
+    batch = BatchMix.parse(1) if workload.op.is_elementwise else batch
+    return search(Problem(workload, machine, batch, options.ends, goal), shards=shards)
