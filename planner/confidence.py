@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sonic.planner.accuracy import Accuracy, device_accuracy, link_accuracy
-from sonic.planner.outcome import Outcome
 from sonic.planner.placement import Placement
 from sonic.planner.steps import Step, groups_of
 from sonic.topologies.network.routes import Route
@@ -32,10 +31,7 @@ class Confidence:
     def calibrated(self) -> bool:
         return self.devices.calibrated and (self.links is None or self.links.calibrated)
 
-    def seconds_range(self, outcome: Outcome) -> tuple[float, float]:
-        return self.range_of(outcome.compute_seconds, outcome.communication_seconds)
-
-    def range_of(self, compute_s: float, communication_s: float) -> tuple[float, float]:
+    def seconds_range(self, compute_s: float, communication_s: float) -> tuple[float, float]:
         parts = [
             (compute_s, 1 + self.devices.error),
             (communication_s, 1 + (self.links.error if self.links else 0)),

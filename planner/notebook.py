@@ -3,18 +3,18 @@
 from html import escape
 
 from sonic.core.formatting import format_seconds, printable
-from sonic.planner.models.plan import ModelPlan
-from sonic.planner.plan import Plan
 
 _COLOURS = {"compute": "#0072b2", "communication": "#b35900"}
 
 
-def plan_html(plan: Plan | ModelPlan) -> str:
-    """The first two paragraphs of an explanation are its subject and its verdict."""
-    times = plan if isinstance(plan, ModelPlan) else plan.outcome
-    compute_s, communication_s = times.compute_seconds, times.communication_seconds
-    text = "\n".join(escape(printable(line)) for line in plan.explain().split("\n"))
-    subject, verdict, details = [*text.split("\n\n", 2), "", ""][:3]
+def sections(explanation: str) -> list[str]:
+    """Its subject, its verdict and its details."""
+    return [*explanation.split("\n\n", 2), "", ""][:3]
+
+
+def plan_html(explanation: str, compute_s: float, communication_s: float) -> str:
+    text = "\n".join(escape(printable(line)) for line in explanation.split("\n"))
+    subject, verdict, details = sections(text)
     parts = [part for part in zip(_COLOURS, (compute_s, communication_s), strict=True) if part[1]]
     bar = "".join(
         f'<div style="flex:{seconds / (compute_s + communication_s):.4f};'

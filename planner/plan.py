@@ -1,19 +1,19 @@
 """A plan: plain data that says how a weight is multiplied on a machine, and how fast."""
 
-import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from sonic.core.dtypes import DType
-from sonic.core.files import write_atomically
 from sonic.core.operations import Operation
+from sonic.planner.base_plan import BasePlan
 from sonic.planner.confidence import Confidence
 from sonic.planner.layout import Layout
 from sonic.planner.outcome import Outcome, outcome_of, setup_seconds
 from sonic.planner.placement import Placement
 from sonic.planner.pricing import price_call
+from sonic.planner.problem import Problem
 from sonic.planner.steps import Shard, Step
 from sonic.planner.usage import BatchMix, Data, Goal
 from sonic.planner.wire import expected_error
@@ -22,7 +22,7 @@ from sonic.topologies.machine import Machine
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(BasePlan):
     machine: Machine
     batch: BatchMix
     goal: Goal
@@ -34,15 +34,27 @@ class Plan:
     forced: bool
     """Whether the caller fixed the number of shards."""
 
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        layout: Layout,
+        outcome: Outcome,
+        alternatives: tuple[Outcome, ...],
+        *,
+        forced: bool,
+    ) -> "Plan":
+        """Starts with its `outcome` known: pricing many shards takes as long as their search."""
+        machine, batch, goal = problem.machine, problem.batch, problem.goal
+        plan = cls(machine, batch, goal, layout, outcome.memory_bytes, alternatives, forced)
+        # Not a field, so that a copy with another machine or layout is priced afresh.
+        object.__setattr__(plan, "outcome", outcome)
+        return plan
+
     def __repr__(self) -> str:
         from sonic.planner.explain import summary
 
         return f"Plan({summary(self)})"
-
-    def _repr_html_(self) -> str:
-        from sonic.planner.notebook import plan_html
-
-        return plan_html(self)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -110,24 +122,9 @@ class Plan:
     def outcome(self) -> Outcome:
         return outcome_of(self.layout, self.placement, self.batch, self.goal, self.memory_bytes)
 
-    @property
-    def seconds(self) -> float:
-        """The predicted time of one call; for a mix of batches, the mean over calls."""
-        return self.outcome.seconds
-
     @cached_property
     def confidence(self) -> Confidence:
         return Confidence.of(self.steps, self.placement)
-
-    @property
-    def calibrated(self) -> bool:
-        """Whether every PE and link that it uses has measured figures, and not a datasheet's."""
-        return self.confidence.calibrated
-
-    @property
-    def seconds_range(self) -> tuple[float, float]:
-        """Where a measurement of `seconds` would probably fall."""
-        return self.confidence.seconds_range(self.outcome)
 
     @property
     def setup_seconds(self) -> float:
@@ -146,16 +143,16 @@ class Plan:
         return explain(self)
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of a plan file."""
         from sonic.planner.plan_file import plan_to_data
 
         return plan_to_data(self)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        write_atomically(path, json.dumps(self.to_dict(), indent=1) + "\n")
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Plan":
         from sonic.planner.plan_file import read_plan
 
         return read_plan(path)
+
+    @property
+    def _parts(self) -> tuple[float, float]:
+        return self.outcome.compute_seconds, self.outcome.communication_seconds

@@ -206,15 +206,4 @@ def _choose(problem: Problem, priced: Sequence[_Priced], *, forced: bool) -> Pla
         if not alone and _EXPLAINS.get() and problem.can_run_on(first := problem.on_first(1)):
             alone = [_price(problem, Candidate(Grid(), first), forced)]
         others += [one.outcome for one in sorted(alone, key=lambda one: one.rank)[:1]]
-    plan = Plan(
-        machine=problem.machine,
-        batch=problem.batch,
-        goal=problem.goal,
-        layout=best.layout,
-        memory_bytes=best.outcome.memory_bytes,
-        alternatives=tuple(others),
-        forced=forced,
-    )
-    # Fills the cached property, since pricing many shards again would take as long as the search.
-    vars(plan)["outcome"] = best.outcome
-    return plan
+    return Plan.of(problem, best.layout, best.outcome, tuple(others), forced=forced)

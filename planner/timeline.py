@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from sonic.planner.models.plan import ModelPlan
+from sonic.planner.models.plan import COMPUTE, ModelPlan
 from sonic.planner.overlap import turn_seconds, turns
 from sonic.planner.plan import Plan
 from sonic.planner.pricing import contention_of, price
 from sonic.planner.steps import Collective, Compute, Step, groups_of
 
-COMPUTE = "compute"
 JOIN = "join chunks"
 
 
@@ -23,6 +22,10 @@ class Event(NamedTuple):
     name: str
     start_s: float
     seconds: float
+
+    @property
+    def communicates(self) -> bool:
+        return self.kind not in (COMPUTE, JOIN)
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 from sonic.core.errors import SonicError
 from sonic.core.files import write_atomically
+from sonic.planner.base_plan import check_plan
 from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.plan import Plan
 from sonic.planner.whatif.points import AnyPlan
 from sonic.planner.whatif.workloads import AnyWorkload
 from sonic.planning import as_workload
 from sonic.reports.page import plan_page
-from sonic.reports.trace import check_plan
 
 if TYPE_CHECKING:
     from sonic.runtime.weights import WeightLike

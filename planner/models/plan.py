@@ -1,6 +1,5 @@
 """The plan for a model: plain data that says how each linear layer runs, and how fast all do."""
 
-import json
 import math
 import os
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
-from sonic.core.files import write_atomically
+from sonic.planner.base_plan import BasePlan
 from sonic.planner.confidence import Confidence
 from sonic.planner.models.costs import Costs
 from sonic.planner.models.layer_plan import LayerPlan
@@ -45,7 +44,7 @@ class ModelShard(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class ModelPlan:
+class ModelPlan(BasePlan):
     """Every PE has the model's inputs and ends with its outputs.
 
     Times cover the linear layers and their communication, and nothing else that the model does.
@@ -69,11 +68,6 @@ class ModelPlan:
         from sonic.planner.models.explain import summary
 
         return f"ModelPlan({summary(self)})"
-
-    def _repr_html_(self) -> str:
-        from sonic.planner.notebook import plan_html
-
-        return plan_html(self)
 
     @cached_property
     def pes(self) -> tuple[int, ...]:
@@ -103,19 +97,6 @@ class ModelPlan:
         return self._phases(self.batch.largest, self._costs)
 
     @property
-    def seconds(self) -> float:
-        """The predicted time of one call; for a mix of batches, the mean over calls."""
-        return sum(self._parts)
-
-    @property
-    def compute_seconds(self) -> float:
-        return self._parts[0]
-
-    @property
-    def communication_seconds(self) -> float:
-        return self._parts[1]
-
-    @property
     def dense_seconds(self) -> float:
         """Of the model as it was, on one PE, whether or not it would fit there."""
         return sum(layer.dense_seconds for layer in self.layers)
@@ -125,15 +106,6 @@ class ModelPlan:
         counts = {len(one.way.pieces) for one in self.layers if one.way} - {1}
         routes = [r for pes in counts for r in self._costs.on(pes).routes([range(pes)])]
         return Confidence.on(routes, self._costs.on(len(self.pes)))
-
-    @property
-    def calibrated(self) -> bool:
-        return self.confidence.calibrated
-
-    @property
-    def seconds_range(self) -> tuple[float, float]:
-        """Where a measurement of `seconds` would probably fall."""
-        return self.confidence.range_of(*self._parts)
 
     def seconds_at(self, batch: int) -> float:
         """The predicted time of this same placement at another batch."""
@@ -156,14 +128,9 @@ class ModelPlan:
         return explain(self)
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of a plan file."""
         from sonic.planner.models.plan_file import plan_to_data
 
         return plan_to_data(self)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes what `ModelPlan.load` reads."""
-        write_atomically(path, json.dumps(self.to_dict(), indent=1) + "\n")
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "ModelPlan":

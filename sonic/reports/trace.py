@@ -4,9 +4,10 @@ import json
 import os
 from typing import Any
 
-from sonic.core.errors import SonicError, warn
+from sonic.core.errors import warn
 from sonic.core.files import write_atomically
-from sonic.planner.timeline import COMPUTE, JOIN, timeline_of
+from sonic.planner.base_plan import check_plan
+from sonic.planner.timeline import timeline_of
 from sonic.planner.whatif.points import AnyPlan
 
 _MOST_PES = 1024
@@ -25,7 +26,7 @@ def save_trace(plan: AnyPlan, path: str | os.PathLike[str]) -> None:
         events.append(_about(pe, 0, "process_sort_index", sort_index=pe))
         events += [_about(pe, n, "thread_name", name=track) for n, track in enumerate(_TRACKS)]
     for event in timeline.events:
-        track = int(event.kind not in (COMPUTE, JOIN))
+        track = int(event.communicates)
         # Perfetto counts in nanoseconds, and drops a slice that overlaps the one before.
         start_ns, end_ns = (round(s * 1e9) for s in (event.start_s, event.start_s + event.seconds))
         when = {"ts": start_ns / 1e3, "dur": (end_ns - start_ns) / 1e3}
@@ -35,13 +36,6 @@ def save_trace(plan: AnyPlan, path: str | os.PathLike[str]) -> None:
     about = {"machine": plan.machine.name, "batch": timeline.batch, "predicted": True}
     trace = {"traceEvents": events, "displayTimeUnit": "ns", "otherData": about}
     write_atomically(path, json.dumps(trace) + "\n")
-
-
-def check_plan(plan: object) -> None:
-    if not isinstance(plan, AnyPlan):
-        raise SonicError(
-            f"the plan is a {type(plan).__name__}. Give one from sonic.plan or sonic.Plan.load."
-        )
 
 
 def _about(pe: int, track: int, what: str, **arguments: object) -> dict[str, Any]:

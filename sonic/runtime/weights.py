@@ -13,7 +13,7 @@ from sonic.core.errors import SonicError
 from sonic.kernels.entries import Entries, as_matrix, entries_of
 from sonic.kernels.mosaic import Mosaic, inspect, plain
 from sonic.kernels.reordering import find_reordering
-from sonic.planner.models.plan import ModelPlan
+from sonic.planner.base_plan import check_plan
 from sonic.planner.plan import Plan
 from sonic.planner.workload import Workload, may_skip_features
 from sonic.readers.matrix_file import MatrixFile
@@ -89,12 +89,9 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 def check_operands(plan: object, weight: object, bias: object) -> Source | None:
     """Refuses a weight or a bias that the plan was not made for, and returns any weight."""
-    if isinstance(plan, ModelPlan):
-        raise SonicError("the plan is for a whole model. Use sonic.optimize on that model.")
+    check_plan(plan)
     if not isinstance(plan, Plan):
-        raise SonicError(
-            f"the plan is a {type(plan).__name__}. Give one from sonic.plan or sonic.Plan.load."
-        )
+        raise SonicError("the plan is for a whole model. Use sonic.optimize on that model.")
     if plan.op.is_elementwise:
         if weight is not None or bias is not None:
             raise SonicError(

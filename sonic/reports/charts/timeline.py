@@ -6,8 +6,9 @@ from functools import partial
 from matplotlib.figure import SubFigure
 from matplotlib.patches import Patch
 
+from sonic.planner.models.plan import COMPUTE
 from sonic.planner.plan import Plan
-from sonic.planner.timeline import COMPUTE, JOIN, Timeline, timeline_of
+from sonic.planner.timeline import Timeline, timeline_of
 from sonic.planner.whatif.points import AnyPlan
 from sonic.reports.charts import panels
 from sonic.reports.charts.panels import COLOURS, Panel, TimeUnit
@@ -38,7 +39,7 @@ def _draw_timeline(found: Timeline, figure: SubFigure) -> None:
         for kind, colour in colours.items():
             events = [event for event in found.events if (event.pe, event.kind) == (pe, kind)]
             spans = [(e.start_s / unit.seconds, e.seconds / unit.seconds) for e in events]
-            top = lane - 0.38 if kind in (COMPUTE, JOIN) else lane
+            top = lane if events and events[0].communicates else lane - 0.38
             edge = 0.6 if len(events) <= 16 else 0
             axes.broken_barh(spans, (top, 0.38), facecolor=colour, edgecolor="white", lw=edge)
     axes.set_yticks(range(len(found.pes)), [f"PE {pe}" for pe in found.pes])

@@ -9,6 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from sonic.core.formatting import printable
+from sonic.planner.notebook import sections
 from sonic.planner.whatif.comparing import Contest
 from sonic.planner.whatif.conclusions import conclusion
 from sonic.planner.whatif.findings import Findings
@@ -91,7 +92,7 @@ def _view(title: str, plan: AnyPlan, workload: AnyWorkload | None) -> PlanView:
     machine = Picture(
         f"The machine {plan.machine.name}", _inline(machine_picture.render(plan.machine))
     )
-    subject, verdict, details = [*plan.explain().split("\n\n", 2), "", ""][:3]
+    subject, verdict, details = sections(plan.explain())
     title = f"{title}: {strategy_of(plan)}"
     return PlanView(title, subject, verdict, details, [*map(_chart, panels), machine])
 
