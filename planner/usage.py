@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from numbers import Real
-from typing import NamedTuple, SupportsIndex
+from typing import NamedTuple
 
 from sonic.core.errors import SonicError, one_of
+from sonic.core.scalars import as_real
 from sonic.core.wire import parse_tolerance
 from sonic.planner.workload import whole_number
 
@@ -75,7 +75,7 @@ class BatchMix:
         if not given:
             raise SonicError("batch is empty. Give a size, or sizes and their numbers of calls.")
         for size, calls in given.items():
-            if not isinstance(calls, Real | SupportsIndex) or not 0 < float(calls) < 1e18:
+            if not 0 < as_real(calls) < 1e18:
                 raise SonicError(f"batch {size} has {calls!r} calls. Give a number above zero.")
         return cls(tuple(sorted((whole_number(s, "batch"), float(n)) for s, n in given.items())))
 
@@ -121,8 +121,7 @@ class Goal:
         allowed = None if tolerance is None else parse_tolerance(tolerance)
         if deadline is None:
             return cls(calls, None, allowed)
-        is_number = isinstance(deadline, Real) and not isinstance(deadline, bool)
-        if not (is_number and 0 < (seconds := float(deadline)) < math.inf):  # type: ignore[arg-type]
+        if not 0 < (seconds := as_real(deadline)) < math.inf:
             raise SonicError(f"deadline {deadline!r} is not a time. Give seconds, as in 50e-6.")
         return cls(calls, seconds, allowed)
 

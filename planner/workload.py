@@ -1,17 +1,17 @@
 """What is to be planned: a weight, or an elementwise operation, as the planner sees it."""
 
 import math
-import operator
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, SupportsIndex
+from typing import TYPE_CHECKING
 
 from sonic.core.census import AnalyticCensus, Census, TileCensus
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.core.operations import Operation
 from sonic.core.pattern import Pattern
+from sonic.core.scalars import as_whole
 from sonic.core.sparsity import parse_sparsity
 from sonic.core.tiles import tiles_along
 
@@ -89,8 +89,6 @@ def _lengths(shape: Sequence[object]) -> list[int]:
 
 
 def whole_number(value: object, name: str, *, least: int = 1) -> int:
-    if isinstance(value, SupportsIndex) and not isinstance(value, bool):
-        number = operator.index(value)
-        if least <= number <= LARGEST:
-            return number
+    if (number := as_whole(value)) is not None and least <= number <= LARGEST:
+        return number
     raise SonicError(f"{name} must be a whole number from {least} to 2^40, and {value!r} is not.")

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any
 
 from sonic.core.errors import SonicError
+from sonic.core.scalars import as_real
 from sonic.planner.models.plan import ModelPlan
 from sonic.planner.whatif.points import AnyPlan, Point, pes_of
 from sonic.planner.whatif.question import Question
@@ -110,9 +110,7 @@ def _factors(given: Any, option: str, example: str) -> list[tuple[Any, float]]:
     if not isinstance(given, Mapping):
         raise SonicError(f"{option} {given!r} is not a mapping. Write it as in {example}.")
     for factor in given.values():
-        if isinstance(factor, bool) or not (
-            isinstance(factor, Real) and 1 <= float(factor) <= _SLOWEST
-        ):
+        if not 1 <= as_real(factor) <= _SLOWEST:
             raise SonicError(
                 f"a slowdown of {factor!r} is not a factor from 1 to {_SLOWEST:,.0f}. "
                 "Give 2 for half the speed."

@@ -51,6 +51,8 @@ def not_finite(tensor: Tensor) -> SonicError:
 
 def as_scalar(value: object, name: str) -> float | None:
     """None for what is not one number, so that Python can try the other operand."""
+    if isinstance(value, Tensor) and (value.is_nested or value.is_meta):
+        raise SonicError(f"{name} is nested or on the meta device. Give one real number.")
     if isinstance(value, Tensor | np.ndarray):
         if math.prod(value.shape) != 1 or not isinstance(value.item(), Real):
             raise SonicError(
@@ -60,9 +62,13 @@ def as_scalar(value: object, name: str) -> float | None:
         value = value.item()
     if not isinstance(value, Real):
         return None
-    if (isinstance(value, int) and value.bit_length() > 1023) or not math.isfinite(value):
-        raise SonicError(f"{name} is {value}, which is not finite. Give a finite number.")
-    return float(value)
+    try:
+        scalar = float(value)
+    except OverflowError:
+        raise SonicError(f"{name} is too large to be finite in fp64. Give a smaller one.") from None
+    if not math.isfinite(scalar):
+        raise SonicError(f"{name} is {scalar}, which is not finite. Give a finite number.")
+    return scalar
 
 
 def check_means(scheme: Scheme, operation: str) -> None:

@@ -1,12 +1,10 @@
 """A codec's settings, checked, and the figures that follow from them."""
 
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import SupportsIndex
 
 import numpy as np
 import torch
@@ -15,6 +13,7 @@ from torch import Tensor
 from sonic.codec.tiling import Shape
 from sonic.codec.transforms import Transform
 from sonic.core.errors import SonicError, one_of
+from sonic.core.scalars import as_whole
 
 INDEX_DTYPES = {"int8": torch.int8, "int16": torch.int16}
 WIDEST_MATRIX = 128
@@ -119,8 +118,7 @@ def _block_shape(value: object) -> Shape:
         raise SonicError(f"block_shape {value!r} is not a shape. Give lengths, as in (8, 8).")
     edges = []
     for edge in value:
-        is_whole = isinstance(edge, SupportsIndex) and not isinstance(edge, bool)
-        length = operator.index(edge) if is_whole else 0
+        length = as_whole(edge) or 0
         if not (1 <= length <= _LONGEST_EDGE and length.bit_count() == 1):
             raise SonicError(
                 f"block_shape {tuple(value)} has a length of {edge!r}. "
@@ -148,10 +146,11 @@ def _kept(mask: object, block_shape: Shape) -> tuple[int, ...] | None:
         # torch cannot take a flipped array, whose strides are negative.
         plain = mask.copy() if isinstance(mask, np.ndarray) else mask
         flags = torch.as_tensor(plain, device="cpu").to_dense()
+        shape = tuple(flags.shape)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SonicError(f"mask cannot be read as an array ({error}). {remedy}") from error
-    if flags.shape != block_shape:
-        raise SonicError(f"mask has shape {tuple(flags.shape)}. {remedy}")
+    if shape != block_shape:
+        raise SonicError(f"mask has shape {shape}. {remedy}")
     if ((flags != 0) & (flags != 1)).any():
         raise SonicError(f"mask has values other than 0 and 1. {remedy}")
     if not flags.any():

@@ -89,7 +89,7 @@ class CompressedTensor:
     def to(self, device: torch.device | str | int) -> "CompressedTensor":
         try:
             there = torch.empty(0, device=device).device
-        except (TypeError, RuntimeError, AssertionError) as error:
+        except (TypeError, ValueError, RuntimeError, AssertionError) as error:
             raise SonicError(
                 f'cannot move to {device!r}. Give a device that torch has here, such as "cpu".'
             ) from error
@@ -126,10 +126,8 @@ class CompressedTensor:
             return NotImplemented
         else:
             check_means(self._scheme, "adding a scalar")
-            others, constant = (
-                Bins(self._bins.indices[None][:0], self._bins.scales[None][:0]),
-                scalar,
-            )
+            others = Bins(self._bins.indices[None][:0], self._bins.scales[None][:0])
+            constant = scalar
         bins = paths.add(self._scheme, self._bins, others, constant)
         return self._result(bins, inherited, "the sum")
 
@@ -236,9 +234,8 @@ class CompressedTensor:
 
     def _centred(self, other: "CompressedTensor", name: str, correction: float = 0) -> Moments:
         check_means(self._scheme, name)
-        if (
-            less := as_scalar(correction, "correction")
-        ) is None or not 0 <= less < self.shape.numel():
+        less = as_scalar(correction, "correction")
+        if less is None or not 0 <= less < self.shape.numel():
             raise SonicError(
                 f"{name} of {self.shape.numel()} elements with a correction of {correction!r} is "
                 "not defined. There must be more elements than the correction, which is 0 or more."

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Real
 from typing import Literal, NamedTuple
 
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
+from sonic.core.scalars import as_real
 
 _ALIGNED_BLOCKS = 4
 """So many blocks take a multiple of 16 bytes, in indices and in scales."""
@@ -107,8 +107,8 @@ def codec_seconds(
 
 
 def parse_tolerance(value: object) -> float:
-    if isinstance(value, Real) and not isinstance(value, bool) and 0 < value < 1:  # type: ignore[operator]
-        return float(value)
+    if 0 < (tolerance := as_real(value)) < 1:
+        return tolerance
     raise SonicError(
         f"tolerance {value!r} is not a relative error. Give a number between 0 and 1, as in 2e-2."
     )

@@ -79,7 +79,7 @@ def shown_own_gpu(gpus: int) -> bool:
 def _checked(asked: DeviceLike) -> torch.device:
     try:
         device = torch.device("cuda", asked) if isinstance(asked, int) else torch.device(asked)
-    except (RuntimeError, TypeError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         raise SonicError(f'{asked!r} is not a device. Write "cpu" or "cuda:0".') from error
     if device.type == "cpu":
         return torch.device("cpu")
