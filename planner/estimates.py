@@ -17,10 +17,11 @@ from sonic.planner.grid import Grid
 from sonic.planner.layout import token_width
 from sonic.planner.moving import moving_seconds
 from sonic.planner.overlap import added_seconds, chunk_rows_to_try, contention_on, turn_seconds
-from sonic.planner.phases import Phase, Tensor, handovers, phases
+from sonic.planner.phases import Phase, handovers, phases
 from sonic.planner.placement import Placement
 from sonic.planner.pricing import exchange_seconds, packing_seconds
 from sonic.planner.problem import Problem
+from sonic.planner.steps import TensorName
 from sonic.planner.usage import Rank
 
 _SLACK = 0.97
@@ -98,7 +99,7 @@ class Estimates:
     def _sides(self, candidate: Candidate, chunks: int) -> _Sides:
         grid, placement = candidate.grid, candidate.placement
         before, after = self._handovers_of(placement, chunks)
-        moves: dict[Tensor, list[float]] = {"x": [], "y": []}
+        moves: dict[TensorName, list[float]] = {"x": [], "y": []}
         for phase, nbytes, share in self._buffers(grid):
             groups = placement.pes[phase.groups(grid)]
             seconds = least_seconds(self._problem, phase, nbytes / chunks, groups, placement)

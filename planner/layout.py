@@ -11,11 +11,12 @@ import numpy as np
 from sonic.core.census import Ints
 from sonic.core.dtypes import DType
 from sonic.core.operations import Operation
+from sonic.core.pattern import Orders
 from sonic.core.wire import WireFormat
 from sonic.planner.copies import copy_offsets
 from sonic.planner.grid import Axis, Grid
 from sonic.planner.overlap import chunk_sizes
-from sonic.planner.phases import Handover, Phase, Tensor, handovers, phases, result_dtype
+from sonic.planner.phases import Handover, Phase, handovers, phases, result_dtype
 from sonic.planner.steps import (
     Block,
     Collective,
@@ -25,6 +26,7 @@ from sonic.planner.steps import (
     Shard,
     Span,
     Step,
+    TensorName,
     Transfer,
 )
 from sonic.planner.usage import Data, Ends
@@ -74,7 +76,12 @@ class Layout:
         pairs = zip(phases(self.grid, self.ends, self.op), self.compression, strict=False)
         return [(phase.op, phase.tensor, format) for phase, format in pairs]
 
-    def owners(self, tensor: Tensor) -> list[tuple[int, Span]]:
+    def orders(self) -> Orders:
+        """The caller's number for each row and column, whether or not they are reordered."""
+        rows, cols = self.row_order or range(self.shape[0]), self.col_order or range(self.shape[1])
+        return Orders(np.array(rows), np.array(cols))
+
+    def owners(self, tensor: TensorName) -> list[tuple[int, Span]]:
         """The PEs of the grid on which `x` starts or `y` ends, each with its features."""
         if self.ends[tensor == "y"] is Data.SHARDED:
             return [(shard.pe, shard.part(tensor)) for shard in self.shards]
@@ -124,6 +131,10 @@ class Layout:
         """The step of each phase."""
         return [step for step in self._one_copy(batch) if not isinstance(step, Compute)]
 
+    def exchange(self) -> Exchange:
+        """Of a layout that has sparse traffic, for one row of `x`."""
+        return next(step for step in self.moves(1) if isinstance(step, Exchange))
+
     def _served(self, steps: list[Step], batch: int, pes: int) -> tuple[Step, ...]:
         moves = [self._handover(one, batch) for one in handovers(self.pes, self.ends, pes)]
         return tuple(_around(steps, moves))
@@ -169,7 +180,7 @@ class Layout:
         return Collective(handover.op, handover.tensor, self.dtype, (group,))
 
     @cached_property
-    def _transfers(self) -> dict[Tensor, tuple[Transfer, ...]]:
+    def _transfers(self) -> dict[TensorName, tuple[Transfer, ...]]:
         """Empty for a tensor that every shard needs, or writes, all of."""
         return {
             "x": self._between("x", [shard.touched for shard in self.shards]),
@@ -177,7 +188,7 @@ class Layout:
         }
 
     def _between(
-        self, tensor: Tensor, lists: Sequence[Sequence[int] | None]
+        self, tensor: TensorName, lists: Sequence[Sequence[int] | None]
     ) -> tuple[Transfer, ...]:
         if lists[0] is None:
             return ()
@@ -204,7 +215,7 @@ def parts_of(layout: Layout) -> list[tuple[Span | None, Span | None]]:
     return found
 
 
-def token_width(shape: tuple[int, int], op: Operation, tensor: Tensor) -> int:
+def token_width(shape: tuple[int, int], op: Operation, tensor: TensorName) -> int:
     """The elements of `x` or `y` for each row of the batch."""
     if tensor == "y":
         return shape[0]

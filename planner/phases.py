@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Literal
 
 import numpy as np
 
@@ -11,10 +10,8 @@ from sonic.core.dtypes import DType
 from sonic.core.operations import Operation
 from sonic.planner.copies import spare_pes
 from sonic.planner.grid import Axis, Grid
-from sonic.planner.steps import Op
+from sonic.planner.steps import Op, TensorName
 from sonic.planner.usage import Data, Ends
-
-Tensor = Literal["x", "y"]
 
 
 @dataclass(frozen=True)
@@ -22,7 +19,7 @@ class Phase:
     """A collective along some axes of a grid."""
 
     op: Op
-    tensor: Tensor
+    tensor: TensorName
     along: tuple[Axis, ...]
 
     @cached_property
@@ -46,7 +43,7 @@ class Handover:
     """All of a tensor, sent from the first of `pes` to others that are outside the grid."""
 
     op: Op
-    tensor: Tensor
+    tensor: TensorName
     pes: Ints
 
 

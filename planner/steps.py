@@ -13,6 +13,8 @@ from sonic.core.operations import Operation
 from sonic.core.tiles import Format
 from sonic.core.wire import WireFormat
 
+TensorName = Literal["x", "y"]
+
 
 class Span(NamedTuple):
     """A half-open range."""
@@ -81,7 +83,7 @@ class Shard:
         rows = self.rows.length if self.written is None else len(self.written)
         return rows, self.cols.length if self.touched is None else len(self.touched)
 
-    def part(self, tensor: Literal["x", "y"]) -> Span:
+    def part(self, tensor: TensorName) -> Span:
         part = self.x_part if tensor == "x" else self.y_part
         assert part is not None
         return part
@@ -155,7 +157,7 @@ class Collective:
     """The same operation in one or more disjoint groups, all at once."""
 
     op: Op
-    tensor: Literal["x", "y"]
+    tensor: TensorName
     dtype: DType
     groups: tuple[Group, ...]
     in_place: bool = False
@@ -198,7 +200,7 @@ class Transfer(NamedTuple):
 class Exchange:
     """Sends each shard just the columns of `x` it touches, or sums just the rows it writes."""
 
-    tensor: Literal["x", "y"]
+    tensor: TensorName
     dtype: DType
     batch: int
     pes: tuple[int, ...]

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from sonic.core.dtypes import DType
 from sonic.core.wire import WIRE_FORMATS, CodecWork, WireFormat
-from sonic.planner.phases import Tensor
-from sonic.planner.steps import Op
+from sonic.planner.steps import Op, TensorName
 
-Choice = tuple[Op, Tensor, WireFormat | None]
+Choice = tuple[Op, TensorName, WireFormat | None]
 
 _VIA = {
     Op.ALL_REDUCE: (Op.ALL_TO_ALL, Op.ALL_GATHER),
@@ -60,7 +59,7 @@ def is_within(choices: Iterable[Choice], dtype: DType, tolerance: float) -> bool
     return not errors or math.hypot(dtype.tolerance, *errors) <= tolerance
 
 
-def formats_for(op: Op, tensor: Tensor, dtype: DType, tolerance: float) -> list[WireFormat]:
+def formats_for(op: Op, tensor: TensorName, dtype: DType, tolerance: float) -> list[WireFormat]:
     """Those that shrink this collective and are within the tolerance alone, the smallest first.
 
     An outlier in `x` coarsens its neighbours, which the weight may care more about. So `x` always

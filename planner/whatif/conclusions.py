@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from sonic.core.formatting import format_seconds
+from sonic.core.formatting import enumerated, format_seconds
 from sonic.planner.whatif.bottlenecks import NOTICEABLE, Gain
 from sonic.planner.whatif.comparing import Contest, grouped
 from sonic.planner.whatif.failures import Failure
@@ -132,10 +132,8 @@ def _of_rivals(findings: Findings, choices: Sequence[Variable]) -> str:
 
 def _of_contest(contest: Contest, name: Callable[[Point], str]) -> str:
     if (winner := contest.winner) is None:
-        named = [f"{name(point)} ({time_text(point)})" for point in contest.leaders]
-        if len(named) > _MOST_NAMED:
-            named[_MOST_NAMED - 1 :] = [f"{len(named) - _MOST_NAMED + 1} more"]
-        return f"No winner: the error ranges of {', '.join(named[:-1])} and {named[-1]} overlap."
+        named = (f"{name(point)} ({time_text(point)})" for point in contest.leaders)
+        return f"No winner: the error ranges of {enumerated(named, _MOST_NAMED)} overlap."
     if len(contest.ranked) == 1:
         return f"It fits only with {name(winner)}: {outcome_text(winner)}."
     second = contest.ranked[1]

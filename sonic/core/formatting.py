@@ -1,6 +1,6 @@
 """Figures as people read them: three significant digits and a unit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def format_seconds(seconds: float) -> str:
@@ -24,16 +24,30 @@ def format_watts(watts: float) -> str:
 
 
 def format_joules(joules: float) -> str:
-    return _scaled(joules, ("J", "kJ", "MJ", "GJ"))
+    return _scaled(joules * 1e3, ("mJ", "J", "kJ", "MJ", "GJ"))
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def enumerated(names: Iterable[str], most: int) -> str:
+    """Such as "a, b and c"; or for over `most` of them, "a, b and 7 more"."""
+    listed = list(names)
+    if len(listed) > most:
+        listed[most - 1 :] = [f"{len(listed) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(listed[:-1]), listed[-1]]))
+
+
 def printable(text: str) -> str:
     """Without control characters, which a terminal would obey and XML cannot hold."""
     return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
+
+
+def short(text: str, most: int = 36) -> str:
+    """Printable, in at most so many characters. Names often differ only at the end, which stays."""
+    kept = most // 3
+    return printable(text if len(text) <= most else f"{text[: most - kept - 1]}…{text[-kept:]}")
 
 
 def format_table(rows: Sequence[Sequence[str]], *, indent: str = "  ") -> str:

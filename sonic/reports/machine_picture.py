@@ -2,29 +2,23 @@
 
 from pathlib import Path
 
-from sonic.core.errors import SonicError
 from sonic.core.files import write_atomically
 from sonic.core.formatting import counted
+from sonic.reports.images import image_format
 from sonic.reports.picture.colours import tier_colours
 from sonic.reports.picture.legend import draw_legend
 from sonic.reports.picture.marks import FAINT_INK, Sketch, caption, stacked
 from sonic.reports.picture.nesting import draw_tree
-from sonic.reports.picture.paint import Format, paint
+from sonic.reports.picture.paint import paint
 from sonic.topologies.machine import Machine
-
-_FORMATS: dict[str, Format] = {".svg": "svg", ".png": "png"}
 
 
 def draw(machine: Machine, out: Path) -> None:
     """Writes an SVG or a PNG, as the file's extension says."""
-    if (file_format := _FORMATS.get(out.suffix.lower())) is None:
-        raise SonicError(
-            f"{out}: a machine is drawn as SVG or PNG. End the file's name with .svg or .png."
-        )
-    write_atomically(out, render(machine, file_format))
+    write_atomically(out, render(machine, image_format(out, "a machine")))
 
 
-def render(machine: Machine, file_format: Format = "svg") -> bytes:
+def render(machine: Machine, file_format: str = "svg") -> bytes:
     """The contents of the file that `draw` writes."""
     return paint(lay_out(machine), file_format)
 

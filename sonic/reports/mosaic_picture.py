@@ -1,14 +1,18 @@
 """A weight's tiles as a picture: in characters, or as PNG or SVG."""
 
-import io
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from sonic.core.census import Ints, TileCensus
-from sonic.core.errors import SonicError
 from sonic.core.files import write_atomically
 from sonic.core.tiles import TILE, Format, tiles_along
+from sonic.reports.images import encoded, image_format, styled
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 NAMES = ("empty", *Format)
 _MARKS = "·▒█▞∴"
@@ -27,38 +31,28 @@ def as_text(census: TileCensus, *, width: int = 64, height: int = 24) -> str:
 
 
 def draw(census: TileCensus, title: str, out: Path) -> None:
-    if out.suffix.lower() not in (".png", ".svg"):
-        raise SonicError(
-            f"{out}: a mosaic is drawn as PNG or SVG. End the file's name with .png or .svg."
-        )
-    from matplotlib.colors import ListedColormap
-    from matplotlib.figure import Figure
-    from matplotlib.patches import Patch
+    """Writes an SVG or a PNG, as the file's extension says."""
+    file_format = image_format(out, "a mosaic")
+    with styled():
+        write_atomically(out, encoded(_figure(census, title), file_format, crop=True))
 
-    cells, (down, across) = cells_of(census, _MOST_CELLS, _MOST_CELLS)
-    (rows, cols), figure = census.shape, Figure(figsize=(7, 7))
-    axes = figure.add_subplot(xlabel="column (in)", ylabel="row (out)")
+
+def show_cells(
+    axes: "Axes", cells: Ints, cell: tuple[float, float], shape: tuple[int, int]
+) -> None:
+    """Each `cell` has so many rows and columns, of a weight of `shape`."""
+    from matplotlib.colors import ListedColormap
+
     axes.imshow(
         cells,
         cmap=ListedColormap(COLOURS),
         vmin=0,
         vmax=len(COLOURS) - 1,
-        extent=(0, cells.shape[1] * across * TILE, cells.shape[0] * down * TILE, 0),
+        extent=(0, cells.shape[1] * cell[1], cells.shape[0] * cell[0], 0),
         interpolation="nearest",
         aspect="auto",
     )
-    axes.set(xlim=(0, cols), ylim=(rows, 0))
-    axes.set_box_aspect(min(max(rows / cols, 1 / _FLATTEST), _FLATTEST))
-    axes.locator_params(axis="x" if rows > cols else "y", nbins=3)
-    axes.set_title(f"{title}\n{_scale(down, across)}".strip(), parse_math=False)
-    patches = [
-        Patch(facecolor=colour, edgecolor="grey", label=f"{name}: {census.counts[name]:,} tiles")
-        for name, colour in zip(NAMES, COLOURS, strict=True)
-    ]
-    axes.legend(handles=patches, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False)
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format=out.suffix.lower()[1:], dpi=110, bbox_inches="tight")
-    write_atomically(out, buffer.getvalue())
+    axes.set(xlim=(0, shape[1]), ylim=(shape[0], 0))
 
 
 def cells_of(census: TileCensus, height: int, width: int) -> tuple[Ints, tuple[int, int]]:
@@ -70,6 +64,25 @@ def cells_of(census: TileCensus, height: int, width: int) -> tuple[Ints, tuple[i
     counts = [np.bincount(cell[census.stored_as(f)], minlength=np.prod(shape)) for f in Format]
     cells: Ints = np.argmax([np.zeros_like(counts[0]), *counts], axis=0).reshape(shape)
     return cells, (down, across)
+
+
+def _figure(census: TileCensus, title: str) -> "Figure":
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
+    cells, (down, across) = cells_of(census, _MOST_CELLS, _MOST_CELLS)
+    (rows, cols), figure = census.shape, Figure(figsize=(7, 7))
+    axes = figure.add_subplot(xlabel="column (in)", ylabel="row (out)")
+    show_cells(axes, cells, (down * TILE, across * TILE), census.shape)
+    axes.set_box_aspect(min(max(rows / cols, 1 / _FLATTEST), _FLATTEST))
+    axes.locator_params(axis="x" if rows > cols else "y", nbins=3)
+    axes.set_title(f"{title}\n{_scale(down, across)}".strip())
+    patches = [
+        Patch(facecolor=colour, edgecolor="grey", label=f"{name}: {census.counts[name]:,} tiles")
+        for name, colour in zip(NAMES, COLOURS, strict=True)
+    ]
+    axes.legend(handles=patches, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False)
+    return figure
 
 
 def _scale(down: int, across: int) -> str:

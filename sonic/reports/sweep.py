@@ -16,10 +16,11 @@ from sonic.planner.whatif.flips import Flip
 from sonic.planner.whatif.phrases import flip_sentence
 from sonic.planner.whatif.points import Point
 from sonic.reports import tables
+from sonic.reports.images import IMAGE_FORMATS
 
 VERSION = 1
 
-_FORMATS = ("html", "png", "svg", "csv", "json")
+_FORMATS = ("html", *IMAGE_FORMATS, "csv", "json")
 
 
 class Sweep:
@@ -88,8 +89,7 @@ class Sweep:
             return findings_page(self._findings)
         from sonic.reports.charts import panels, panels_of
 
-        drawn = panels_of(self._findings)
-        return panels.render(drawn, "svg" if format == "svg" else "png", self._findings.subject)
+        return panels.render(panels_of(self._findings), format, self._findings.subject)
 
 
 def format_of(path: str | os.PathLike[str], format: str | None = None) -> str:

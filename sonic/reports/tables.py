@@ -28,6 +28,7 @@ MILLION = 1e6
 
 _MOST_FLIPS = 16
 _MOST_REASONS = 3
+_DEADLINE = {None: "", True: "met", False: "missed"}
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _FORMATS: dict[Quantity | None, Callable[[float], str]] = {
     Quantity.RATE: format_rate,
@@ -104,10 +105,6 @@ def as_csv(findings: Findings) -> str:
     return buffer.getvalue()
 
 
-def _figure(value: float, quantity: Quantity | None) -> str:
-    return _FORMATS[quantity](value)
-
-
 def _cell(value: object) -> object:
     """A spreadsheet would run text that looks like a formula."""
     if isinstance(value, list):
@@ -137,13 +134,13 @@ def _point_row(
         *((path, value.label) for path, value in point.setting.items()),
         ("time", _time(point.seconds)),
         ("error range", " to ".join(map(format_seconds, plan.seconds_range)) if plan else ""),
-        ("deadline", {None: "", True: "met", False: "missed"}[point.meets_deadline]),
+        ("deadline", _DEADLINE[point.meets_deadline]),
         ("plan", _strategy(point)),
         ("PEs", f"{point.pes:,}" if point.pes else ""),
         ("efficiency", f"{point.efficiency:.0%}" if point.efficiency else ""),
         ("if dense", dense * is_sparse),
         ("USD/M calls", f"{cost * MILLION:,.3g}" if cost else ""),
-        ("energy/call", _joules(energy) if energy else ""),
+        ("energy/call", format_joules(energy) if energy else ""),
         ("Pareto", ", ".join(point.pareto) * competes),
     ]
 
@@ -154,8 +151,8 @@ def _gain_row(gain: Gain, several: bool) -> list[tuple[str, str]]:
     return [
         ("machine", gain.before.machine * several),
         ("figure", gain.path),
-        ("now", _figure(figure.value, figure.quantity)),
-        ("then", _figure(figure.doubled, figure.quantity)),
+        ("now", _FORMATS[figure.quantity](figure.value)),
+        ("then", _FORMATS[figure.quantity](figure.doubled)),
         ("time", _time(gain.after.seconds)),
         ("saves", "makes it fit" if gain.makes_it_fit else saved),
         ("plan", _strategy(gain.after)),
@@ -169,7 +166,7 @@ def _failure_row(failure: Failure, several: bool) -> list[tuple[str, str]]:
         ("before", _time(failure.healthy.seconds) or "nothing fits"),
         ("old plan", _time(failure.old_seconds) or "cannot run"),
         ("new plan", _time(failure.new_seconds)),
-        ("deadline", {None: "", True: "met", False: "missed"}[failure.replanned.meets_deadline]),
+        ("deadline", _DEADLINE[failure.replanned.meets_deadline]),
         ("which is", _strategy(failure.replanned)),
         ("without that PE", _time(failure.without_seconds)),
     ]
@@ -181,7 +178,3 @@ def _strategy(point: Point) -> str:
 
 def _time(seconds: float | None) -> str:
     return "" if seconds is None else format_seconds(seconds)
-
-
-def _joules(joules: float) -> str:
-    return format_joules(joules) if joules >= 0.9995 else f"{joules * 1e3:.3g} mJ"

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from sonic.core.errors import SonicError
+from sonic.core.formatting import enumerated
 
 _DEFAULT_TIMEOUT_S = 300.0
 _LONGEST_TIMEOUT_S = 1e7
@@ -76,10 +77,7 @@ def next_room(store: Store, purpose: str, rank: int) -> Store:
 
 def named(ranks: Iterable[int]) -> str:
     listed = [str(rank) for rank in ranks]
-    if len(listed) > _MOST_NAMED:
-        listed[_MOST_NAMED - 1 :] = [f"{len(listed) - _MOST_NAMED + 1} more"]
-    *most, last = listed
-    return f"ranks {', '.join(most)} and {last}" if most else f"rank {last}"
+    return f"{'ranks' if len(listed) > 1 else 'rank'} {enumerated(listed, _MOST_NAMED)}"
 
 
 def first_line(error: Exception) -> str:

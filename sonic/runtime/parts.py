@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from sonic.planner.layout import Layout
-from sonic.planner.phases import Tensor as Name
-from sonic.planner.steps import Block, Group, Op, Span
+from sonic.planner.steps import Block, Group, Op, Span, TensorName
 from sonic.planner.usage import Data
 from sonic.runtime.collectives import exchange_between_ranks
 from sonic.runtime.distributed import Team
@@ -22,7 +21,7 @@ _CPU = torch.device("cpu")
 class Parts:
     """A rank holds its shard's part of a sharded tensor. A single process holds it whole."""
 
-    def __init__(self, layout: Layout, name: Name, team: Team | None) -> None:
+    def __init__(self, layout: Layout, name: TensorName, team: Team | None) -> None:
         is_x = name == "x"
         self.data = layout.ends[not is_x]
         self.length = layout.shape[is_x and not layout.op.is_elementwise]

@@ -12,6 +12,7 @@ import sonic
 from sonic.reports.charts import panels, panels_of
 from sonic.reports.charts.mosaic import mosaic
 from sonic.reports.charts.timeline import timeline
+from sonic.reports.images import styled
 from sonic.runtime.weights import workload_of
 from tests.whatif.cases import BANDWIDTH, LARGE, LAYER, machine_file
 
@@ -58,7 +59,7 @@ def test_a_file_that_cannot_be_saved_is_refused_and_the_old_one_kept(hostile, tm
 
 def overlaps(drawn):
     """Texts that cover one another or leave the picture; and every axis must have a label."""
-    with panels.styled():
+    with styled(panels.STYLE):
         figure = panels.to_figure(drawn, "heading")
         canvas, boxes, draw = FigureCanvasAgg(figure), [], Text.draw
 
@@ -148,7 +149,7 @@ def test_a_reordered_plan_is_drawn_in_its_own_order():
 def figure_of(sweep, title):
     drawn = [panel for panel in panels_of(sweep._findings) if panel.title.startswith(title)]
     assert not overlaps(drawn)
-    with panels.styled():
+    with styled(panels.STYLE):
         return panels.to_figure(drawn)
 
 

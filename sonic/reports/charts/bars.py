@@ -11,14 +11,14 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from sonic.core.census import Floats
-from sonic.core.formatting import format_seconds
+from sonic.core.formatting import format_seconds, short
 from sonic.planner.whatif.bottlenecks import NOTICEABLE, Gain
 from sonic.planner.whatif.comparing import contested, front, rivals
 from sonic.planner.whatif.failures import Failure
 from sonic.planner.whatif.findings import Findings
 from sonic.planner.whatif.points import Point, described
 from sonic.reports.charts import panels
-from sonic.reports.charts.panels import COLOURS, GREY, ROW_INCHES, Panel, TimeUnit, short
+from sonic.reports.charts.panels import COLOURS, GREY, ROW_INCHES, Panel, TimeUnit
 from sonic.reports.tables import MILLION
 
 _MOST_BARS = 16

@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, MaxNLocator
 
+from sonic.core.formatting import short
 from sonic.planner.whatif.comparing import grouped
 from sonic.planner.whatif.findings import Findings
 from sonic.planner.whatif.flips import TIE, Decision, Flip
@@ -20,7 +21,7 @@ from sonic.planner.whatif.points import Point, described, key_of
 from sonic.planner.whatif.values import Kind
 from sonic.planner.whatif.variables import Variable
 from sonic.reports.charts import panels
-from sonic.reports.charts.panels import COLOURS, GREY, Panel, TimeUnit, short
+from sonic.reports.charts.panels import COLOURS, GREY, Panel, TimeUnit
 
 _MOST_CURVES = 6
 _MOST_WITH_DENSE = 2

@@ -6,13 +6,13 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from matplotlib.colors import ListedColormap
 from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from sonic.core.census import Ints, TileCensus
 from sonic.core.cost import Storage
+from sonic.core.formatting import short
 from sonic.core.tiles import TILE, Format, tiles_along
 from sonic.planner.models.plan import ModelPlan
 from sonic.planner.models.workload import ModelWorkload
@@ -21,9 +21,9 @@ from sonic.planner.steps import Span
 from sonic.planner.whatif.points import AnyPlan
 from sonic.planner.whatif.workloads import AnyWorkload
 from sonic.planner.workload import Workload
-from sonic.reports import mosaic_picture
 from sonic.reports.charts import panels
 from sonic.reports.charts.panels import Panel
+from sonic.reports.mosaic_picture import COLOURS, NAMES, cells_of, show_cells
 
 _MOST_CELLS = 256
 _MOST_LABELLED = 16, 8
@@ -71,11 +71,10 @@ def _whole(plan: Plan, workload: Workload | None) -> _Weight | None:
         _Part(s.pe, s.rows, s.cols, _shares(s.tiles, (s.rows.length, s.cols.length)))
         for s in plan.shards
     ]
-    census, orders = workload.census if workload else None, (plan.row_order, plan.col_order)
-    if is_reordered := any(orders):
-        rows, cols = (np.array(o or range(n)) for o, n in zip(orders, plan.shape, strict=True))
+    census = workload.census if workload else None
+    if is_reordered := bool(plan.row_order or plan.col_order):
         pattern = workload.pattern if workload else None
-        census = pattern.reordered(rows, cols).census(plan.dtype) if pattern else None
+        census = pattern.reordered(*plan.layout.orders()).census(plan.dtype) if pattern else None
     real = census if isinstance(census, TileCensus) else None
     return _Weight("The weight", plan.shape, parts, real, is_reordered)
 
@@ -95,7 +94,7 @@ def _largest_layer(plan: ModelPlan, model: ModelWorkload | None) -> _Weight | No
     ]
     census = next((one.census for one in model.layers if one.name == name), None) if model else None
     real = census if isinstance(census, TileCensus) else None
-    return _Weight(f"The weight of {panels.short(name, 60)}", way.shape, parts, real)
+    return _Weight(f"The weight of {short(name, 60)}", way.shape, parts, real)
 
 
 def _shares(tiles: Mapping[Format, float], shape: tuple[int, int]) -> dict[Format, float]:
@@ -106,20 +105,12 @@ def _shares(tiles: Mapping[Format, float], shape: tuple[int, int]) -> dict[Forma
 def _draw(weight: _Weight, figure: SubFigure) -> None:
     (rows, cols), census, axes = weight.shape, weight.census, figure.add_subplot()
     if census:
-        cells, (down, across) = mosaic_picture.cells_of(census, _MOST_CELLS, _MOST_CELLS)
-        corner = cells.shape[1] * across * TILE, cells.shape[0] * down * TILE
+        cells, (down, across) = cells_of(census, _MOST_CELLS, _MOST_CELLS)
+        cell: tuple[float, float] = down * TILE, across * TILE
     else:
-        cells, corner = _mixed_cells(weight), (cols, rows)
-    colours, extent = mosaic_picture.COLOURS, (0, corner[0], corner[1], 0)
-    axes.imshow(
-        cells,
-        cmap=ListedColormap(colours),
-        vmin=0,
-        vmax=len(colours) - 1,
-        extent=extent,
-        interpolation="nearest",
-        aspect="auto",
-    )
+        cells = _mixed_cells(weight)
+        cell = rows / cells.shape[0], cols / cells.shape[1]
+    show_cells(axes, cells, cell, weight.shape)
     holders: dict[tuple[Span, Span], list[int]] = {}
     for part in weight.parts:
         holders.setdefault((part.rows, part.cols), []).append(part.pe)
@@ -138,12 +129,10 @@ def _draw(weight: _Weight, figure: SubFigure) -> None:
             middle = sum(across_span) / 2, sum(down_span) / 2
             axes.text(*middle, name, ha="center", va="center", size=8, bbox=box)
     order = ", reordered" * weight.is_reordered
-    axes.set(
-        xlim=(0, cols), ylim=(rows, 0), xlabel=f"column (in{order})", ylabel=f"row (out{order})"
-    )
+    axes.set(xlabel=f"column (in{order})", ylabel=f"row (out{order})")
     axes.locator_params(integer=True, nbins=6)
     entries = [
-        (Patch(facecolor=colours[n], edgecolor="grey"), f"{mosaic_picture.NAMES[n]} tiles")
+        (Patch(facecolor=COLOURS[n], edgecolor="grey"), f"{NAMES[n]} tiles")
         for n in np.unique(cells).tolist()
     ]
     cut = [(Line2D([], [], color=_CUT), "cut")] * bool(row_cuts or col_cuts)

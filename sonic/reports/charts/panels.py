@@ -1,21 +1,17 @@
 """What all charts share: a panel, how panels become a file, and how times and names are written."""
 
-import io
 import textwrap
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from matplotlib import style
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from sonic.core.formatting import printable
-from sonic.reports.picture.paint import Format
+from sonic.core.formatting import printable, short
+from sonic.reports.images import encoded, styled
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#8c6d31")
 GREY = "#555d66"
@@ -25,7 +21,7 @@ _WIDTH_INCHES = 9.0
 _TITLE_WIDTH = 92
 _LEGEND_WIDTH = 120
 _WIDE_RATIO = 12
-_SETTINGS: dict[Any, Any] = {
+STYLE = {
     "axes.axisbelow": True,
     "axes.spines.right": False,
     "axes.spines.top": False,
@@ -33,10 +29,6 @@ _SETTINGS: dict[Any, Any] = {
     "grid.alpha": 0.3,
     "legend.fontsize": 9,
     "legend.frameon": False,
-    # Real text, the same bytes each time, and no name taken for mathematics.
-    "svg.fonttype": "none",
-    "svg.hashsalt": "sonic",
-    "text.parse_math": False,
 }
 
 
@@ -57,21 +49,9 @@ class TimeUnit(NamedTuple):
         return next((unit for unit in units if seconds >= unit.seconds), cls("µs", 1e-6))
 
 
-def render(panels: Sequence[Panel], file_format: Format, heading: str = "") -> bytes:
-    buffer, blank = io.BytesIO(), dict.fromkeys(("Date", "Creator", "Format", "Type"))
-    with styled():
-        figure = to_figure(panels, heading)
-        metadata = blank if file_format == "svg" else None
-        figure.savefig(buffer, format=file_format, dpi=110, metadata=metadata)
-    return buffer.getvalue()
-
-
-@contextmanager
-def styled() -> Iterator[None]:
-    with style.context(["default", _SETTINGS]), warnings.catch_warnings():
-        # An SVG's viewer has its own fonts, and a PNG shows a box in place of the glyph.
-        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
-        yield
+def render(panels: Sequence[Panel], file_format: str, heading: str = "") -> bytes:
+    with styled(STYLE):
+        return encoded(to_figure(panels, heading), file_format)
 
 
 def to_figure(panels: Sequence[Panel], heading: str = "") -> Figure:
@@ -87,12 +67,6 @@ def to_figure(panels: Sequence[Panel], heading: str = "") -> Figure:
         part.suptitle(title, size=10.5)
         panel.draw(part)
     return figure
-
-
-def short(text: str, most: int = 36) -> str:
-    """Names often differ only at the end, so that is kept."""
-    kept = most // 3
-    return printable(text if len(text) <= most else f"{text[: most - kept - 1]}…{text[-kept:]}")
 
 
 def legend(figure: SubFigure, entries: Sequence[tuple[Artist, str]]) -> None:

@@ -10,11 +10,12 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import SubFigure
 from matplotlib.patches import Patch
 
+from sonic.core.formatting import short
 from sonic.planner.whatif.findings import Findings
 from sonic.planner.whatif.points import Point, described, strategy_of
 from sonic.planner.whatif.variables import Variable
 from sonic.reports.charts import panels
-from sonic.reports.charts.panels import Panel, short
+from sonic.reports.charts.panels import Panel
 
 _MOST_MAPS = 4
 _MOST_TICKS = 10

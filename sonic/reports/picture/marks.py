@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from sonic.core.formatting import printable
+from sonic.core.formatting import short
 
 Point = tuple[float, float]
 
@@ -116,11 +116,8 @@ class Sketch:
 def caption(
     text: str, *, most: int = 28, size: float = FONT_SIZE, colour: str = INK, bold: bool = False
 ) -> Sketch:
-    """Text of at most `most` characters. Names often differ only at the end, so that is kept."""
-    if len(text) > most:
-        kept = most // 3
-        text = f"{text[: most - kept - 1]}…{text[-kept:]}"
-    label = Label(0, 0, printable(text), size, colour, bold)
+    """Text of at most `most` characters."""
+    label = Label(0, 0, short(text, most), size, colour, bold)
     return Sketch(math.ceil(label.width), label.height, [label])
 
 

@@ -1,43 +1,26 @@
 """Paints a sketch with matplotlib."""
 
-import io
 import math
-import warnings
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
+from sonic.reports.images import encoded, styled
 from sonic.reports.picture.marks import Box, Label, Line, Point, Sketch
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-Format = Literal["svg", "png"]
 
 _PIXELS_PER_INCH = 96
 _POINTS_PER_PIXEL = 72 / _PIXELS_PER_INCH
 _LONGEST_SIDE_DOUBLED = 1000
 _BEND = 9.0
 _CORNER = 3.0
-# Real text, and the same bytes each time.
-_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "sonic"}
 
 
-def paint(sketch: Sketch, file_format: Format) -> bytes:
-    from matplotlib import style
-
+def paint(sketch: Sketch, file_format: str) -> bytes:
     sharp = max(sketch.width, sketch.height) <= _LONGEST_SIDE_DOUBLED
-    buffer = io.BytesIO()
-    # The user's matplotlibrc could ask for TeX, or crop the page.
-    with style.context(["default", _SETTINGS]), warnings.catch_warnings():
-        # An SVG's viewer has its own fonts, and a PNG shows a box in place of the glyph.
-        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
-        to_figure(sketch).savefig(
-            buffer,
-            format=file_format,
-            dpi=_PIXELS_PER_INCH * (2 if sharp else 1),
-            metadata={"Date": None} if file_format == "svg" else None,
-        )
-    return buffer.getvalue()
+    with styled():
+        return encoded(to_figure(sketch), file_format, dpi=_PIXELS_PER_INCH * (2 if sharp else 1))
 
 
 def to_figure(sketch: Sketch) -> "Figure":
