@@ -22,7 +22,7 @@ from sonic.planner.layout import Layout
 from sonic.planner.placement import Placement
 from sonic.planner.problem import Problem
 from sonic.planner.shards import lay_out
-from sonic.planner.steps import Exchange, Span
+from sonic.planner.steps import Span
 from sonic.planner.usage import Data
 
 _MOST_SHARDS = 256
@@ -118,9 +118,8 @@ class SparseLayouts:
             o if o is None else tuple(o.tolist()) for o in (division.order, division.other_order)
         ]
         row_order, col_order = orders if by_rows else orders[::-1]
-        return replace(
-            layout, shards=tuple(shards), row_order=row_order, col_order=col_order
-        ), fitted
+        layout = replace(layout, shards=tuple(shards), row_order=row_order, col_order=col_order)
+        return layout, fitted
 
 
 def _compacted(pattern: Pattern, cuts: Ints) -> Iterator[tuple[tuple[int, ...], Pattern]]:
@@ -158,7 +157,7 @@ def _blocks(pieces: tuple[Pattern, ...], dtype: DType, shape: tuple[int, int]) -
 
 def _is_local(layout: Layout, pattern: Pattern) -> bool:
     """Whether so few features cross between shards already that a new order could gain little."""
-    exchange = next(step for step in layout.steps(1, layout.reach) if isinstance(step, Exchange))
+    exchange = layout.exchange()
     return exchange.nbytes < _LITTLE_TRAFFIC * pattern.shape[1] * exchange.dtype.nbytes
 
 

@@ -84,9 +84,8 @@ def team_of(group: "GroupLike | None") -> Team | None:
             f"group has {named(ranks)}, and this is rank {dist.get_rank()}. "
             "Give one that has this rank in it, and whose ranks ascend."
         )
-    if (
-        given := group.get_group(0) if isinstance(group, DeviceMesh) else group
-    ) is dist.group.WORLD:
+    given = group.get_group(0) if isinstance(group, DeviceMesh) else group
+    if given is dist.group.WORLD:
         return whole_job()
     name = given.group_name if given.size() == len(ranks) else None
     if name is not None:

@@ -19,6 +19,7 @@ from sonic.runtime.devices import Devices
 from sonic.runtime.distributed import Team
 from sonic.runtime.gradients import AcrossRanks, is_tracked
 from sonic.runtime.sharded import SteppedLayer
+from sonic.runtime.transport import DeviceMap
 
 FUNCTIONS: Mapping[Operation, Callable[..., Tensor]] = {
     Operation.ADD: torch.add,
@@ -123,7 +124,7 @@ class ElementwiseLayer(SteppedLayer):
         return [self._backward.run(of_y, partial(work, n), self._devices) for n in numbers]
 
     @property
-    def _devices(self) -> Mapping[int, torch.device]:
+    def _devices(self) -> DeviceMap:
         """After `.to()`, all shards are where the layer is."""
         by_pe = self._built_on.by_pe
         return by_pe if self.device == self._built_on.home else dict.fromkeys(by_pe, self.device)

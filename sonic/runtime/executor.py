@@ -1,6 +1,6 @@
 """Takes a layout's steps: for every PE in one process, or for one PE as a rank of a team."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,12 +18,11 @@ from sonic.runtime.compressed import Send, exchange_compressed
 from sonic.runtime.distributed import Ranks, Team
 from sonic.runtime.parts import Parts
 from sonic.runtime.sparse_exchange import SparseExchange
-from sonic.runtime.transport import Held, exchange_locally
+from sonic.runtime.transport import DeviceMap, Held, exchange_locally
 from sonic.runtime.weights import torch_dtype
 
 Work = Callable[[Shard, Tensor], Tensor]
 """A shard's result, from its block of `x`."""
-Devices = Mapping[int, torch.device]
 
 _MOST_SCHEDULES = 64
 
@@ -44,12 +43,9 @@ class Executor:
         self.layout, self._team = layout, team
         self.x_parts, self.y_parts = Parts(layout, "x", team), Parts(layout, "y", team)
         self._schedules: dict[tuple[int, torch.dtype], list[Step]] = {}
-        self.sparse = None
-        if layout.has_sparse_traffic:
-            step = next(s for s in layout.steps(1, layout.reach) if isinstance(s, Exchange))
-            self.sparse = SparseExchange(layout, step, late_bias, team)
+        self.sparse = SparseExchange(layout, late_bias, team) if layout.has_sparse_traffic else None
 
-    def run(self, x: Tensor, work: Work, devices: Devices) -> Tensor | None:
+    def run(self, x: Tensor, work: Work, devices: DeviceMap) -> Tensor | None:
         """`y`, if it ends in this process. `devices` are those of this process's shards."""
         # One process has no collectives to hide: its copies wait for both devices' kernels.
         sizes = self.layout.chunks(len(x)) if self._team else []
@@ -68,7 +64,7 @@ class Executor:
         return x[:, shard.rows.slice] if self.layout.op.is_elementwise else x[shard.x.slices]
 
     def _overlapped(
-        self, x: Tensor, sizes: list[int], work: Work, devices: Devices
+        self, x: Tensor, sizes: list[int], work: Work, devices: DeviceMap
     ) -> Tensor | None:
         chunks, y, done = [self._begin(rows) for rows in x.split(sizes)], None, 0
         count = len(chunks[0].steps)
@@ -102,7 +98,7 @@ class Executor:
         batch = 1 if self.layout.op.is_elementwise else len(x)
         return _Chunk(x, self._schedule(batch, x.dtype), held)
 
-    def _take(self, due: list[tuple[_Chunk, int]], work: Work, devices: Devices) -> None:
+    def _take(self, due: list[tuple[_Chunk, int]], work: Work, devices: DeviceMap) -> None:
         for chunk, number in due:
             if isinstance(step := chunk.steps[number], Compute):
                 results, is_everywhere = {}, self.layout.ends.x is Data.ALL
@@ -124,7 +120,7 @@ class Executor:
         """The PE that is handed `x` and hands back `y`."""
         return self._team.pe if self._team else self.layout.shards[0].pe
 
-    def _exchange(self, step: Collective | Exchange, chunk: _Chunk, devices: Devices) -> Held:
+    def _exchange(self, step: Collective | Exchange, chunk: _Chunk, devices: DeviceMap) -> Held:
         like, after = chunk.x.new_empty(0, dtype=torch_dtype(step.dtype)), dict(chunk.held)
         if isinstance(step, Exchange):
             assert self.sparse is not None
@@ -138,7 +134,7 @@ class Executor:
                 after |= self._sender(like, devices)(step.op, group, given)
         return after
 
-    def _sender(self, like: Tensor, devices: Devices) -> Send:
+    def _sender(self, like: Tensor, devices: DeviceMap) -> Send:
         if self._team is None:
             return partial(exchange_locally, devices)
         return partial(exchange_between_ranks, self._team, like)

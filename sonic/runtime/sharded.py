@@ -32,6 +32,7 @@ class SteppedLayer(Layer):
         like_x = torch.empty(0, dtype=torch_dtype(plan.dtype), device=devices.home)
         self.register_buffer("_like_x", like_x, persistent=False)
         self._forward = Executor(plan.layout, team, late_bias)
+        # A submodule, so that its bias follows `.to()`.
         self._sparse = self._forward.sparse
 
     @property

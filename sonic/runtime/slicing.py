@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sonic.core.census import Ints
 from sonic.core.errors import SonicError
+from sonic.core.pattern import Orders
 from sonic.kernels.entries import Entries
 from sonic.kernels.linear import ShardLinear
 from sonic.kernels.mosaic import Mosaic
@@ -82,9 +82,8 @@ class Slicer:
         return unpacked(self._weight)
 
     @cached_property
-    def _orders(self) -> tuple[Ints, Ints]:
-        (rows, cols), layout = self._layout.shape, self._layout
-        return np.array(layout.row_order or range(rows)), np.array(layout.col_order or range(cols))
+    def _orders(self) -> Orders:
+        return self._layout.orders()
 
     @cached_property
     def _ordered_bias(self) -> Tensor:

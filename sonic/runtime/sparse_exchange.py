@@ -1,16 +1,14 @@
 """Sends shards just the columns of `x` they touch, or sums just the rows of `y` they write."""
 
-from collections.abc import Mapping
-
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from sonic.planner.layout import Layout
-from sonic.planner.steps import Exchange, Span
+from sonic.planner.steps import Span
 from sonic.runtime.collectives import call
 from sonic.runtime.distributed import Team
-from sonic.runtime.transport import Held
+from sonic.runtime.transport import DeviceMap, Held
 
 _Messages = dict[tuple[int, int], Tensor]
 """By source and target, each of [features, batch]."""
@@ -19,10 +17,9 @@ _Messages = dict[tuple[int, int], Tensor]
 class SparseExchange(nn.Module):
     """Carries out an `Exchange` for all its PEs, or for this rank of a `team`."""
 
-    def __init__(
-        self, layout: Layout, step: Exchange, bias: Tensor | None, team: Team | None
-    ) -> None:
+    def __init__(self, layout: Layout, bias: Tensor | None, team: Team | None) -> None:
         super().__init__()
+        step = layout.exchange()
         self._sums, self._pes, self._team = step.tensor == "y", step.pes, team
         self._own = [pe for pe in step.pes if team is None or team.pe == pe]
         self._spans = {(t.owner, t.user): t.span for t in step.transfers}
@@ -36,9 +33,7 @@ class SparseExchange(nn.Module):
         # A float buffer would be rounded by `.half()`, and the sum is to be rounded only once.
         self.register_buffer("bias", None if bias is None else bias.double().view(torch.int64))
 
-    def run(
-        self, held: Held, batch: int, like: Tensor, devices: Mapping[int, torch.device]
-    ) -> Held:
+    def run(self, held: Held, batch: int, like: Tensor, devices: DeviceMap) -> Held:
         """What this process holds afterwards. `like` has the type that travels."""
         if not self._own:
             return {}

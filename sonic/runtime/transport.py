@@ -10,9 +10,11 @@ from sonic.planner.steps import Block, Group, Op
 
 Held = dict[int, Tensor]
 """The tensor that each PE of this process holds, between one step and the next."""
+DeviceMap = Mapping[int, torch.device]
+"""The device of each PE of this process."""
 
 
-def exchange_locally(devices: Mapping[int, torch.device], op: Op, group: Group, held: Held) -> Held:
+def exchange_locally(devices: DeviceMap, op: Op, group: Group, held: Held) -> Held:
     """What the members hold after the collective. Autograd can follow every operation in it."""
     root = group.pes[0]
     if op is Op.SCATTER:

@@ -67,12 +67,8 @@ def try_out(
             parts = [layer.scatter(one) for one in (x.unbind() if weight is None else [x])]
             if (y := layer(*parts)) is not None:
                 y = layer.gather(y)
-                error = max(
-                    error,
-                    _distance(_elements(y, x, plan.op))
-                    if weight is None
-                    else relative_error(y, x, weight, bias),
-                )
+                pairs = _elements(y, x, plan.op) if weight is None else _slabs(y, x, weight, bias)
+                error = max(error, _distance(pairs))
             seconds += share * _seconds(layers, parts, together)
     found = [Trial(seconds, error, layer.kernel, str(home), layer.emulated)]
     if together:

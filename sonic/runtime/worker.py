@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sonic.core.errors import SonicError, SonicWarning
+from sonic.kernels.sparse_tensors import coo
 from sonic.planner.plan import Plan
 from sonic.readers.matrix_file import MatrixFile, open_matrix
 from sonic.runtime.distributed import rank_and_ranks, start_process_group
@@ -68,9 +69,7 @@ def _work(folder: Path, device_type: str, kernel: str | None) -> None:
         plan = Plan.load(folder / _PLAN)
         weight = open_matrix(path) if path else tensors.get("weight")
         if (places := tensors.get("places")) is not None:
-            weight = torch.sparse_coo_tensor(
-                places, tensors["weight"], plan.shape, check_invariants=True
-            )
+            weight = coo(places, tensors["weight"], plan.shape)
         trial = try_out(plan, weight, tensors.get("bias"), device, kernel)
     said = [[str(w.message) for w in caught if issubclass(w.category, SonicWarning)]] * ranks
     dist.all_gather_object(said, said[0])
