@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from sonic.bench.links import compressing, rank
+from sonic.bench.links import compressing, deciding, rank
 from sonic.bench.links.cases import Case
 from sonic.bench.links.gains import Gain, Layer
 from sonic.bench.links.hosts import RANKS, Rates, shaped_hosts
@@ -24,7 +24,7 @@ _KEEP_MEMORY = ["env", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={1 << 32}"
 def measure(rates: Rates, cases: Sequence[Case], rounds: int, results: Results) -> list[Contest]:
     """Keeps the times and the calibrated machine file among the results."""
     job, kept = {"cases": cases, "rounds": rounds}, results.folder / f"{rates}.yaml"
-    contests = list(map(Contest.of, _on_hosts(rank, rates, rates.machine_text(), job, kept)))
+    contests = list(map(Contest.of, _on_hosts(deciding, rates, rates.machine_text(), job, kept)))
     for contest in contests:
         results.append("times", asdict(contest))
     return contests
@@ -52,4 +52,4 @@ def _on_hosts(
             ["-m", module.__name__, name], RANKS, folder, prefix=lambda n: on_host(n) + _KEEP_MEMORY
         )
         write_atomically(calibrated, (folder / rank.CALIBRATED).read_text())
-        return list(map(json.loads, (folder / rank.CONTESTS).read_text().splitlines()))
+        return list(map(json.loads, (folder / rank.RECORDS).read_text().splitlines()))

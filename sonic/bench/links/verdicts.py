@@ -105,19 +105,8 @@ def verdicts(contests: Sequence[Contest]) -> list[Verdict]:
 
 
 def report(contests: Sequence[Contest]) -> str:
-    heads = (
-        "machine",
-        "weight",
-        "batch",
-        "chosen",
-        "predicted",
-        "measured",
-        "best",
-        "",
-        "DTensor",
-        "",
-    )
-    table = format_table([heads, *map(_row, contests)], indent="")
+    heads = "machine", "weight", "batch", "chosen", "predicted", "measured", "best", "", "DTensor"
+    table = format_table([(*heads, ""), *map(_row, contests)], indent="")
     return f"{table}\n\n{verdicts_table(verdicts(contests))}"
 
 
