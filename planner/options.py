@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from sonic.core.alignment import MAX_PADDING, parse_max_padding
 from sonic.core.errors import SonicError
 from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.plan import Plan
@@ -26,6 +27,7 @@ class Options:
     goal: Goal = field(default_factory=Goal)
     shards: int | None = None
     reserve_bytes: int | None = None
+    max_padding: float = MAX_PADDING
 
     @classmethod
     def parse(
@@ -37,15 +39,17 @@ class Options:
         deadline: object,
         tolerance: object,
         reserve: object,
+        max_padding: object,
     ) -> "Options":
         mix, ends = BatchMix.parse(batch), Ends.parse(data)
         goal = Goal.parse(uses, deadline, tolerance)
         count = None if shards is None else whole_number(shards, "shards")
+        cap = parse_max_padding(max_padding)
         if reserve is None:
-            return cls(mix, ends, goal, count)
+            return cls(mix, ends, goal, count, None, cap)
         from sonic.planner.models.search import parse_reserve
 
-        return cls(mix, ends, goal, count, parse_reserve(reserve))
+        return cls(mix, ends, goal, count, parse_reserve(reserve), cap)
 
     def with_values(self, values: Mapping[str, Any]) -> "Options":
         """With another "batch", "data", "shards" or "uses", as a sweep varies them."""
@@ -56,6 +60,7 @@ class Options:
             replace(self.goal, uses=counts.get("uses", self.goal.uses)),
             counts.get("shards", self.shards),
             self.reserve_bytes,
+            self.max_padding,
         )
 
     def without_deadline(self) -> "Options":
@@ -82,10 +87,11 @@ def best_plan(
 ) -> "Plan | ModelPlan":
     """For options that have passed their `check`."""
     batch, goal, shards = options.batch, options.goal, options.shards
+    cap = options.max_padding
     if isinstance(workload, ModelWorkload):
         from sonic.planner.models.search import Request, plan_model
 
-        request = Request(batch, shards, options.reserve_bytes or 0, goal.deadline)
+        request = Request(batch, shards, options.reserve_bytes or 0, goal.deadline, cap)
         return plan_model(workload, machine, request)
     batch = BatchMix.parse(1) if workload.op.is_elementwise else batch
-    return search(Problem(workload, machine, batch, options.ends, goal), shards=shards)
+    return search(Problem(workload, machine, batch, options.ends, goal, cap), shards=shards)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, overload
 
+from sonic.core.alignment import MAX_PADDING
 from sonic.core.errors import SonicError
 from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.options import Options, best_plan
@@ -26,6 +27,7 @@ def plan(
     shards: int | None = None,
     deadline: float | None = None,
     reserve: str | float | None = None,
+    max_padding: float = MAX_PADDING,
 ) -> "ModelPlan": ...
 @overload
 def plan(
@@ -38,6 +40,7 @@ def plan(
     uses: int | None = None,
     deadline: float | None = None,
     tolerance: float | None = None,
+    max_padding: float = MAX_PADDING,
 ) -> Plan: ...
 def plan(
     weight: "WeightLike | Workload | ModelWorkload",
@@ -50,6 +53,7 @@ def plan(
     deadline: float | None = None,
     tolerance: float | None = None,
     reserve: str | float | None = None,
+    max_padding: float = MAX_PADDING,
 ) -> "Plan | ModelPlan":
     """Decides whether and how to split `x @ weight.T` over a machine, and predicts its time.
 
@@ -65,9 +69,10 @@ def plan(
         deadline: seconds for a call. The plan then has the fewest PEs that meet it.
         tolerance: the relative L2 error that `y` may have, if traffic may be compressed.
         reserve: for a model, the memory to leave free on each PE, such as "30 GiB".
+        max_padding: the share that padding an irregular size may add to a weight's memory.
     """
     where = Machine.load(machine)
-    options = Options.parse(batch, data, shards, uses, deadline, tolerance, reserve)
+    options = Options.parse(batch, data, shards, uses, deadline, tolerance, reserve, max_padding)
     options.check(weight)
     workload = weight if isinstance(weight, ModelWorkload) else as_workload(weight, options.ends)
     return best_plan(workload, where, options)

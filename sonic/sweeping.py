@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import TYPE_CHECKING
 
+from sonic.core.alignment import MAX_PADDING
 from sonic.core.errors import SonicError
 from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.options import Options
@@ -38,6 +39,7 @@ def whatif(
     deadline: float | None = None,
     tolerance: float | None = None,
     reserve: str | float | None = None,
+    max_padding: float = MAX_PADDING,
     bottleneck: bool | None = None,
     remove_pe: int | Iterable[int] | None = None,
     slow_pe: Mapping[int, float] | None = None,
@@ -62,7 +64,7 @@ def whatif(
     """
     named = _named(machines)
     variables = variables_of({} if vary is None else vary, list(named.values()))
-    options = Options.parse(batch, data, shards, uses, deadline, tolerance, reserve)
+    options = Options.parse(batch, data, shards, uses, deadline, tolerance, reserve, max_padding)
     removed = listed_pes(remove_pe)
     faults = {name: faults_of(one, removed, slow_pe, slow_link) for name, one in named.items()}
     placements = [data, *(v.setting for one in variables if one.path == "data" for v in one.values)]

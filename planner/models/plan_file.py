@@ -15,7 +15,7 @@ from sonic.core.validation import Section, first_mistake
 from sonic.planner.models.layer_plan import Decision, LayerPlan
 from sonic.planner.models.plan import Alternative, ModelPlan
 from sonic.planner.models.ways import Piece, Split, Way
-from sonic.planner.models.workload import Reduction, Violation
+from sonic.planner.models.workload import Reduction, Violation, Widening
 from sonic.planner.plan_file import (
     MODEL,
     VERSION,
@@ -47,6 +47,11 @@ class _Violation(Section):
     position: tuple[Index, Index] | None
 
 
+class _Widening(Section):
+    shape: tuple[Length, Length]
+    stacked: Length
+
+
 class _Layer(Section):
     name: str
     decision: Decision
@@ -69,6 +74,7 @@ class _Layer(Section):
     collective: Op | None = None
     storage: Storage = Storage.DENSE
     reduction: Reduction | None = None
+    widening: _Widening | None = None
     shards: list[_Piece] = Field(default_factory=list)
 
 
@@ -184,6 +190,7 @@ def _layer_data(layer: LayerPlan) -> dict[str, Any]:
         "collective": way.collective and way.collective.value,
         "storage": way.storage.value,
         "reduction": way.reduction and way.reduction.value,
+        "widening": way.widening and asdict(way.widening) | {"shape": list(way.widening.shape)},
         "shards": [_piece_data(pe, piece) for pe, piece in enumerate(way.pieces)],
     }
 
@@ -206,7 +213,8 @@ def _layer(entry: _Layer) -> LayerPlan:
             Piece(tuple(Span(*r) for r in p.rows), Span(*p.cols), p.shape, p.tiles, p.nonzeros)
             for p in entry.shards
         )
-        forms = entry.storage, entry.reduction, entry.paired
+        widening = Widening(**dict(entry.widening)) if entry.widening else None
+        forms = entry.storage, entry.reduction, entry.paired, widening
         way = Way(entry.shape, entry.dtype, entry.split, pieces, *forms)
     fields = {key: value for key, value in entry if key in LayerPlan.__dataclass_fields__}
     fields["violation"] = entry.violation and Violation(**dict(entry.violation))

@@ -32,9 +32,9 @@ class Request:
     shards: int | None = None
     reserve_bytes: int = 0
     deadline: float | None = None
+    max_padding: float = MAX_PADDING
     ranks: int | None = None
     """How many will run it, if that is known. Its copies must leave none over."""
-    max_padding: float = MAX_PADDING
 
 
 @dataclass(frozen=True)

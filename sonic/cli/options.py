@@ -23,6 +23,9 @@ Model = Annotated[
     str | None,
     Option(metavar="DIR_OR_HUB_ID", help="A checkpoint; with --sparsity, its config.json alone."),
 ]
+MaxPadding = Annotated[
+    float, Option(metavar="SHARE", help="What padding may add to a weight's memory; 0 for none.")
+]
 Reserve = Annotated[
     str | None, Option(metavar="SIZE", help="For a model: leave so much free, as in 30GiB.")
 ]

@@ -5,6 +5,7 @@ from typing import Any
 import sonic
 from sonic.cli import options
 from sonic.cli.source import read_weight
+from sonic.core.alignment import MAX_PADDING
 from sonic.planner.usage import Ends
 from sonic.planning import as_workload, plan
 from sonic.topologies.machine import LOCAL, Machine
@@ -25,6 +26,7 @@ def command(
     deadline: options.Deadline = None,
     tolerance: options.Tolerance = None,
     reserve: options.Reserve = None,
+    max_padding: options.MaxPadding = MAX_PADDING,
     select: options.Select = None,
     settings: options.Set = None,
     html: options.Html = None,
@@ -42,7 +44,8 @@ def command(
     if html is not None and model is None:
         weight = as_workload(weight, Ends.parse(ends))
     asked: dict[str, Any] = {"data": ends, "uses": uses, "deadline": within, "reserve": reserve}
-    chosen = plan(weight, where, batch=mix, shards=shards, tolerance=tolerance, **asked)
+    asked |= {"shards": shards, "tolerance": tolerance, "max_padding": max_padding}
+    chosen = plan(weight, where, batch=mix, **asked)
     if html is not None:
         sonic.save_html(chosen, html, weight=weight)
     if trace is not None:

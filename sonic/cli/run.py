@@ -6,6 +6,7 @@ from typer import Exit, Option
 
 from sonic.cli import options
 from sonic.cli.source import elementwise, read_source
+from sonic.core.alignment import MAX_PADDING
 from sonic.core.operations import Operation
 from sonic.planning import plan
 from sonic.topologies.machine import LOCAL, Machine
@@ -34,6 +35,7 @@ def command(
     uses: options.Uses = None,
     deadline: options.Deadline = None,
     tolerance: options.Tolerance = None,
+    max_padding: options.MaxPadding = MAX_PADDING,
     select: options.Select = None,
     settings: options.Set = None,
     ranks: Ranks = None,
@@ -64,6 +66,7 @@ def command(
         uses=uses,
         deadline=within,
         tolerance=tolerance,
+        max_padding=max_padding,
     )
 
     from sonic.runtime.distributed import is_rank, rank_and_ranks

@@ -9,6 +9,7 @@ from typer import Option
 
 from sonic.cli import options
 from sonic.cli.source import read_weight
+from sonic.core.alignment import MAX_PADDING
 from sonic.core.errors import SonicError
 from sonic.topologies.machine import LOCAL, Machine
 
@@ -64,6 +65,7 @@ def command(
     deadline: options.Deadline = None,
     tolerance: options.Tolerance = None,
     reserve: options.Reserve = None,
+    max_padding: options.MaxPadding = MAX_PADDING,
     select: options.Select = None,
     settings: options.Set = None,
     vary: Vary = None,
@@ -99,6 +101,7 @@ def command(
         uses=uses,
         deadline=options.parse_deadline(deadline),
         tolerance=tolerance,
+        max_padding=max_padding,
         reserve=reserve,
         bottleneck=bottleneck,
         remove_pe=remove_pe,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from sonic.core.alignment import has_cliffs, is_irregular
+from sonic.core.alignment import MAX_PADDING, has_cliffs, is_irregular, parse_max_padding
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError, warn
 from sonic.core.formatting import counted
@@ -64,6 +64,7 @@ def optimize(
     shards: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     reserve: str | float | None = None,
+    max_padding: float = MAX_PADDING,
     device: DeviceLike | None = None,
     group: "GroupLike | None" = None,
 ) -> Report:
@@ -82,6 +83,7 @@ def optimize(
         shards: splits every layer that can be split so many ways.
         checkpoint: a folder or hub id from which to load the model, which may be on "meta".
         reserve: the memory to leave free on each PE, such as "30 GiB".
+        max_padding: the share that padding an irregular size may add to a weight's memory.
         device: where to run, in place of the machine's kind of device.
         group: the process group or `DeviceMesh` whose i-th rank is PE i, in place of all ranks.
     """
@@ -90,9 +92,10 @@ def optimize(
     with torch.inference_mode(False), restored_on_failure(root):
         with together(team, _OPTIMISING) as facts:
             ranks = len(team) if team else None
+            kept, cap = parse_reserve(reserve), parse_max_padding(max_padding)
             asked = _Asked(
                 Machine.load(machine),
-                Request(BatchMix.parse(batch), shards, parse_reserve(reserve), ranks=ranks),
+                Request(BatchMix.parse(batch), shards, kept, max_padding=cap, ranks=ranks),
                 None if example_inputs is None else Inputs.parse(example_inputs),
                 force,
                 device_of_group(group) if device is None else device,

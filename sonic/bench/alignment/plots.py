@@ -1,5 +1,6 @@
 """Pictures of a run, as PNG. Points are means, and their bars one standard deviation."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -43,13 +44,20 @@ def _curves(records: Sequence[Record], quantity: Quantity, label: str, log: bool
     figure = Figure(layout="constrained")
     for axes, own in _panels(figure, records, label):
         for name in dict.fromkeys(one.contender for one in own):
-            timed = {one.d: one.times for one in own if one.contender == name}
-            if points := [(d, *quantity(times)) for d, times in timed.items() if times]:
-                sizes, means, deviations = zip(*sorted(points), strict=True)
-                colour = _COLOURS.get(name)
-                axes.errorbar(sizes, means, deviations, fmt=".-", capsize=2, c=colour, label=name)
+            _curve(axes, name, {one.d: one.times for one in own if one.contender == name}, quantity)
         axes.set_yscale("log") if log else axes.set_ylim(bottom=0)
     return _finished(figure)
+
+
+def _curve(axes: Axes, name: str, timed: dict[int, Times | None], quantity: Quantity) -> None:
+    """A size that was refused leaves a gap."""
+    if any(timed.values()):
+        sizes = sorted(timed)
+        points = [quantity(times) if (times := timed[d]) else (math.nan, 0) for d in sizes]
+        means, deviations = zip(*points, strict=True)
+        axes.errorbar(
+            sizes, means, deviations, fmt=".-", capsize=2, c=_COLOURS.get(name), label=name
+        )
 
 
 def _backends(records: Sequence[Sdpa]) -> bytes:

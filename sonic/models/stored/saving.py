@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sonic.core.cost import Storage
 from sonic.core.errors import SonicError
 from sonic.kernels.mosaic import collect, with_census
 from sonic.models.findings import inspect_layer
@@ -92,7 +91,7 @@ def _rewritten(name: str, layer: RewrittenLinear, weight: Tensor, bias: Tensor |
     dead = none if layer.shed is None else layer.shed.dead_inputs
     saved = SavedLayer(name, form.transposed, findings, dead)
     tensors = {} if bias is None else {key_of(name, "bias"): bias}
-    if form.way.storage is not Storage.DENSE:
+    if not form.way.storage.is_dense:
         mosaic = collect(with_census(weight, findings.census), weight.device)
         return Entry(saved, weight.dtype, mosaic, tensors)
     tensors[key_of(name, "weight")] = weight.T if form.transposed else weight
