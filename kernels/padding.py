@@ -75,7 +75,7 @@ def _checked_copy(device: torch.device, dtype: torch.dtype) -> Copy | None:
     try:
         from sonic.kernels.portable.padding import RowCopy
 
-        return RowCopy.checked(device, dtype)
+        return RowCopy(device, dtype)
     except ImportError as error:
         problem = f"needs Triton 3.6 or later ({error})"
     except KernelFailure as failure:

@@ -85,16 +85,15 @@ def _irregular(plan: Plan) -> str:
     if plan.op.is_elementwise or not found.is_costly:
         return ""
     storages = {shard.storage for shard in plan.shards}
+    padded_s = at_worst(found.padded_seconds, plan.batch.largest, Storage.PADDED)
     if Storage.PADDED in storages:
         remedy = "The plan pads the weight once, and counts the copies in each call."
     elif storages != {Storage.DENSE}:
         remedy = "A mosaic's tiles are padded already, and the plan counts any copy of x."
-    elif len(plan.shards) > 1 or at_worst(found.padded_seconds, plan.batch.largest) >= (
-        found.plain_seconds
-    ):
-        remedy = "The plan does not pad: that is no clear gain within max_padding."
-    else:
+    elif len(plan.shards) == 1 and padded_s < found.plain_seconds:
         remedy = "The plan does not pad, since that exceeds max_padding or the PE's memory."
+    else:
+        remedy = "The plan does not pad: within max_padding, that is no clear gain."
     return f"{found} {remedy}"
 
 

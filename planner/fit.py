@@ -163,7 +163,7 @@ def _choose(
     place = np.zeros(np.broadcast(time, needed).shape, dtype=np.int64)
     for index, other in list(enumerate(forms))[1:]:
         both_fit = np.maximum(needed, sizes[other]) <= capacity
-        cautious = at_worst(seconds[other], problem.batch.largest)
+        cautious = at_worst(seconds[other], problem.batch.largest, other)
         # A mosaic that saves no bytes could win only by its launch, after another of Sonic's.
         gains = (cautious < feared) & (other.is_dense | (sizes[other] < sizes[Storage.DENSE]))
         wins = np.where(both_fit, gains, sizes[other] < needed)

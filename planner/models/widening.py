@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from sonic.core.alignment import is_irregular, padded_size
+from sonic.core.alignment import LEAST_GAIN_S, is_irregular, padded_size
 from sonic.planner.models.blocks import Block
-from sonic.planner.models.menus import Menus
+from sonic.planner.models.menus import Menus, Option
 from sonic.planner.models.workload import Layer, ModelWorkload, Stage, Widening
 
 
@@ -12,8 +12,11 @@ def widened(model: ModelWorkload, menus: Menus, max_padding: float) -> ModelWork
     """Wherever that is faster on one PE. The search then takes the wider layers as they come."""
     stages = list(model.stages)
 
+    def fastest(stage: Stage) -> Option:
+        return min(menus.alone(stage, 1), key=lambda option: option.feared_seconds)
+
     def seconds(pair: list[Stage]) -> float:
-        return sum(min(one.feared_seconds for one in menus.alone(stage, 1)) for stage in pair)
+        return sum(fastest(stage).feared_seconds for stage in pair)
 
     for index, stage in enumerate(model.stages[:-1]):
         if not (stage.block and stage.block.widens and is_irregular(stage.block.units)):
@@ -25,7 +28,9 @@ def widened(model: ModelWorkload, menus: Menus, max_padding: float) -> ModelWork
             for one in wider
             for layer in one.layers
         )
-        if is_allowed and seconds(wider) < seconds(pair):
+        # Layers that would stay as they are must gain enough to be worth rewriting.
+        is_plain = any(way.is_original for one in pair for way in fastest(one).ways)
+        if is_allowed and seconds(wider) + is_plain * LEAST_GAIN_S < seconds(pair):
             stages[index : index + 2] = wider
     return replace(model, stages=tuple(stages))
 

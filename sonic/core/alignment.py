@@ -18,6 +18,8 @@ SECTOR = 16
 """Caches are read 32 bytes at a time, and rows that straddle those cost a few percent more."""
 MAX_PADDING = 0.1
 """By default, the share that padding may add to a weight's memory."""
+LEAST_GAIN_S = 3e-6
+"""What padding a dense weight must save, to be worth a launch more and the host's time for it."""
 
 _COPY = 0.5, 0.86
 """Of the kernel that pads or strips rows: its share of a launch's latency, and of bandwidth."""

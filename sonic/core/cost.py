@@ -7,7 +7,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from sonic.core.alignment import has_cliffs, padded_size, repadding_seconds
+from sonic.core.alignment import LEAST_GAIN_S, has_cliffs, padded_size, repadding_seconds
 from sonic.core.busy import busy_seconds
 from sonic.core.census import Blocks, Floats, Ints
 from sonic.core.device import Device, Store
@@ -81,12 +81,14 @@ def kernel_seconds(
     return np.where((tokens > 0) & (blocks.rows > 0), seconds, 0.0)
 
 
-def at_worst(mosaic_s: Floats | float, batch: int) -> Floats:
-    """What a mosaic must be taken to cost, if choosing it is to be no loss against cuBLAS.
+def at_worst(predicted_s: Floats | float, batch: int, storage: Storage = Storage.MOSAIC) -> Floats:
+    """What a storage must be taken to cost, if choosing it is to be no loss against cuBLAS.
 
     Both predictions err, most of all for a short product at a wide batch.
     """
-    seconds = np.asarray(mosaic_s, dtype=np.float64)
+    seconds = np.asarray(predicted_s, dtype=np.float64)
+    if storage is Storage.PADDED:
+        return 1.05 * seconds + LEAST_GAIN_S
     if batch <= 32:
         return 1.05 * seconds
     return 1.03 * seconds + np.minimum(0.09 * seconds, 20e-6) + 2.5e-6

@@ -31,10 +31,11 @@ _STRADDLING = 0.05, 0.25
 # At an irregular size cuBLAS falls back on kernels that load one element at a time, or two if both
 # sizes are even. Issuing those loads is the limit, so their rate goes by the number of SMs. These
 # were fitted on an H100, to 2,764 random products.
-_ODD = 0.817e12, 51.0, 0.389, 2.0
-_EVEN = 1.516e12, 94.0, 0.727, 1.54
-"""FLOP/s of an SM; the columns that the epilogue is worth; the share of bandwidth; launches."""
-_FALLBACK_STEP, _FALLBACK_SHARPNESS = 0.075, 3.0
+_ODD = 0.807e12, 41.0, 0.376, 0.039, 0.85
+_EVEN = 1.528e12, 100.0, 0.722, 0.053, 0.46
+"""FLOP/s of an SM; the columns that the epilogue is worth; the share of bandwidth; and the launch
+latencies for each step along `in`, and what each of the first two adds to that."""
+_FALLBACK_SHARPNESS = 3.0
 _LEAST_FALLBACK = 0.05
 """Of the nominal rate, for a design with few and very large SMs."""
 _IRREGULAR_VECTOR = 1.2
@@ -71,7 +72,9 @@ def _regular_seconds(
     straddling = _STRADDLING[0] + _STRADDLING[1] / np.maximum(turns, 1)
     compute_s = compute_s * (1 + is_gpu * straddling * straddles_sectors(cols, dtype))
     stored, passing = _bytes(rows, cols, tokens, dtype)
-    sizes = stored + _PASSING * passing, stored + passing
+    # The first row of tiles streams `x` as it would a weight, and only the others read it again.
+    streamed = tokens * cols * dtype.nbytes * TILE / np.maximum(rows, TILE)
+    sizes = stored + streamed + _PASSING * (passing - streamed), stored + passing
     steps = cols / TILE
     ramp = step * np.minimum(steps, most_steps)
     if dtype.nbytes > 2:
@@ -86,13 +89,16 @@ def _fallback_seconds(
 ) -> Floats:
     moved, stores = np.add(*_bytes(rows, cols, tokens, dtype)), device.stores(dtype)
     outputs = np.ceil(tokens / 64) * np.ceil(rows / 64) * 64**2
-    ramp = _FALLBACK_STEP * np.minimum(cols / TILE, _RAMP[1])
+    steps = np.minimum(cols / TILE, _RAMP[1])
 
-    def seconds(sm_flops: float, epilogue: float, bandwidth: float, launches: float) -> Floats:
+    def seconds(
+        sm_flops: float, epilogue: float, share: float, step: float, early: float
+    ) -> Floats:
         rate = max(sm_flops * device.sm_count, _LEAST_FALLBACK * device.dense_flops[dtype])
         compute_s = 2 * outputs * (cols + epilogue) / rate
-        roofline_s = roofline(compute_s, moved, moved, stores, bandwidth, _FALLBACK_SHARPNESS)
-        return device.launch_s * (launches + ramp) + roofline_s
+        roofline_s = roofline(compute_s, moved, moved, stores, share, _FALLBACK_SHARPNESS)
+        ramp: Floats = 1 + step * steps + early * np.minimum(steps, 2)
+        return device.launch_s * ramp + roofline_s
 
     return np.where((rows | cols) % 2, seconds(*_ODD), seconds(*_EVEN))
 

@@ -75,7 +75,7 @@ def test_a_plan_that_pads_builds_and_compiles(shards, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize(("rows", "width"), [(1, 3), (9, 107), (70, 1023), (3, 2049), (300, 127)])
+@pytest.mark.parametrize(("rows", "width"), [(1, 3), (9, 107), (70, 1023), (3, 2049), (9000, 127)])
 def test_rows_are_padded_stripped_and_joined_bit_for_bit(rows, width, dtype, device):
     x = torch.randn(rows * width + 1, device=device).to(dtype)[1:].view(rows, width)
     wide = padding.padded(x, width + -width % 8)
@@ -120,7 +120,7 @@ def test_a_chain_of_layers_in_a_graph_never_reads_a_stale_input(storage):
 
 @pytest.mark.gpu
 def test_a_padding_kernel_that_is_wrong_gives_way_with_a_warning(monkeypatch):
-    monkeypatch.setattr("sonic.kernels.portable.padding.RowCopy.__call__", lambda *_: None)
+    monkeypatch.setattr("sonic.kernels.portable.padding.RowCopy._launch", lambda *_: None)
     padding._checked_copy.cache_clear()
     x = torch.randn(4, 107, device="cuda")
     with pytest.warns(sonic.SonicWarning, match="padding kernel disagreed"):

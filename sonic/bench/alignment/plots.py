@@ -100,7 +100,7 @@ def _panels(
         axes = grid[dtypes.index(dtype), titles.index(title)]
         axes.set(xlabel="d", ylabel=label, xticks=sorted({one.d for one in own}))
         axes.set_title(f"{title}, {dtype}", fontsize=9)
-        axes.tick_params(labelsize=7)
+        axes.tick_params(which="both", labelsize=7)
         axes.grid(alpha=0.3)
         yield axes, own
 

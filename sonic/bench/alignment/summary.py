@@ -19,6 +19,8 @@ class Comparison:
     d: int
     torch_seconds: float
     """In the faster layout, or on the default backend."""
+    replaced_seconds: float
+    """Of the very call that Sonic stands in for: `linear`, or attention."""
     sonic_seconds: float
     path: str
     """What each of them ran on."""
@@ -40,7 +42,7 @@ def comparisons(found: Findings) -> Iterator[Comparison]:
     for (case, d), own in cases.items():
         if "sonic" in own and (plain := [own[name] for name in _PLAIN if name in own]):
             (torch_s, theirs), (sonic_s, ours) = min(plain), own["sonic"]
-            yield Comparison(case, d, torch_s, sonic_s, f"{theirs}, {ours}")
+            yield Comparison(case, d, torch_s, plain[-1][0], sonic_s, f"{theirs}, {ours}")
 
 
 def prediction_errors(records: Sequence[Gemm]) -> dict[str, float]:
@@ -82,12 +84,15 @@ def _irregular(compared: Sequence[Comparison]) -> str:
 def _regular(compared: Sequence[Comparison]) -> str:
     if not compared:
         return ""
-    worst = min(compared, key=lambda one: one.speedup)
-    mean = statistics.geometric_mean(one.speedup for one in compared)
-    return (
-        f"At regular sizes Sonic runs at {mean:.3f}× PyTorch's speed in {len(compared)} cases, and "
-        f"at {worst.speedup:.3f}× in the worst ({worst.case}, d={worst.d})."
-    )
+    speedups = {
+        "the call it replaces": [one.replaced_seconds / one.sonic_seconds for one in compared],
+        "the faster layout": [one.speedup for one in compared],
+    }
+    rows = [
+        (name, *(f"{of(own):.3f}×" for of in (statistics.geometric_mean, min, max)))
+        for name, own in speedups.items()
+    ]
+    return format_table([(f"{len(compared)} regular cases, over", "mean", "least", "most"), *rows])
 
 
 def _failures(records: Sequence[Sdpa]) -> str:
