@@ -4,7 +4,18 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from sonic.cli import bench, bench_model, calibrate, collective, inspect, machine, plan, run, whatif
+from sonic.cli import (
+    bench,
+    bench_model,
+    calibrate,
+    collective,
+    doctor,
+    inspect,
+    machine,
+    plan,
+    run,
+    whatif,
+)
 
 app = Typer(
     no_args_is_help=True,
@@ -19,6 +30,7 @@ app.command("whatif")(whatif.command)
 app.command("inspect")(inspect.command)
 app.command("collective")(collective.command)
 app.command("calibrate")(calibrate.command)
+app.command("doctor")(doctor.command)
 app.add_typer(machine.app, name="machine")
 bench.app.command("model")(bench_model.command)
 app.add_typer(bench.app, name="bench")
