@@ -1,0 +1,117 @@
+"""Describes the public interface, a fact to a line. Run as a module, it records the new ones."""
+
+import functools
+import inspect
+from pathlib import Path
+
+import torch
+
+import sonic
+from tests.release.commands import command_tree
+from tests.release.manual import table_rows
+
+PAGE = "docs/api.md"
+RECORD = Path(__file__).with_suffix(".txt")
+
+_OPERATORS = ("neg", "add", "radd", "sub", "rsub", "mul", "rmul", "truediv")
+
+
+@functools.cache
+def specimens():
+    """One of each object that has public members, got as a user would get it."""
+    weight, machine = sonic.prune(torch.ones(128, 128), "2:4"), sonic.Machine.load("hgx-h100x4")
+    plan, work = sonic.plan(weight, "local"), sonic.Workload.matmul((16384, 16384))
+    vary = {"batch": [1, 2], "node.count": [1, 2]}
+    sweep = sonic.whatif(work, machine, vary=vary, bottleneck=True, remove_pe=3)
+    report = sonic.optimize(torch.nn.Sequential(torch.nn.Linear(8, 8)), "local")
+    return {
+        "Machine": machine,
+        "pe": machine.pes[0],
+        "Workload": work,
+        "Plan": plan,
+        "shard": plan.shards[0],
+        "layer": sonic.build(plan, weight),
+        "result": sonic.run(plan, weight),
+        "Mosaic": sonic.pack(weight),
+        "census": sonic.pack(weight).census,
+        "ModelPlan": report.plan,
+        "report": report,
+        "layer_plan": report.layers[0],
+        "sweep": sweep,
+        "point": sweep.points[0],
+        "flip": sweep.flips[0],
+        "bottleneck": sweep.bottlenecks[0],
+        "failure": sweep.failures[0],
+        "Codec": sonic.Codec(),
+        "CompressedTensor": sonic.Codec().compress(weight),
+    }
+
+
+def listed_members():
+    return {name: members for [name], _, members in table_rows(PAGE, "Members")}
+
+
+def present():
+    return {*_exports(), *_members(), *_commands()}
+
+
+def recorded():
+    return set(RECORD.read_text().splitlines())
+
+
+def _exports():
+    for name in sonic.__all__:
+        value, title = getattr(sonic, name), f"sonic.{name}"
+        if not inspect.isclass(value) or value is sonic.Codec:
+            yield from _signature(title, value)
+        elif issubclass(value, Exception):
+            yield f"{title} is a {value.__base__.__name__}"
+        else:
+            yield title
+
+
+def _members():
+    for name, members in listed_members().items():
+        specimen = specimens()[name]
+        for member in filter(functools.partial(hasattr, specimen), members):
+            if inspect.isroutine(value := getattr(specimen, member)):
+                yield from _signature(f"{name}.{member}", value)
+            else:
+                yield f"{name}.{member}"
+        if "to_dict" in members:
+            yield from (f"{name}.to_dict()[{key!r}]" for key in specimen.to_dict())
+    operators = (f"__{name}__" for name in _OPERATORS)
+    yield from (f"CompressedTensor.{n}" for n in operators if hasattr(sonic.CompressedTensor, n))
+
+
+def _signature(title, function):
+    """Each optional keyword has its own line, so that a new one changes no other."""
+    bare = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+    ]
+    options = [p for p in bare if p.kind is p.KEYWORD_ONLY and p.default is not p.empty]
+    yield title + str(inspect.Signature([p for p in bare if p not in options]))
+    yield from (f"{title}(*, {option})" for option in options)
+
+
+def _commands():
+    for title, command in command_tree().items():
+        arguments = [p for p in command.params if p.param_type_name == "argument"]
+        yield " ".join([title, *map(_operand, arguments)])
+        for option in (p for p in command.params if p not in arguments):
+            value = "" if option.is_flag else f" {_operand(option)}"
+            if not (option.is_flag or option.required or option.default is None):
+                value += f" = {option.default}"
+            yield from (f"{title} {flag}{value}" for flag in option.opts + option.secondary_opts)
+
+
+def _operand(parameter):
+    word = "REQUIRED" if parameter.required else "VALUE"
+    return word + "..." * (parameter.multiple or parameter.nargs != 1)
+
+
+if __name__ == "__main__":
+    new = present() - recorded()
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(recorded() | new)))
+    print("\n".join(sorted(new)) or "Nothing is new.")
