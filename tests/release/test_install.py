@@ -13,7 +13,7 @@ def test_it_plans_runs_and_draws_without_triton_or_any_extra(tmp_path):
     done = subprocess.run(
         [sys.executable, script, "triton", "transformers", "huggingface_hub"],
         cwd=tmp_path,
-        env=environment(CUDA_VISIBLE_DEVICES=""),
+        env=environment(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1"),
         capture_output=True,
         text=True,
         timeout=400,
