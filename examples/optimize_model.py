@@ -3,7 +3,7 @@
     python examples/optimize_model.py [DIR_OR_HUB_ID]
     torchrun --nproc-per-node 2 examples/optimize_model.py
 
-It needs transformers. Pruning by magnitude alone harms a small model, so expect poor prose.
+It needs sonic-planner[models]. Pruning by magnitude harms a small model, so expect poor prose.
 """
 
 import os

@@ -2,7 +2,7 @@
 
     python examples/smollm2_layer.py [model.safetensors]
 
-Without a path it downloads the model (270 MB), which needs `pip install huggingface_hub`.
+Without a path it downloads the model (270 MB), which needs sonic-planner[models].
 """
 
 import sys

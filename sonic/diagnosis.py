@@ -9,6 +9,7 @@ from enum import StrEnum
 from functools import partial
 from importlib import import_module, metadata
 from importlib.util import find_spec
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -68,7 +69,10 @@ class DeviceFindings:
     codec: list[Check]
 
     def __str__(self) -> str:
-        taken = ", ".join(f"{path or 'nothing'} in {dtype}" for dtype, path in self.kernels.items())
+        taken = "; ".join(
+            f"{path or 'nothing'} in {', '.join(dtypes)}"
+            for path, dtypes in groupby(self.kernels, self.kernels.get)
+        )
         about = ", ".join(filter(None, [self.name, self.architecture]))
         rows = [*_rows(self.paths), *_rows(self.codec, "codec, ")]
         return f"{self.device} ({about})\n  A mosaic runs on {taken}.\n{format_table(rows)}"

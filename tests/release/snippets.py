@@ -60,7 +60,8 @@ def check_command(words):
     for word in takewhile(lambda word: not word.startswith("-"), words[1:]):
         if not hasattr(tree[name], "commands"):
             break
-        assert (name := f"{name} {word}") in tree, f"There is no `{name}`."
+        name = f"{name} {word}"
+        assert name in tree, f"There is no `{name}`."
     flags = {"--help", *(f for p in tree[name].params for f in p.opts + p.secondary_opts)}
     unknown = {word.partition("=")[0] for word in words if word.startswith("-")} - flags
     assert not unknown, f"`{name}` has no {', '.join(unknown)}."
