@@ -10,6 +10,7 @@ from sonic.cli import (
     bench_model,
     calibrate,
     collective,
+    doctor,
     inspect,
     machine,
     plan,
@@ -30,6 +31,7 @@ app.command("whatif")(whatif.command)
 app.command("inspect")(inspect.command)
 app.command("collective")(collective.command)
 app.command("calibrate")(calibrate.command)
+app.command("doctor")(doctor.command)
 app.add_typer(machine.app, name="machine")
 bench.app.command("alignment")(bench_alignment.command)
 bench.app.command("model")(bench_model.command)
