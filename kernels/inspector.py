@@ -24,6 +24,8 @@ def as_weight(weight: object) -> Tensor:
         raise SonicError(
             f"the weight is a {type(weight).__name__}. Give a torch tensor or a numpy array."
         )
+    if weight.is_nested:
+        raise SonicError("the weight is a nested tensor. Give a plain matrix.")
     if weight.ndim != 2:
         raise SonicError(
             f"the weight has shape {tuple(weight.shape)}, and must be a matrix. "

@@ -25,6 +25,8 @@ _VAST = 1 << 28
 def check_input(x: Tensor, in_features: int, dtype: torch.dtype, device: torch.device) -> None:
     if not isinstance(x, Tensor):
         raise SonicError(f"x is a {type(x).__name__}, and the layer takes a torch tensor.")
+    if x.is_nested:
+        raise SonicError("x is a nested tensor. Pass its values, or pad it to a plain one.")
     if x.ndim == 0 or x.shape[-1] != in_features:
         raise SonicError(
             f"x has shape {tuple(x.shape)}, and the weight has {in_features} columns. "
@@ -36,6 +38,14 @@ def check_input(x: Tensor, in_features: int, dtype: torch.dtype, device: torch.d
         raise SonicError(f'x is on {x.device}, and the layer on {device}. Pass x.to("{device}").')
     if x.layout != torch.strided:
         raise SonicError(f"x has layout {x.layout}, and must be dense. Pass x.to_dense().")
+
+
+def check_bias(bias: Tensor | None, rows: int) -> None:
+    if bias is not None and bias.shape != (rows,):
+        raise SonicError(
+            f"the bias has shape {tuple(bias.shape)}, and the weight has {rows} rows. "
+            f"Give a bias of shape ({rows},)."
+        )
 
 
 def _is_recorded(x: Tensor) -> bool:
@@ -106,12 +116,7 @@ class ShardLinear(nn.Module):
         if bias is not None:
             bias = bias.detach().to(device, sums, copy=True).contiguous()
         target = Target(device, sums if self._partial else weight.dtype, bias)
-        rows = weight.shape[0]
-        if bias is not None and bias.shape != (rows,):
-            raise SonicError(
-                f"the bias has shape {tuple(bias.shape)}, and the weight has {rows} rows. "
-                f"Give a bias of shape ({rows},)."
-            )
+        check_bias(bias, weight.shape[0])
         self.product = product = Product(weight, target, self._storage, self._forced)
         self.out_features, self.in_features = product.out_features, product.in_features
         self.device, self.dtype, self._out_dtype = device, weight.dtype, target.out_dtype

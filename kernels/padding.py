@@ -9,7 +9,7 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from sonic.core.errors import warn
-from sonic.kernels.kernel import KernelFailure
+from sonic.kernels.kernel import KernelFailure, is_tracked
 
 Copy = Callable[[Tensor, Tensor, bool], None]
 """Between a ragged matrix and a padded one: into the second if told to pad, else the first."""
@@ -41,7 +41,7 @@ def stripped(y: Tensor, width: int) -> Tensor:
     return narrow
 
 
-def side_by_side(left: Tensor, right: Tensor) -> Tensor:
+def joined(left: Tensor, right: Tensor) -> Tensor:
     """`torch.cat` of a fresh, contiguous matrix of a regular width, and a few more columns."""
     if (copy := _copy_for(left)) is None or not is_plain(right):
         return torch.cat([left, right], 1)
@@ -57,7 +57,7 @@ def is_plain(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or not x.is_cuda or type(x) is not Tensor:
         return False
     return not (
-        (x.requires_grad and torch.is_grad_enabled())
+        is_tracked(x)
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
         or forward_ad._current_level >= 0

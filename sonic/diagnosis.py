@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from sonic.codec.codec import Codec
-from sonic.codec.paths import _fused_on
+from sonic.codec.paths import fused_on
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError, SonicWarning
 from sonic.core.formatting import counted, format_table
@@ -223,7 +223,7 @@ def _codec(device: torch.device) -> list[Check]:
         return "a compressed sum is within its error bound"
 
     try:
-        if device.type == "cuda" and _fused_on(device):
+        if device.type == "cuda" and fused_on(device):
             return [_check("fused", trial)]
     except ImportError as error:
         return [Check("fused", Status.FAILED, f"cannot import Triton ({error})")]

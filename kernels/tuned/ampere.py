@@ -11,6 +11,7 @@ from sonic.kernels.tuned.compat import barrier
 from sonic.kernels.tuned.steps import Op
 
 _LINE = gl.constexpr(configs.LINE_BYTES)
+_SPARSE_HALF_BYTES = gl.constexpr(configs.SPARSE_HALF_BYTES)
 _DENSE_HALF = gl.constexpr(Op.DENSE_HALF.value)
 _BITMAP = gl.constexpr(Op.BITMAP.value)
 
@@ -149,6 +150,6 @@ def _multiply(sums: gl.tensor, stage: gl.tensor, code: gl.tensor, C: gl.constexp
     else:
         # In bands of one row a 2:4 tile is always taken whole.
         for half in gl.static_range(2):
-            at = (weight + half * 9216, stage + half * (C.x_bytes // 2), thread)
+            at = (weight + half * _SPARSE_HALF_BYTES, stage + half * (C.x_bytes // 2), thread)
             sums = epilogue.accumulate(mma.half(C.operands, True), sums, at)
     return sums

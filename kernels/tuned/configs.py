@@ -8,6 +8,9 @@ from sonic.core.tiles import TILE, Format
 
 LINE_BYTES = 128
 """The unit of sizes and offsets in the panels."""
+PANEL_BYTES = 8192
+SPARSE_HALF_BYTES = PANEL_BYTES + 1024
+"""64 columns of a 2:4 tile: a panel of values, and their positions."""
 
 # Were there room for two programs on an SM, some SMs would get two while others idle.
 _OVER_HALF_A_HOPPER_SM_KIB = 116

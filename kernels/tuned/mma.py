@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 
 from sonic.kernels.tuned import bitmap, epilogue
-from sonic.kernels.tuned.configs import Operands
+from sonic.kernels.tuned.configs import PANEL_BYTES, Operands
 
 
 @gluon.constexpr_function
@@ -14,7 +14,8 @@ def half(x: Operands, sparse: bool) -> str:
     lines = [
         "{ .reg .b32 t, lane, row, piece, at<2>, bt<2>, e<2>, a<16>, b<4>;",
         f"mov.u32 t, {thread}; and.b32 lane, t, 31;",
-        f"mad.lo.u32 row, t, 8, {weight}; ld.shared.v2.b32 {{e0, e1}}, [row + 8192];" * sparse,
+        f"mad.lo.u32 row, t, 8, {weight}; ld.shared.v2.b32 {{e0, e1}}, [row + {PANEL_BYTES}];"
+        * sparse,
         "shr.u32 t, t, 5; and.b32 row, lane, 15; mad.lo.u32 row, t, 16, row;",
         "bfe.u32 t, lane, 1, 2; shr.u32 piece, lane, 4; xor.b32 piece, piece, t;",
         f"mad.lo.u32 t, row, 4, piece; mad.lo.u32 at0, t, 16, {weight}; xor.b32 at1, at0, 32;",
@@ -26,7 +27,7 @@ def half(x: Operands, sparse: bool) -> str:
             if sparse:
                 lines.append(f"{load} {fragments[product]}, [at{k} + {product * 4096}];")
             else:
-                offset = k * 8192 + product * 4096
+                offset = k * PANEL_BYTES + product * 4096
                 lines += [
                     f"{load} {fragments[2 * i + product]}, [at{i} + {offset}];" for i in (0, 1)
                 ]

@@ -7,7 +7,7 @@ thread's number.
 from triton.experimental import gluon
 
 from sonic.kernels.tuned import bitmap, epilogue
-from sonic.kernels.tuned.configs import Operands
+from sonic.kernels.tuned.configs import PANEL_BYTES, SPARSE_HALF_BYTES, Operands
 
 
 @gluon.constexpr_function
@@ -16,13 +16,12 @@ def sparse(x: Operands, halves: int) -> str:
     loads = [f"mad.lo.u32 t, ${4 * x.batch_tile}, 8, ${2 * x.batch_tile};"]
     products = []
     for half in range(halves):
-        loads.append(
-            f"ld.shared.v2.b32 {{e{2 * half}, e{2 * half + 1}}}, [t + {half * 9216 + 8192}];"
-        )
+        positions = half * SPARSE_HALF_BYTES + PANEL_BYTES
+        loads.append(f"ld.shared.v2.b32 {{e{2 * half}, e{2 * half + 1}}}, [t + {positions}];")
         for k in range(2):
             for product in range(2):
                 products += [
-                    _weight_at(half * 9216 + product * 4096 + k * 32),
+                    _weight_at(half * SPARSE_HALF_BYTES + product * 4096 + k * 32),
                     _x_at(x, half, 32 * k),
                     f"wgmma.mma_async.sp.sync.aligned.m64n{x.batch_tile}k32.f32.{x.type}.{x.type} "
                     f"{_sums(x, product)}, da, db, e{2 * half + product}, {k}, "
@@ -37,7 +36,7 @@ def dense(x: Operands) -> str:
     for k in range(4):
         for product in range(2):
             products += [
-                _weight_at(k // 2 * 8192 + product * 4096 + k % 2 * 32),
+                _weight_at(k // 2 * PANEL_BYTES + product * 4096 + k % 2 * 32),
                 _x_at(x, 0, 16 * k),
                 f"wgmma.mma_async.sync.aligned.m64n{x.batch_tile}k16.f32.{x.type}.{x.type} "
                 f"{_sums(x, product)}, da, db, 1, 1, 1, 0, {x.transposed:d};",

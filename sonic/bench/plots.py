@@ -1,6 +1,5 @@
 """Pictures of `sonic bench mosaic`, as PNG."""
 
-import io
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -11,8 +10,10 @@ from matplotlib.ticker import NullLocator
 from sonic.bench.cases import LARGE, SMALL, Mix
 from sonic.bench.mosaic import Measurement
 from sonic.bench.summary import PEER_NAMES
+from sonic.reports.images import encoded, styled
 
 
+@styled()
 def draw(measurements: Sequence[Measurement], gpu: str) -> dict[str, bytes]:
     """Each picture that has something to show, by name."""
     planned = [m for m in measurements if m.case.kernel is None]
@@ -48,7 +49,7 @@ def _by_batch(measurements: Sequence[Measurement], gpu: str) -> bytes:
         axes.set_xticks(batches, [str(batch) for batch in batches], rotation=45)
         axes.xaxis.set_minor_locator(NullLocator())
         _label(axes, "batch (rows of x)", peer)
-    return png(figure)
+    return encoded(figure, "png")
 
 
 def _by_share(
@@ -59,7 +60,7 @@ def _by_share(
     axes = figure.add_subplot()
     _curve(axes, measurements, lambda m: 100 * share(m.case.mix), "cublas", "large shapes")
     _label(axes, label, "cublas")
-    return png(figure)
+    return encoded(figure, "png")
 
 
 def _curve(
@@ -84,9 +85,3 @@ def _label(axes: Axes, x_label: str, peer: str) -> None:
     axes.set(xlabel=x_label, ylabel=f"speed-up over {PEER_NAMES[peer]} (×)")
     axes.grid(alpha=0.3)
     axes.legend()
-
-
-def png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110)
-    return buffer.getvalue()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from sonic.bench.cases import Group
 from sonic.bench.mosaic import Measurement
+from sonic.core.formatting import format_table
 
 PEER_NAMES = {
     "cublas": "cuBLAS",
@@ -69,18 +70,17 @@ def summarise(groups: Sequence[Group], measurements: Sequence[Measurement]) -> l
 
 
 def table(verdicts: Sequence[Verdict]) -> str:
-    lines = [
-        f"{'group':18}{'against':13}{'target':>7}{'reached':>9}{'range':>16}"
-        f"{'cases':>7}{'spread':>8}{'of floor':>10}"
-    ]
-    lines += [
-        f"{v.group:18}{PEER_NAMES[v.peer]:13}{v.target:7.2f}{v.reached:9.3f}"
-        f"{f'{v.lowest:.2f} to {v.highest:.2f}':>16}{v.cases:7}"
-        + ("" if v.spread is None else f"{v.spread:8.1%}{v.floor_share:10.0%}")
-        + ("" if v.met else "  missed")
+    headings = "group", "against", "target", "reached", "range", "cases", "spread", "of floor", ""
+    rows = [
+        (
+            *(v.group, PEER_NAMES[v.peer], f"{v.target:.2f}", f"{v.reached:.3f}"),
+            *(f"{v.lowest:.2f} to {v.highest:.2f}", str(v.cases)),
+            *(("", "") if v.spread is None else (f"{v.spread:.1%}", f"{v.floor_share:.0%}")),
+            "" if v.met else "missed",
+        )
         for v in verdicts
     ]
-    return "\n".join(lines)
+    return format_table([headings, *rows], indent="")
 
 
 def line(measurement: Measurement) -> str:

@@ -73,13 +73,13 @@ def moments(scheme: Scheme, a: Bins, b: Bins) -> Tensor:
 def _is_fused(name: str, scheme: Scheme, like: Tensor, tiling: Tiling | None = None) -> bool:
     if not (like.is_cuda and like.numel()) or like.dtype is torch.float64:
         return False
-    if (fused := _fused_on(like.device)) is None or (name, scheme) in _failed:
+    if (fused := fused_on(like.device)) is None or (name, scheme) in _failed:
         return False
     return bool(fused.can_transform(scheme, tiling) if tiling else fused.can_combine(scheme))
 
 
 @cache
-def _fused_on(device: torch.device) -> ModuleType | None:
+def fused_on(device: torch.device) -> ModuleType | None:
     """Tensor cores take bf16 and tf32 from Ampere on."""
     if (
         torch.version.hip
@@ -94,7 +94,7 @@ def _fused_on(device: torch.device) -> ModuleType | None:
 
 def _launch(plain: Callable[..., T], like: Tensor, scheme: Scheme, *args: Any, **more: Any) -> T:
     """Runs the fused namesake of `plain`; or if that cannot be built, `plain` from now on."""
-    kernel: Callable[..., T] = getattr(_fused_on(like.device), plain.__name__)
+    kernel: Callable[..., T] = getattr(fused_on(like.device), plain.__name__)
     try:
         if like.device.index == torch.cuda.current_device():
             return kernel(scheme, *args, **more)

@@ -10,6 +10,7 @@ from torch.nn import functional
 from sonic.core.errors import SonicError
 from sonic.core.formatting import counted
 from sonic.core.operations import Operation
+from sonic.kernels.kernel import is_tracked
 from sonic.kernels.linear import check_input
 from sonic.planner.plan import Plan
 from sonic.planner.steps import Shard
@@ -17,7 +18,7 @@ from sonic.planner.usage import Data
 from sonic.runtime import dtensors
 from sonic.runtime.devices import Devices
 from sonic.runtime.distributed import Team
-from sonic.runtime.gradients import AcrossRanks, is_tracked
+from sonic.runtime.gradients import AcrossRanks
 from sonic.runtime.sharded import SteppedLayer
 from sonic.runtime.transport import DeviceMap
 

@@ -18,10 +18,6 @@ NO_WEIGHT_GRADIENTS = (
 )
 
 
-def is_tracked(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-
-
 class AcrossRanks(torch.autograd.Function):
     """Gives `forward()`, and from its gradient has `backward` give those of `inputs`.
 

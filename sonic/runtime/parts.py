@@ -7,12 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from sonic.kernels.kernel import is_tracked
 from sonic.planner.layout import Layout
 from sonic.planner.steps import Block, Group, Op, Span, TensorName
 from sonic.planner.usage import Data
 from sonic.runtime.collectives import exchange_between_ranks
 from sonic.runtime.distributed import Team
-from sonic.runtime.gradients import AcrossRanks, is_tracked
+from sonic.runtime.gradients import AcrossRanks
 from sonic.runtime.transport import Held
 
 _CPU = torch.device("cpu")

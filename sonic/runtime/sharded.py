@@ -6,6 +6,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
+from sonic.kernels.kernel import is_tracked
 from sonic.kernels.linear import ShardLinear, check_input
 from sonic.planner.plan import Plan
 from sonic.planner.steps import Shard
@@ -13,7 +14,7 @@ from sonic.planner.usage import Data
 from sonic.runtime.devices import Devices
 from sonic.runtime.distributed import Team
 from sonic.runtime.executor import Executor
-from sonic.runtime.gradients import AcrossRanks, is_tracked
+from sonic.runtime.gradients import AcrossRanks
 from sonic.runtime.layers import Layer, check_width
 from sonic.runtime.parts import as_rows
 from sonic.runtime.weights import torch_dtype

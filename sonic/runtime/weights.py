@@ -11,6 +11,7 @@ from sonic.core.census import TileCensus
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.kernels.entries import Entries, as_matrix, entries_of
+from sonic.kernels.linear import check_bias
 from sonic.kernels.mosaic import Mosaic, inspect, plain
 from sonic.kernels.reordering import find_reordering
 from sonic.planner.base_plan import check_plan
@@ -111,11 +112,7 @@ def check_operands(plan: object, weight: object, bias: object) -> Source | None:
     if bias is not None and not (isinstance(bias, Tensor) and bias.is_floating_point()):
         found = bias.dtype if isinstance(bias, Tensor) else f"a {type(bias).__name__}"
         raise SonicError(f"the bias is {found}. Give a floating-point tensor, or None.")
-    if bias is not None and bias.shape != (rows,):
-        raise SonicError(
-            f"the bias has shape {tuple(bias.shape)}, and the weight has {rows} rows. "
-            f"Give a bias of shape ({rows},)."
-        )
+    check_bias(bias, rows)
     if is_dtensor(bias) and not all(one.is_replicate() for one in bias.placements):
         raise SonicError(
             f"the bias is a DTensor with placements {bias.placements}, and every rank needs all "

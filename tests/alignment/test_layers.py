@@ -31,6 +31,14 @@ def test_a_padded_layer_matches_float64_at_any_batch(shape, dtype, device):
     assert_matches_float64(layer.matmul(x[0].T.contiguous()).T, x[0], weight, bias)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_nested_tensors_are_refused():
+    nested = torch.nested.nested_tensor([torch.ones(2, 107), torch.ones(3, 107)]).half()
+    for use in (padded_layer(107, 107, "cpu")[0], sonic.pack):
+        with pytest.raises(sonic.SonicError, match="nested"):
+            use(nested)
+
+
 @pytest.mark.parametrize("strides", [(1, 32), (256, 2), (0, 1), (109, 1)])
 def test_x_of_any_strides_and_partial_sums(strides, device):
     layer, weight, bias = padded_layer(107, 107, device, partial=True)
@@ -81,7 +89,7 @@ def test_rows_are_padded_stripped_and_joined_bit_for_bit(rows, width, dtype, dev
     wide = padding.padded(x, width + -width % 8)
     assert wide.equal(pad(x, (0, -width % 8)))
     assert padding.stripped(wide, width).equal(x)
-    assert padding.side_by_side(wide, x[:, :3]).equal(torch.cat([wide, x[:, :3]], 1))
+    assert padding.joined(wide, x[:, :3]).equal(torch.cat([wide, x[:, :3]], 1))
 
 
 @pytest.mark.gpu

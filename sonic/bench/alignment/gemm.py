@@ -8,8 +8,9 @@ from typing import Literal
 import torch
 from torch.nn.functional import linear
 
+from sonic.bench.accuracy import relative_distance
 from sonic.bench.alignment.records import Gemm, Times
-from sonic.bench.alignment.setting import SONIC, Setting, first_pe, relative_error
+from sonic.bench.alignment.setting import SONIC, Setting, first_pe
 from sonic.core.dtypes import DType
 from sonic.measure.timer import time_each
 from sonic.planner.irregular import Irregularity
@@ -47,7 +48,7 @@ def _case(
         SONIC: partial(build(chosen, weight, device=device), x),
     }
     for name, call in calls.items():
-        error = relative_error(call(), exact)
+        error = relative_distance(call(), exact)
         timing, host_s = time_each(call, device, warmups=setting.warmups, runs=setting.runs)
         nbytes = (m * k + k * n + m * n) * dtype.nbytes
         yield Gemm(

@@ -8,8 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from sonic.bench.accuracy import relative_distance
 from sonic.bench.alignment.records import WholeLayer
-from sonic.bench.alignment.setting import SONIC, Setting, first_pe, relative_error
+from sonic.bench.alignment.setting import SONIC, Setting, first_pe
 from sonic.core.alignment import VECTOR, padded_size
 from sonic.measure.timer import copies_to_outrun_cache, time_calls
 from sonic.models.optimizing import optimize
@@ -91,5 +92,5 @@ def _compare(case: _Case, width: int, other: int, batch: int, device: torch.devi
         batch=batch,
         seconds={name: timing.median for name, timing in graphed.items()},
         eager_seconds={name: timing.median for name, timing in eager.items()},
-        relative_error=relative_error(repaired(x), plain(x)),
+        relative_error=relative_distance(repaired(x), plain(x)),
     )

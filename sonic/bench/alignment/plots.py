@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from sonic.bench.alignment.findings import Findings
 from sonic.bench.alignment.records import Gemm, Sdpa, Times
-from sonic.bench.plots import png
+from sonic.reports.images import encoded, styled
 
 Record = TypeVar("Record", Gemm, Sdpa)
 Quantity = Callable[[Times], tuple[float, float]]
@@ -20,6 +20,7 @@ _COLOURS |= {"flash": "C0", "efficient": "C1", "cudnn": "C2", "math": "C4"}
 _BACKENDS = ("math", "efficient", "flash", "cudnn")
 
 
+@styled()
 def draw(found: Findings) -> dict[str, bytes]:
     """Each picture that has something to show, by name."""
     pictures = {}
@@ -116,4 +117,4 @@ def _finished(figure: Figure) -> bytes:
     pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
     handles = {label: handle for own in pairs for handle, label in own}
     figure.legend(handles.values(), handles, loc="outside upper center", ncols=len(handles))
-    return png(figure)
+    return encoded(figure, "png")

@@ -14,8 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.profiler import ProfilerActivity, profile
 
+from sonic.bench.accuracy import relative_distance
 from sonic.bench.alignment.records import Sdpa, Times
-from sonic.bench.alignment.setting import SONIC, Setting, relative_error
+from sonic.bench.alignment.setting import SONIC, Setting
 from sonic.kernels.attending import attention
 from sonic.measure.timer import time_each
 
@@ -63,7 +64,7 @@ def _outcome(
     return {
         "status": "ok",
         "backend": _backend([event.name for event in profiler.events()]),
-        "relative_error": relative_error(last_head, exact),
+        "relative_error": relative_distance(last_head, exact),
         "times": Times.of(timing.samples, host_s, flops, 4 * query.nbytes),
     }
 

@@ -59,7 +59,3 @@ def deterministic(seed: int) -> Iterator[None]:
 
 def first_pe() -> Machine:
     return Machine.load("local").select([0])
-
-
-def relative_error(found: torch.Tensor, exact: torch.Tensor) -> float:
-    return float((found.double() - exact.double()).norm() / exact.double().norm())

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from sonic.bench.accuracy import relative_distance
 from sonic.bench.model.llama import Block, Llama, Shape
 from sonic.measure.timer import time_calls
 from sonic.models.optimizing import optimize
@@ -61,7 +62,7 @@ def measure(shape: Shape, device: torch.device, modes: Sequence[bool]) -> Iterat
                 timings = time_calls(steps, device, repeats=4)
                 for name, one in contenders.items():
                     found, expected = steps[name][0]().float(), one.expected[batch].float()
-                    error = float((found - expected).norm() / expected.norm())
+                    error = relative_distance(found, expected)
                     yield Measurement(
                         *(name, batch, compiled),
                         seconds=timings[name].median,

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from sonic.bench.accuracy import relative_distance
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.models.optimizing import optimize
@@ -112,7 +113,7 @@ def load(name: str) -> tuple[Any, torch.Tensor]:
 
 @torch.no_grad()
 def _observe(model: Any, ids: torch.Tensor, exact: torch.Tensor, trial: Trial) -> tuple[float, Any]:
-    error = float((model(ids).logits.double() - exact).norm() / exact.norm())
+    error = relative_distance(model(ids).logits, exact)
     if trial.dtype != DType.FP32:
         return error, None
     lengths = {"min_new_tokens": trial.tokens, "max_new_tokens": trial.tokens}

@@ -1,6 +1,5 @@
 """The planner benchmark's table, its JSON and its pictures."""
 
-import io
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -9,6 +8,7 @@ from matplotlib.figure import Figure
 
 from sonic.bench.planner.checks import Check
 from sonic.core.formatting import format_seconds, format_table
+from sonic.reports.images import encoded, styled
 
 _MOST_NAMED = 12
 
@@ -24,6 +24,7 @@ def to_data(check: Check) -> dict[str, object]:
     return vars(check) | {"met": check.met, "sweeps": sweeps}
 
 
+@styled()
 def draw(checks: Sequence[Check]) -> dict[str, bytes]:
     """Predicted against measured, as a PNG for each check that has sweeps."""
     return {"-".join(re.findall(r"\w+", c.name.lower())): _scatter(c) for c in checks if c.sweeps}
@@ -50,6 +51,4 @@ def _scatter(check: Check) -> bytes:
     axes.grid(alpha=0.3)
     if len(check.sweeps) <= _MOST_NAMED:
         axes.legend(fontsize="small")
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110)
-    return buffer.getvalue()
+    return encoded(figure, "png")

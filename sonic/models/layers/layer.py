@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from sonic.core.errors import SonicError, warn
+from sonic.kernels.kernel import is_tracked
 from sonic.models.layers.enclosure import Enclosure
 from sonic.models.layers.form import Form, cut, without_repeats
 from sonic.models.layers.frozen import READ_ONLY, Frozen
@@ -171,7 +172,7 @@ class RewrittenLinear(nn.Module):
         return y if self._order is None else y.index_select(-1, self._order)
 
     def _with_revived(self, x: Tensor, y: Tensor, dormant: Dormant) -> Tensor:
-        if x.requires_grad and torch.is_grad_enabled():
+        if is_tracked(x):
             # Even a feature that is zero has a gradient.
             return y + dormant.product(x, y.dtype)
         if torch.compiler.is_compiling():

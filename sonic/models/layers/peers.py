@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sonic.kernels.kernel import is_tracked
 from sonic.measure.ranks import on_one_buffer
 from sonic.planner.steps import Op
 from sonic.runtime.collectives import call
@@ -42,11 +43,11 @@ class Peers:
 
     def shared(self, x: Tensor) -> Tensor:
         """`x`, of whose gradient each peer will find a part."""
-        return _Shared.apply(x, self) if _is_tracked(x) else x
+        return _Shared.apply(x, self) if is_tracked(x) else x
 
     def summed(self, partial: Tensor) -> Tensor:
         """It may overwrite `partial`."""
-        if _is_tracked(partial):
+        if is_tracked(partial):
             return _Summed.apply(partial, self)  # type: ignore[no-any-return]
         if torch.compiler.is_compiling():
             return _awaited(_TRACEABLE.all_reduce(partial, "sum", self.group_name))
@@ -55,7 +56,7 @@ class Peers:
 
     def gathered(self, part: Tensor) -> Tensor:
         """Every peer's `part`, along a new first axis."""
-        if _is_tracked(part):
+        if is_tracked(part):
             return _Gathered.apply(part, self)  # type: ignore[no-any-return]
         flat = part.reshape(-1)
         if torch.compiler.is_compiling():
@@ -68,10 +69,6 @@ class Peers:
     def broadcast(self, tensor: Tensor, index: int) -> Tensor:
         call(self.team, self.pes, dist.broadcast, tensor, self.team.ranks[self.pes[index]])
         return tensor
-
-
-def _is_tracked(tensor: Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def _awaited(pending: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from sonic.core.alignment import SECTOR
-from sonic.kernels.padding import side_by_side
+from sonic.kernels.padding import joined
 
 
 class TiedLinear(nn.Linear):
@@ -25,4 +25,4 @@ class TiedLinear(nn.Linear):
             linear(x, weight[part], None if bias is None else bias[part])
             for part in (slice(rows - rest), slice(rows - SECTOR, rows))
         )
-        return side_by_side(most, last[:, -rest:]).view(*input.shape[:-1], rows)
+        return joined(most, last[:, -rest:]).view(*input.shape[:-1], rows)

@@ -11,7 +11,6 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from sonic.core.census import Ints, TileCensus
-from sonic.core.cost import Storage
 from sonic.core.formatting import short
 from sonic.core.tiles import TILE, Format, tiles_along
 from sonic.planner.models.plan import ModelPlan
@@ -85,7 +84,7 @@ def _largest_layer(plan: ModelPlan, model: ModelWorkload | None) -> _Weight | No
     if not ways:
         return None
     name, way = max(
-        ways.items(), key=lambda one: (one[1].storage is not Storage.DENSE, math.prod(one[1].shape))
+        ways.items(), key=lambda one: (not one[1].storage.is_dense, math.prod(one[1].shape))
     )
     parts = [
         _Part(pe, rows, piece.cols, _shares(piece.tiles, piece.shape))
