@@ -66,8 +66,8 @@ class Layer:
     """In one call of the model."""
     is_head: bool = False
     """Whether it gives the model's logits. Pruning leaves such a layer alone."""
-    is_plain: bool = True
-    """Whether it is an `nn.Linear` and nothing more."""
+    keeps_its_class: bool = False
+    """Whether it is tied and no mere `nn.Linear`, so that not even its forward may change."""
     widening: Widening | None = None
 
     @property
@@ -93,7 +93,7 @@ class Layer:
         rows, cols = self.shape
         if not self.untouchable:
             return bool(is_irregular(rows) | is_irregular(cols))
-        is_suited = self.is_plain and rows > SECTOR and not is_irregular(cols)
+        is_suited = rows > SECTOR and not (self.keeps_its_class or is_irregular(cols))
         return self.untouchable == TIED and is_suited and bool(is_irregular(rows))
 
 

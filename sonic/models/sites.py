@@ -67,7 +67,7 @@ class Site:
         dtype = DType.parse(self.stored.dtype)
         census = AnalyticCensus(self.shape, Unstructured(0.0), dtype)
         layer = Layer(self.name, census, dtype, untouchable=self.untouchable, is_head=self.is_head)
-        return replace(layer, is_plain=type(self.module) is nn.Linear)
+        return replace(layer, keeps_its_class=self.is_tied and type(self.module) is not nn.Linear)
 
     def _effective(self, name: str) -> Tensor:
         values = _own(self.module, name).detach()

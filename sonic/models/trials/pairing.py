@@ -69,8 +69,8 @@ def find_pairing(
             continue
         splits_groups = group > 1 and trial.holds(pairing, Span(group - 1, group))
         if cut < block.units or splits_groups:
-            widens = block.widens and is_irregular(block.units) and trial.holds_wider(block)
-            block = replace(block, splits_groups=splits_groups, widens=bool(widens))
+            widens = block.widens and (not is_irregular(block.units) or trial.holds_wider(block))
+            block = replace(block, splits_groups=splits_groups, widens=widens)
             return replace(pairing, block=block, parent=parent, first=tuple(first))
     return None
 
