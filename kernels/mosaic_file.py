@@ -1,30 +1,31 @@
 """The file of a packed weight: safetensors, version 1. `docs/formats.md` lists its arrays."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Annotated
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from pydantic import Field
 from torch import Tensor
 
 from sonic.core.census import Ints, TileCensus
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
-from sonic.core.files import check_version, write_atomically
 from sonic.core.pattern import Orders, Pattern
 from sonic.core.tiles import FULLEST_BITMAP, TILE, Format, tiles_along
+from sonic.core.validation import Section
+from sonic.kernels.array_file import ArrayFile, Arrays, Header
 from sonic.kernels.formats import FORMATS, Payload
 from sonic.kernels.formats.bitmap import count_bits
 from sonic.kernels.formats.scattered import index_dtype
 from sonic.kernels.mosaic import Mosaic
 
-VERSION = 1
 HEADER_KEY = "sonic.mosaic"
 
+_FILE = ArrayFile("packed weight", HEADER_KEY, 1, "Use sonic.load_matrix for a plain one.")
+_Length = Annotated[int, Field(strict=True, ge=0, lt=1 << 62)]
 _ARRAYS = {
     Format.TWO_FOUR: ("two_four.values", "two_four.positions"),
     Format.DENSE: ("dense.values",),
@@ -39,63 +40,32 @@ CENSUS_DTYPES = {
 _ORDERS = ("row_order", "col_order")
 
 
-class _Damage(Exception):
-    """What is wrong with a file's contents."""
+class _Header(Section):
+    version: int
+    shape: tuple[_Length, _Length]
+    dtype: DType
+    crc32: int | None = None
 
 
 def write_mosaic(mosaic: Mosaic, path: str | os.PathLike[str]) -> None:
-    _check_path(path)
     # The census of scattered tiles can be larger than their entries, and follows from them.
     listed = mosaic.census.among(~mosaic.census.stored_as(Format.SCATTERED)).arrays()
     listed |= dict(zip(_ORDERS, mosaic.orders or (), strict=False))
     arrays = {name: torch.tensor(array) for name, array in listed.items()}
     for format, names in _ARRAYS.items():
         arrays |= {n: a.cpu() for n, a in zip(names, mosaic.payloads[format], strict=True)}
-    header = {"version": VERSION, "shape": mosaic.shape, "dtype": DType.parse(mosaic.dtype).value}
-    write_atomically(path, save(arrays, {HEADER_KEY: json.dumps(header)}))
+    _FILE.write(path, {"shape": mosaic.shape, "dtype": DType.parse(mosaic.dtype).value}, arrays)
 
 
 def read_mosaic(path: str | os.PathLike[str]) -> Mosaic:
-    _check_path(path)
-    try:
-        with safe_open(path, "pt") as opened:
-            if (header := (opened.metadata() or {}).get(HEADER_KEY)) is None:
-                raise SonicError(
-                    f"{path}: holds no packed weight. Use sonic.load_matrix for a plain one."
-                )
-            shape, dtype = _parse(header, str(path))
-            # A tensor maps the file, and must not change if the file is written again.
-            arrays = {key: opened.get_tensor(key).clone() for key in opened.keys()}  # noqa: SIM118
-        return _mosaic(arrays, shape, dtype)
-    except OSError as error:
-        raise SonicError(f"{path}: cannot read: {error.strerror or error}.") from error
-    except (SafetensorError, _Damage) as error:
-        raise SonicError(
-            f"{path}: is not a whole packed weight ({error}). Pack and save it again."
-        ) from error
+    return _FILE.read(path, _mosaic)
 
 
-def _check_path(path: object) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise SonicError(f"{path!r} is not a path. Give that of a .safetensors file.")
-
-
-def _parse(text: str, where: str) -> tuple[tuple[int, int], torch.dtype]:
-    try:
-        header = json.loads(text)
-        check_version(header.get("version"), newest=VERSION, kind="packed weight", where=where)
-        (rows, cols), dtype = header["shape"], DType(header["dtype"])
-    except SonicError:
-        raise
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise _Damage("its header cannot be read") from error
-    is_whole = all(type(length) is int and length >= 0 for length in (rows, cols))
-    _require(is_whole and max(rows * cols, rows, cols) < 2**63, f"its shape is {rows}×{cols}")
-    return (rows, cols), getattr(torch, dtype.torch_name)
-
-
-def _mosaic(arrays: Mapping[str, Tensor], shape: tuple[int, int], dtype: torch.dtype) -> Mosaic:
+def _mosaic(data: Header, arrays: Arrays) -> Mosaic:
     """Kernels trust these arrays with their addresses, so every index is checked."""
+    header = _Header.read(data, "its header")
+    shape, dtype = header.shape, getattr(torch, header.dtype.torch_name)
+    _require(shape[0] * shape[1] < 2**63, f"its shape is {shape[0]}×{shape[1]}")
 
     def array(name: str, like: torch.dtype, *lengths: int | None) -> Tensor:
         _require(name in arrays, f"{name} is missing")
@@ -182,4 +152,4 @@ def _with_scattered(census: TileCensus, pattern: Pattern) -> TileCensus:
 
 def _require(holds: object, otherwise: str) -> None:
     if not holds:
-        raise _Damage(otherwise)
+        raise SonicError(otherwise)

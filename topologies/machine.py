@@ -6,11 +6,11 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
-from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
 from sonic.core.device import Device
 from sonic.core.errors import SonicError, suggest
+from sonic.core.files import as_path
 from sonic.topologies import catalog
 from sonic.topologies.definition import Definition, define
 from sonic.topologies.language.document import read_document
@@ -47,7 +47,7 @@ class Machine:
         files = catalog.machine_files()
         if isinstance(source, str) and source in files:
             return cls(define(catalog.machine(source)))
-        path = Path(source)
+        path = as_path(source)
         if isinstance(source, str) and source == path.stem and not os.path.lexists(path):
             if source in catalog.pe_names():
                 raise SonicError(
@@ -58,7 +58,7 @@ class Machine:
                 f'"{source}" is neither a catalog machine nor a file. '
                 + suggest(source.lower(), [*files, LOCAL])
             )
-        return cls(define(read_document(Path(os.path.expanduser(path)))))  # noqa: PTH111
+        return cls(define(read_document(path)))
 
     def __repr__(self) -> str:
         return f"Machine({self.name!r}, {self.inventory})"

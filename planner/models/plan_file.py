@@ -1,35 +1,38 @@
 """The file of a model's plan: JSON, version 1, with `"kind": "model"`. It embeds its machine."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from sonic.core.cost import Storage
 from sonic.core.dtypes import DType
-from sonic.core.errors import SonicError
-from sonic.core.tiles import Format
-from sonic.core.validation import Section, first_mistake
+from sonic.core.validation import Section
 from sonic.planner.models.layer_plan import Decision, LayerPlan
 from sonic.planner.models.plan import Alternative, ModelPlan
 from sonic.planner.models.ways import Piece, Split, Way
 from sonic.planner.models.workload import Reduction, Violation
-from sonic.planner.plan_file import (
+from sonic.planner.plan_header import (
     MODEL,
-    VERSION,
+    REPLAN,
     Amount,
-    BatchEntry,
     Bytes,
+    Header,
     Index,
     Length,
     Range,
-    is_of_a_model,
-    machine_and_batch,
-    read_json,
+    Tally,
+    check_unedited,
+    open_plan,
+    tallies_data,
+    with_header,
 )
 from sonic.planner.steps import Op, Span
+
+_VERSION = 1
 
 
 class _Piece(Section):
@@ -37,8 +40,8 @@ class _Piece(Section):
     rows: Annotated[list[Range], Field(min_length=1)]
     cols: Range
     shape: tuple[Length, Length]
-    tiles: dict[Format, Amount]
-    nonzeros: dict[Format, Amount]
+    tiles: Tally
+    nonzeros: Tally
 
 
 class _Violation(Section):
@@ -79,68 +82,44 @@ class _Alternative(Section):
     missing_bytes: Bytes
 
 
-class _File(Section):
-    version: int
+class _File(Header):
     kind: Literal["model"]
     name: str
-    seconds: Amount
-    seconds_range: tuple[Amount, Amount]
     compute_seconds: Amount
     communication_seconds: Amount
     dense_seconds: Amount
     covers: str
-    calibrated: bool
-    dtype: DType
-    batch: Annotated[list[BatchEntry], Field(min_length=1)]
-    forced: bool
     shards: list[dict[str, Any]]
-    memory_bytes: Bytes
     other_bytes: Bytes
     reserve_bytes: Bytes
     layers: list[_Layer]
     alternatives: list[_Alternative]
     notes: list[str]
-    machine: dict[str, Any]
-    selection: list[Index] | None
 
 
 def plan_to_data(plan: ModelPlan) -> dict[str, Any]:
-    selection, batch = plan.machine.selection, [0, plan.batch.largest]
-    return {
-        "version": VERSION,
+    batch = [0, plan.batch.largest]
+    own = {
         "kind": MODEL,
         "name": plan.name,
-        "seconds": plan.seconds,
-        "seconds_range": list(plan.seconds_range),
         "compute_seconds": plan.compute_seconds,
         "communication_seconds": plan.communication_seconds,
         "dense_seconds": plan.dense_seconds,
         "covers": "the linear layers and their communication",
-        "calibrated": plan.calibrated,
-        "dtype": plan.dtype.value,
-        "batch": [{"size": size, "calls": calls} for size, calls in plan.batch.calls],
-        "forced": plan.forced,
         "shards": [{"pe": pe, "rows": None, "cols": None, "batch": batch} for pe in plan.pes],
-        "memory_bytes": plan.memory_bytes,
         "other_bytes": plan.other_bytes,
         "reserve_bytes": plan.reserve_bytes,
         "layers": [_layer_data(layer) for layer in plan.layers],
         "alternatives": list(map(asdict, plan.alternatives)),
         "notes": list(plan.notes),
-        "machine": plan.machine.definition.to_data(),
-        "selection": None if selection is None else list(selection),
     }
+    return with_header(plan, _VERSION, own)
 
 
 def read_model_plan(path: str | os.PathLike[str]) -> ModelPlan:
-    document = read_json(path)
-    if not is_of_a_model(document):
-        raise SonicError(f"{path}: is the plan of one matrix. Read it with sonic.Plan.load.")
-    try:
-        file = _File.model_validate(document.data)
-    except ValidationError as error:
-        raise document.error(*first_mistake(error)) from None
-    machine, batch = machine_and_batch(document, file.machine, file.selection, file.batch)
+    document = open_plan(path, of_a_model=True, newest=_VERSION)
+    file = _File.read(document.data, document.source)
+    machine, batch = file.machine_and_batch(document)
     plan = ModelPlan(
         machine=machine,
         batch=batch,
@@ -155,7 +134,8 @@ def read_model_plan(path: str | os.PathLike[str]) -> ModelPlan:
         notes=tuple(file.notes),
     )
     for fault in _faults(plan):
-        raise document.error(("layers",), f"{fault} Make the plan again.")
+        raise document.error(("layers",), f"{fault} {REPLAN}")
+    check_unedited(document)
     return plan
 
 
@@ -165,7 +145,7 @@ def _faults(plan: ModelPlan) -> Iterator[str]:
             yield f"that share a launch with {layers[0].name} differ in their shards."
         if not all(one.way for one in layers):
             yield f"that share a launch with {layers[0].name} lack a shape, a dtype or shards."
-    if len(plan.pes) > len(plan.machine.pes):
+    if math.lcm(*(len(one.way.pieces) for one in plan.layers if one.way)) > len(plan.machine.pes):
         yield "use PEs that the machine lacks."
 
 
@@ -194,8 +174,7 @@ def _piece_data(pe: int, piece: Piece) -> dict[str, Any]:
         "rows": list(map(list, piece.rows)),
         "cols": list(piece.cols),
         "shape": list(piece.shape),
-        "tiles": {format.value: count for format, count in piece.tiles.items()},
-        "nonzeros": {format.value: count for format, count in piece.nonzeros.items()},
+        **tallies_data(piece.tiles, piece.nonzeros),
     }
 
 

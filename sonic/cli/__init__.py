@@ -6,24 +6,45 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
+from sonic.cli.terminal import accept_any_text, say
 from sonic.core.errors import SonicError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0, with 1 if a check failed, or with 2 for bad input."""
     app = _load_commands()
+    from typer import BadParameter
+
+    # Typer does not export the class of all mistakes in a command line, and has moved it.
+    usage_error: Any = BadParameter.__base__
+    accept_any_text()
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
-            app(arguments, prog_name="sonic")
+            status = app(arguments, prog_name="sonic", standalone_mode=False)
         except SonicError as error:
-            print(f"error: {error}", file=sys.stderr)
-            sys.exit(2)
+            _fail(error)
+        except MemoryError:
+            _fail("this needs more memory than there is. Free some, or ask for less.")
+        except usage_error as error:
+            if (message := error.format_message()).startswith("Usage:"):
+                error.show()
+                sys.exit(2)
+            command = error.ctx.command_path if error.ctx else "sonic"
+            stop = "" if message.endswith((".", "?", ")")) else "."
+            _fail(f"{message}{stop} See {command} --help.")
+    sys.exit(status or 0)
+
+
+def _fail(message: object) -> NoReturn:
+    say("error", message)
+    sys.exit(2)
 
 
 @functools.cache
-def _load_commands() -> Callable[..., object]:
+def _load_commands() -> Callable[..., int | None]:
     """Imports are most of `sonic plan`'s time, so this spares them two needless searches."""
     # Looking for pydantic plugins reads every installed package.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
@@ -37,4 +58,4 @@ def _load_commands() -> Callable[..., object]:
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    say("warning", message)

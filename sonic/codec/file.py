@@ -1,27 +1,22 @@
 """The file of a compressed tensor: safetensors, version 1. `docs/codec.md` lists its contents."""
 
-import json
 import math
 import os
-import zlib
 from typing import Annotated, Any, NamedTuple
 
 import torch
-from pydantic import Field, ValidationError
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
-from torch import Tensor
+from pydantic import Field
 
 from sonic.codec.scheme import Scheme
 from sonic.codec.tiling import Bins, tiling_of
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
-from sonic.core.files import check_version, write_atomically
-from sonic.core.validation import Section, first_mistake
+from sonic.core.validation import Section
+from sonic.kernels.array_file import ArrayFile, Arrays, Header
 
-VERSION = 1
 HEADER_KEY = "sonic.compressed"
 
+_FILE = ArrayFile("compressed tensor", HEADER_KEY, 1, "Give a file from CompressedTensor.save.")
 _Length = Annotated[int, Field(strict=True, ge=0, lt=1 << 62)]
 
 
@@ -47,10 +42,8 @@ class _Header(Section):
 
 
 def write(stored: Stored, path: str | os.PathLike[str]) -> None:
-    _check_path(path)
     scheme, mask = stored.scheme, stored.scheme.mask()
-    header: dict[str, Any] = {
-        "version": VERSION,
+    settings = {
         "shape": list(stored.shape),
         "dtype": DType.parse(stored.dtype).value,
         "block_shape": list(scheme.block_shape),
@@ -67,51 +60,16 @@ def write(stored: Stored, path: str | os.PathLike[str]) -> None:
             f"{path}: not written, since the tensor has blocks that are NaN. A CUDA graph "
             "compresses without checking. Replace NaN and infinity, and compress again."
         )
-    header["crc32"] = _checksum(header, arrays)
-    write_atomically(path, save(arrays, {HEADER_KEY: json.dumps(header)}))
+    _FILE.write(path, settings, arrays)
 
 
 def read(path: str | os.PathLike[str]) -> Stored:
-    _check_path(path)
-    try:
-        with safe_open(path, "pt") as opened:
-            text = (opened.metadata() or {}).get(HEADER_KEY)
-            if text is None:
-                raise SonicError(
-                    f"{path}: holds no compressed tensor. Give a file from CompressedTensor.save."
-                )
-            header = _versioned(text, str(path))
-            # A tensor maps the file, and must not change if the file is written again.
-            arrays = {key: opened.get_tensor(key).clone() for key in opened.keys()}  # noqa: SIM118
-    except OSError as error:
-        raise SonicError(
-            f"{path}: cannot read: {error.strerror or error}. Give a file that exists."
-        ) from error
-    except SafetensorError as error:
-        raise _damaged(path, str(error)) from error
-    try:
-        return _stored(header, arrays)
-    except ValidationError as error:
-        keys, message = first_mistake(error)
-        raise _damaged(path, f"{'.'.join(map(str, keys))} {message}") from None
-    except SonicError as error:
-        raise _damaged(path, str(error)) from None
+    return _FILE.read(path, _stored)
 
 
-def _versioned(text: str, where: str) -> dict[str, Any]:
-    try:
-        header = json.loads(text)
-    except (ValueError, RecursionError):
-        header = None
-    if not isinstance(header, dict):
-        raise _damaged(where, "its header cannot be read")
-    check_version(header.get("version"), newest=VERSION, kind="compressed tensor", where=where)
-    return header
-
-
-def _stored(data: dict[str, Any], arrays: dict[str, Tensor]) -> Stored:
+def _stored(data: Header, arrays: Arrays) -> Stored:
     """Kernels trust the header with their addresses, so every length is checked."""
-    header = _Header.model_validate(data)
+    header = _Header.read(data, "its header")
     scheme = Scheme.parse(
         header.block_shape, header.index_dtype, header.transform, header.mask, header.compute_mode
     )
@@ -125,29 +83,8 @@ def _stored(data: dict[str, Any], arrays: dict[str, Tensor]) -> Stored:
     }
     if {name: (array.dtype, tuple(array.shape)) for name, array in arrays.items()} != wanted:
         raise SonicError("its arrays do not suit its shape and settings")
-    if _checksum(data, arrays) != header.crc32:
-        raise SonicError("its checksum does not match")
     if not arrays["scales"].isfinite().all():
         raise SonicError("a scale is not finite")
     bins = Bins(arrays["indices"].view(blocks, scheme.width), arrays["scales"])
     dtype = getattr(torch, header.dtype.torch_name)
     return Stored(scheme, torch.Size(header.shape), dtype, bins, header.inherited_error)
-
-
-def _checksum(header: dict[str, Any], arrays: dict[str, Tensor]) -> int:
-    settings = {key: value for key, value in header.items() if key != "crc32"}
-    found = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
-    for name in Bins._fields:
-        found = zlib.crc32(arrays[name].numpy().data, found)
-    return found
-
-
-def _check_path(path: object) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise SonicError(f"{path!r} is not a path. Give that of a .safetensors file.")
-
-
-def _damaged(path: object, fault: str) -> SonicError:
-    return SonicError(
-        f"{path}: is not a whole compressed tensor ({fault.rstrip('.')}). Save or copy it again."
-    )

@@ -1,39 +1,71 @@
-"""Atomic writes and format versions, for everything Sonic stores."""
+"""Paths, atomic writes and format versions, for everything Sonic reads and stores."""
 
 import os
 import secrets
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sonic.core.errors import SonicError
 
 
+def as_path(path: object) -> Path:
+    """What a caller gave as a path, with "~" expanded."""
+    if isinstance(path, str | os.PathLike):
+        with suppress(UnicodeError):
+            if b"\0" not in os.fsencode(path):
+                # Unlike Path's method, this does not raise for an unknown user.
+                return Path(os.path.expanduser(os.fsdecode(path)))  # noqa: PTH111
+    raise SonicError(f"{path!r} is not a path. Give the name of a file, as text or a Path.")
+
+
+@contextmanager
+def reading(path: Path, remedy: str) -> Iterator[None]:
+    """Names the file when the system cannot read it, or has no room for what is in it."""
+    try:
+        yield
+    except OSError as error:
+        raise SonicError(f"{path}: cannot read: {error.strerror or error}. {remedy}") from error
+    except MemoryError:
+        raise SonicError(f"{path}: does not fit in memory. Free some, or give less.") from None
+
+
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
     """Leaves either the old file or the new one, whole, whatever interrupts the write."""
-    target = Path(path).resolve()
-    draft = target.parent / f".sonic-{secrets.token_hex(8)}.tmp"
+    given = as_path(path)
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     try:
-        file = draft.open("xb")
-        try:
-            with file:
-                file.write(content.encode() if isinstance(content, str) else content)
-                file.flush()
-                os.fsync(file.fileno())
-            if target.is_file():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        # A pipe or a device, such as /dev/stdout, must not be replaced by a file.
+        if given.is_fifo() or given.is_char_device():
+            given.write_bytes(data)
+        else:
+            _replace(Path(os.path.realpath(given)), data)
     except OSError as error:
         raise SonicError(
             f"{path}: cannot write: {error.strerror}. Give a file in a folder you can write to."
         ) from error
 
 
+def _replace(target: Path, data: bytes) -> None:
+    draft = target.parent / f".sonic-{secrets.token_hex(8)}.tmp"
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.is_file():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Refuses, before long work, a file that could not be written after it."""
-    folder = Path(path).resolve().parent
-    if os.path.isdir(path) or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):  # noqa: PTH112
+    target = Path(os.path.realpath(as_path(path)))
+    folder = target.parent
+    if os.path.isdir(target) or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):  # noqa: PTH112
         raise SonicError(f"{path}: cannot write there. Give a file in a folder you can write to.")
 
 

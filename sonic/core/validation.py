@@ -1,11 +1,11 @@
 """Turns pydantic's findings about a file into one sentence with a remedy."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
-from sonic.core.errors import suggest
+from sonic.core.errors import SonicError, suggest
 
 _MAPPING = "needs keys and values under it."
 _SENTENCES = {
@@ -22,13 +22,24 @@ class Section(BaseModel):
 
     model_config: ClassVar[ConfigDict] = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
+    @classmethod
+    def read(cls, data: object, where: str) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            keys, message = first_mistake(error)
+            place = f" {'.'.join(map(str, keys))}:" if keys else ""
+            raise SonicError(f"{where}:{place} {message}") from None
+
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, data: Any) -> Any:
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in data if isinstance(data, dict) else ():
             if key not in known:
-                context = {"key": key, "remedy": suggest(str(key).lower(), known)}
+                # pydantic cannot hold half of a surrogate pair, which JSON and YAML can spell.
+                name = str(key).encode(errors="backslashreplace").decode()
+                context = {"key": name, "remedy": suggest(name.lower(), known)}
                 raise PydanticCustomError("unknown_key", "is not a known key. {remedy}", context)
         return data
 

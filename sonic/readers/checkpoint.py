@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from sonic.core.errors import SonicError
-from sonic.readers.matrix import read_tensors
+from sonic.core.files import as_path
+from sonic.readers.contents import check_growth
 from sonic.readers.matrix_file import MatrixFile, open_tensors
-from sonic.readers.model_folder import read_json
+from sonic.readers.model_folder import read_config
+from sonic.readers.torch_files import read_tensors
 
 Block = tuple[slice, slice]
 ALL: Block = slice(None), slice(None)
@@ -88,10 +90,10 @@ def open_checkpoint(weights: Path) -> dict[str, Stored]:
     """From an index or a single file. A masked or compressed weight appears under its own name."""
     if not weights.name.lower().endswith(".json"):
         return with_plain_names(dict(open_file(weights)), weights)
-    files = read_json(weights).get("weight_map")
+    files = read_config(weights).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
         raise SonicError(f'{weights}: has no "weight_map" of file names. Download it again.')
-    opened = {name: dict(open_file(beside(weights, name))) for name in set(files.values())}
+    opened = {name: dict(open_file(_beside(weights, name))) for name in set(files.values())}
     for key, name in files.items():
         if key not in opened[name]:
             raise SonicError(
@@ -100,10 +102,10 @@ def open_checkpoint(weights: Path) -> dict[str, Stored]:
     return with_plain_names({key: opened[name][key] for key, name in files.items()}, weights)
 
 
-def beside(index: Path, name: str) -> Path:
+def _beside(index: Path, name: str) -> Path:
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise SonicError(f'{index}: names "{name}", outside its folder. Keep the files together.')
-    return index.parent / name
+    return as_path(index.parent / name)
 
 
 def open_file(file: Path) -> Iterator[tuple[str, Stored]]:
@@ -112,6 +114,8 @@ def open_file(file: Path) -> Iterator[tuple[str, Stored]]:
         return
     for key, tensor in read_tensors(file).items():
         if tensor.layout is not torch.strided:
+            nbytes = tensor.numel() * tensor.itemsize
+            check_growth(file, stored=file.stat().st_size, unpacked=nbytes)
             tensor = tensor.to_dense()
         yield (
             key,

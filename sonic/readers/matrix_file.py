@@ -3,18 +3,20 @@
 import json
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from io import FileIO
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from sonic.core.errors import SonicError
-from sonic.readers.matrix import _choose, _split
+from sonic.core.files import reading
+from sonic.kernels.mosaic_file import HEADER_KEY
+from sonic.readers.contents import check_is_data
+from sonic.readers.naming import choose_matrix, split_name
 
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 _DTYPES = {
@@ -27,6 +29,8 @@ _DTYPES = {
     "F8_E5M2": torch.float8_e5m2,
 }
 _LENGTH_BYTES = 8
+_ENDING = ".safetensors"
+_REMEDY = "Give a file that every rank can read."
 
 
 @dataclass(frozen=True)
@@ -55,11 +59,17 @@ class MatrixFile:
         if (rows.step, cols.step) != (1, 1):
             raise SonicError(f"{self.path}: {block} skips entries. Give slices without a step.")
         size, width = self.dtype.itemsize, self.shape[1]
-        values = torch.empty(len(rows), len(cols), dtype=self.dtype, device="cpu")
+        try:
+            values = torch.empty(len(rows), len(cols), dtype=self.dtype, device="cpu")
+        except RuntimeError as error:
+            raise SonicError(
+                f"{self.path}: {len(rows):,}×{len(cols):,} values do not fit in memory. "
+                "Read them in parts, with sonic.open_matrix."
+            ) from error
         if not values.numel():
             return values
         runs = values.view(1 if len(cols) == width else len(rows), -1).view(torch.uint8).numpy()
-        with _opened(self.path) as file:
+        with reading(self.path, _REMEDY), FileIO(self.path) as file:
             for row, run in zip(rows, runs, strict=False):
                 file.seek(self.offset + (row * width + cols.start) * size)
                 left = run.data
@@ -75,15 +85,13 @@ def open_matrix(path: str | os.PathLike[str]) -> MatrixFile:
 
     `sonic.plan` reads it a band at a time, and `sonic.build` reads only this process's shards.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise SonicError(f"{path!r} is not a path. Give that of a .safetensors file.")
-    where, name = _split(os.fspath(path))
+    where, name = split_name(path, (_ENDING,))
     if not can_open(path):
         raise SonicError(
-            f"{where}: only a .safetensors file can be read in parts. Use sonic.load_matrix."
+            f"{where}: only a .safetensors file that is not packed can be read in parts. "
+            "Use sonic.load_matrix."
         )
-    tensors = open_tensors(where)
-    _, matrix = tensors[_choose(where, name, {key: shape for key, (shape, _) in tensors.items()})]
+    matrix = choose_in(where, name)
     if matrix.dtype not in _FLOATS.values():
         held = next(code for code, dtype in _DTYPES.items() if dtype is matrix.dtype)
         raise SonicError(
@@ -93,18 +101,23 @@ def open_matrix(path: str | os.PathLike[str]) -> MatrixFile:
     return matrix
 
 
+def can_open(path: str | os.PathLike[str]) -> bool:
+    file, _ = split_name(path, (_ENDING,))
+    return file.suffix.lower() == _ENDING and not is_packed(file)
+
+
+def is_packed(path: Path) -> bool:
+    return HEADER_KEY in (_header(path)[0].get("__metadata__") or {})
+
+
+def choose_in(path: Path, name: str | None) -> MatrixFile:
+    tensors = open_tensors(path)
+    return tensors[choose_matrix(path, name, {key: one[0] for key, one in tensors.items()})][1]
+
+
 def open_tensors(path: Path) -> dict[str, tuple[tuple[int, ...], MatrixFile]]:
     """Each tensor of a safetensors file with its shape. One that is no matrix is a single row."""
-    with _opened(path) as file:
-        try:
-            # The library checks the header against the file, but does not tell its offsets.
-            with safe_open(path, "np"):
-                length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        except SafetensorError as error:
-            raise SonicError(
-                f"{path}: is not a whole safetensors file ({error}). Save or download it again."
-            ) from error
-        header, stamp = json.loads(file.read(length)), _stamp(file)
+    header, length, stamp = _header(path)
     header.pop("__metadata__", None)
     found = {}
     for name, entry in header.items():
@@ -117,19 +130,19 @@ def open_tensors(path: Path) -> dict[str, tuple[tuple[int, ...], MatrixFile]]:
     return found
 
 
-def can_open(path: str | os.PathLike[str]) -> bool:
-    return _split(os.fspath(path))[0].suffix.lower() == ".safetensors"
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[FileIO]:
-    try:
-        with FileIO(path) as file:
-            yield file
-    except OSError as error:
-        raise SonicError(
-            f"{path}: cannot read: {error.strerror or error}. Give a file that every rank can read."
-        ) from error
+def _header(path: Path) -> tuple[dict[str, Any], int, tuple[int, int]]:
+    """With its length in bytes, and the file's stamp."""
+    with reading(path, _REMEDY), FileIO(path) as file:
+        check_is_data(path)
+        try:
+            # The library checks the header against the file, but does not tell its offsets.
+            with safe_open(path, "np"):
+                length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        except SafetensorError as error:
+            raise SonicError(
+                f"{path}: is not a whole safetensors file ({error}). Save or download it again."
+            ) from error
+        return json.loads(file.read(length)), length, _stamp(file)
 
 
 def _stamp(file: FileIO) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """Finds a model's folder, on disk or on the Hugging Face hub, and reads its config.json."""
 
-import json
 import os
 import re
 from dataclasses import dataclass
@@ -8,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from sonic.core.errors import SonicError
+from sonic.core.files import as_path, reading
+from sonic.core.json_files import read_json
 
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
@@ -20,7 +21,7 @@ WEIGHTS = (
 )
 """The files that a checkpoint starts from, the preferred first."""
 
-_MOST_JSON_BYTES = 1 << 26
+_MOST_JSON_MIB = 64
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth")
 
@@ -39,44 +40,29 @@ def find_model(source: object, *, with_weights: bool) -> ModelFolder:
     """`source` is a folder, a config or weights file, or a hub id. No code is fetched."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise SonicError(f"{source!r} is not a model. Give a folder, a config.json or a hub id.")
-    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    path = as_path(source)
     name = path.absolute().name
     # Unlike Path's methods, these do not raise for a name too long or a folder closed to us.
     if os.path.isfile(path):  # noqa: PTH113
         if path.name.lower().endswith((*_WEIGHT_ENDINGS, ".index.json", MANIFEST)):
             return _folder(path.absolute().parent.name, path.parent, path)
-        return ModelFolder(path.absolute().parent.name, path.parent, path, read_json(path), None)
+        return ModelFolder(path.absolute().parent.name, path.parent, path, read_config(path), None)
     if not os.path.isdir(path):  # noqa: PTH112
         is_file_name = path.suffix.lower() in (*_WEIGHT_ENDINGS, ".json")
         if not isinstance(source, str) or is_file_name or not _HUB_ID.fullmatch(source):
             raise SonicError(f"{source}: no such file or folder. Give a model's folder or hub id.")
         name, path = source, _download(source, with_weights=with_weights)
-    return _folder(name, path, _weights_in(path) if with_weights else None)
+    with reading(path, "Give a model's folder."):
+        return _folder(name, path, _weights_in(path) if with_weights else None)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > _MOST_JSON_BYTES:
-            raise SonicError(f"{path}: is over 64 MiB, the limit for a config or index. Is it one?")
-        data = json.loads(path.read_bytes())
-    except SonicError:
-        raise
-    except OSError as error:
-        raise SonicError(f"{path}: cannot read: {error.strerror}. Give a whole model.") from error
-    except json.JSONDecodeError as error:
-        raise SonicError(
-            f"{path}:{error.lineno}: not valid JSON: {error.msg}. Mend it, or download it again."
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise SonicError(f"{path}: is not JSON text. Give a model's folder or config.") from error
-    if not isinstance(data, dict):
-        raise SonicError(f"{path}: is not a JSON object. Give a model's own file.")
-    return data
+def read_config(path: Path) -> dict[str, Any]:
+    return read_json(path, kind="a model's config or index", most_mib=_MOST_JSON_MIB)
 
 
 def _folder(name: str, path: Path, weights: Path | None) -> ModelFolder:
     file = path / CONFIG if (path / CONFIG).is_file() else None
-    return ModelFolder(name, path, file, read_json(file) if file else {}, weights)
+    return ModelFolder(name, path, file, read_config(file) if file else {}, weights)
 
 
 def _weights_in(path: Path) -> Path | None:

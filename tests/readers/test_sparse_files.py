@@ -47,6 +47,7 @@ def test_matrix_market_gives_a_sparse_fp64_tensor_however_it_was_saved(load, con
         ("coordinate pattern symmetric\n2 2 1\n2 1", [[0, 1], [1, 0]]),
         ("coordinate integer skew-symmetric\n2 2 2\n2 1 3\n2 1 4", [[0, -7], [7, 0]]),
         ("array real general\n2 2\n1\n2\n-Inf\n4", [[1, -np.inf], [2, 4]]),
+        ("coordinate real general\n1 2 1\n1 2 +1.5E+01", [[0, 15]]),
         ("coordinate real general\n1 2 0", [[0, 0]]),
     ],
 )
@@ -59,6 +60,18 @@ def test_symmetry_repeats_and_arrays_are_read_as_the_format_says(load, text, exp
     [
         ("1.5", "1,5", r"m.mtx:4: '1 3 1,5' is not numbers"),
         ("-2e3", "-2D3", "m.mtx:5"),
+        ("1.5", "1 500", "m.mtx:4: .* a row, a column and a value"),
+        ("1.5", "1.500.000", "m.mtx:4"),
+        ("1.5", "1.5-300", "m.mtx:4"),
+        ("-2e3", "-2e", "m.mtx:5"),
+        ("-2e3", "-2e999", "beyond 1.8e308"),
+        ("real", "pattern", "m.mtx:4: .* a row and a column"),
+        (MARKET, "\n\n" + MARKET.replace("1.5", "1,5"), "m.mtx:6:"),
+        (MARKET, "\n\n" + MARKET.replace("1 3 1.5", "1 4 1.5"), "Line 6"),
+        (MARKET, "%%MatrixMarket matrix array real symmetric\n2 2\n1.5\n2.5", "lists 2 values"),
+        (MARKET, "%%MatrixMarket matrix array real general\n1 2\n1 2\n3 4", "m.mtx:3: .*one value"),
+        (MARKET, "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (MARKET, "\n<!DOCTYPE html>\n", "a web page"),
         ("real", "integer", "Write whole numbers"),
         ("real", "complex", "complex numbers"),
         ("matrix", "vector", "holds a vector"),
@@ -69,7 +82,7 @@ def test_symmetry_repeats_and_arrays_are_read_as_the_format_says(load, text, exp
         ("1 3 1.5", "1 4 1.5", "Line 4"),
         ("1 3 1.5", "0 3 1.5", "Line 4"),
         ("%%MatrixMarket", "", "not a whole Matrix Market file"),
-        (MARKET, "", "not a whole Matrix Market file"),
+        (MARKET, "", "is empty"),
     ],
 )
 def test_a_damaged_matrix_market_file_is_refused(load, old, new, message):
@@ -82,6 +95,12 @@ def test_a_download_cut_short_and_an_integer_that_would_be_rounded_are_refused(l
         load(gzip.compress(MARKET.encode())[:-12], "m.mtx.gz")
     with pytest.raises(SonicError, match=r"beyond 2\^53"):
         load(f"%%MatrixMarket matrix coordinate integer general\n1 1 1\n1 1 {2**53 + 1}")
+
+
+def test_a_symmetric_file_that_lists_both_halves_is_pointed_out(load):
+    with pytest.warns(SonicWarning, match="both sides of the diagonal"):
+        matrix = load("%%MatrixMarket matrix coordinate real symmetric\n2 2 2\n1 2 5\n2 1 5")
+    assert matrix.to_dense().tolist() == [[0, 10], [10, 0]]
 
 
 def test_smtx_gives_ones_and_says_so(load):
@@ -97,7 +116,7 @@ def test_smtx_gives_ones_and_says_so(load):
         ("2 0 1", "2 0 x", "whole numbers"),
         ("0 1 3", "0 3", "2 pointers for 2 rows"),
         ("0 1 3", "0 4 3", "do not rise"),
-        (SMTX, "", "three lines"),
+        (SMTX, "\n", "three lines"),
         (SMTX, SMTX * 2, "more than three lines"),
     ],
 )

@@ -4,13 +4,14 @@ import re
 from pathlib import Path
 
 from sonic.core.errors import SonicError, suggest
+from sonic.core.text import read_text
 from sonic.topologies import catalog
 from sonic.topologies.definition import define
 from sonic.topologies.importers.astra_sim import describe_network
 from sonic.topologies.importers.describe import describe_host
 from sonic.topologies.importers.nccl_xml import read_xml
 from sonic.topologies.importers.nvidia_smi import read_matrix
-from sonic.topologies.language.document import parse_document, read_text
+from sonic.topologies.language.document import MOST_MIB, parse_document
 
 
 def import_machine(path: Path, *, pe: str | None = None) -> str:
@@ -18,7 +19,8 @@ def import_machine(path: Path, *, pe: str | None = None) -> str:
     if pe is not None and pe not in catalog.pe_names():
         remedy = suggest(pe.lower(), catalog.pe_names(), most=24)
         raise SonicError(f'"{pe}" is not a PE of the catalog. {remedy}')
-    text, source = read_text(path), str(path)
+    text = read_text(path, kind="a description of a topology", most_mib=MOST_MIB)
+    source = str(path)
     if not text.strip():
         raise SonicError(f"{path}: is empty. Check the command that wrote it.")
     if "<system" in text:
@@ -38,4 +40,4 @@ def import_machine(path: Path, *, pe: str | None = None) -> str:
 
 
 def _has_key(text: str, names: str) -> bool:
-    return bool(re.search(rf"^[^#\w]*({names})\W*:", text, re.MULTILINE))
+    return bool(re.search(rf"^[^#\w\n]*({names})\W*:", text, re.MULTILINE))

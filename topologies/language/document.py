@@ -4,7 +4,6 @@ Every scalar stays text, so `no`, `4090` and `08` mean what the schema says and 
 guesses.
 """
 
-import codecs
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -17,10 +16,11 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from sonic.core.errors import SonicError
+from sonic.core.text import read_text
 
 Keys = tuple[str | int, ...]
 
-_MOST_BYTES = 1 << 20
+MOST_MIB = 1
 _MOST_VALUES = 10_000
 _DEEPEST = 32
 
@@ -44,7 +44,7 @@ class Document:
 
 
 def read_document(path: Path) -> Document:
-    text = read_text(path)
+    text = read_text(path, kind="a machine file", most_mib=MOST_MIB)
     if re.search(r"^[^#\w\n]*(\dm)?GPU0\s+(GPU1|NIC0|mlx|CPU)|^<system", text, re.MULTILINE):
         raise SonicError(f"{path}: is another tool's description. Use sonic machine import.")
     return replace(parse_document(text, str(path)), path=path.resolve())
@@ -65,25 +65,6 @@ def parse_document(text: str, path: str) -> Document:
     except _TooMuchError as error:
         raise SonicError(f"{path}:{error}") from None
     return replace(_Unfolder(path).document(root), text=text)
-
-
-def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise SonicError(f"{path}: cannot read: {error.strerror}. Give a machine file.") from error
-    if len(content) > _MOST_BYTES:
-        raise SonicError(f"{path}: is over 1 MiB, the limit for a machine file. Is it one?")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise SonicError(f"{path}:{line}: is not UTF-8 text. Save it as UTF-8.") from error
-    # Text pasted from a web page has fences and no-break spaces, and YAML takes neither.
-    lines = re.split(r"\r\n?|\n", text.replace("\N{NO-BREAK SPACE}", " "))
-    return "\n".join("" if line.startswith("```") else line for line in lines)
 
 
 class _TooMuchError(Exception):

@@ -30,7 +30,7 @@ _FIGURE = re.compile(rf"(\$?)([+-]?{NUMBER})\s*(\D*)")
 _DATA = re.compile(r"(?i:([kmgtp]i?)?(b|bits?|bytes?)(/s|/sec|ps)?)")
 _FLOPS = re.compile(r"([kmgtp]?)flop(?:s|/s|s/s)")
 _SECONDS = {"s": "1", "ms": "1e-3", "us": "1e-6", "μs": "1e-6", "ns": "1e-9"}
-_WATTS = {"W": 1, "w": 1, "kW": 10**3, "KW": 10**3, "kw": 10**3, "MW": 10**6}
+_WATTS = {"W": 1, "w": 1, "kW": 10**3, "KW": 10**3, "kw": 10**3, "Kw": 10**3, "MW": 10**6}
 _PRICE = re.compile(r"(?:usd)?/(s|h|hr|hour|day|month|year)")
 _PERIODS = {"s": 1, "day": 86_400, "month": 2_628_000, "year": 31_536_000}
 _MAY_BE_ZERO = (Quantity.TIME, Quantity.POWER, Quantity.PRICE)
@@ -102,7 +102,7 @@ def read_unit(unit: str, digits: str, wanted: Quantity | None) -> tuple[Quantity
         return Quantity.POWER, Decimal(_WATTS[unit])
     if price := _PRICE.fullmatch(unit.lower()):
         return Quantity.PRICE, 1 / Decimal(_PERIODS.get(price[1], 3600))
-    if (time := re.sub(r"sec$", "s", unit)) in _SECONDS:
+    if (time := re.sub(r"sec$", "s", unit.lower())) in _SECONDS:
         return Quantity.TIME, Decimal(_SECONDS[time])
     if flops := _FLOPS.fullmatch(unit.lower()):
         return Quantity.FLOPS, _multiplier(flops[1])
@@ -110,7 +110,9 @@ def read_unit(unit: str, digits: str, wanted: Quantity | None) -> tuple[Quantity
         return None
     prefix, base, per_second = data[1] or "", data[2], "/s" if data[3] else ""
     # Whoever writes "gb" is not minding case, and a size in "Gb" is far more often a slip.
-    if base == "b" and (prefix.islower() or wanted is Quantity.SIZE):
+    # The same goes for "GBPS", which is how "Gbps" looks in capitals.
+    is_shouted = base == "B" and (data[3] or "").isupper()
+    if is_shouted or (base == "b" and (prefix.islower() or wanted is Quantity.SIZE)):
         start = f"{digits} {prefix.capitalize()}"
         raise SonicError(
             f'"{digits} {unit}" may be bytes or bits. '

@@ -11,9 +11,9 @@ from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError, warn
 from sonic.models.sites import Site, key_of
 from sonic.models.stored.archive import Archive
+from sonic.readers.casting import cast
 from sonic.readers.checkpoint import read
-from sonic.readers.matrix import cast
-from sonic.readers.model_folder import GENERATION, ModelFolder, read_json
+from sonic.readers.model_folder import GENERATION, ModelFolder, read_config
 
 EXTRA_STATE = "_extra_state"
 
@@ -51,7 +51,7 @@ def load_generation_config(model: Any, folder: ModelFolder) -> None:
     """As `from_pretrained` would, and `from_config` does not."""
     present: Any = getattr(model, "generation_config", None)
     if hasattr(present, "from_dict") and (folder.path / GENERATION).is_file():
-        model.generation_config = present.from_dict(read_json(folder.path / GENERATION))
+        model.generation_config = present.from_dict(read_config(folder.path / GENERATION))
 
 
 def load_all_but(model: nn.Module, archive: Archive, later: Sequence[Site]) -> None:

@@ -1,6 +1,7 @@
 """The folder that `sonic.save` writes: version 1. `docs/models.md` describes its files."""
 
 import json
+import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,22 +11,23 @@ from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import torch
-from pydantic import Field, ValidationError
+from pydantic import Field
 from safetensors.torch import save
 from torch import Tensor
 
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
-from sonic.core.files import check_version, write_atomically
+from sonic.core.files import check_version, reading, write_atomically
+from sonic.core.json_files import CHECKSUM, checksum_of
 from sonic.core.tiles import TILE, Format, tiles_along
-from sonic.core.validation import Section, first_mistake
+from sonic.core.validation import Section
 from sonic.kernels.mosaic import Mosaic
 from sonic.kernels.mosaic_file import CENSUS_DTYPES
 from sonic.models.findings import Findings
 from sonic.models.sites import key_of
-from sonic.readers.checkpoint import Block, Stored, open_file, read, with_plain_names
-from sonic.readers.model_folder import MANIFEST, WEIGHTS, read_json
-from sonic.topologies.language.document import Document
+from sonic.models.stored.checksums import CheckedFile, checksum_of_file
+from sonic.readers.checkpoint import Block, Stored, read, with_plain_names
+from sonic.readers.model_folder import MANIFEST, WEIGHTS, read_config
 
 VERSION = 1
 _FILE_BYTES = 1 << 30
@@ -67,23 +69,26 @@ class _Manifest(Section):
     tensor_files: Annotated[int, Field(strict=True, ge=0)]
     aliases: dict[str, str]
     layers: list[_Layer]
+    checksums: dict[str, int] = Field(default_factory=dict)
+    crc32: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class PackedFile:
     """A weight that is stored as a mosaic of [out, in], and indexed as the model stores it."""
 
-    path: Path
+    file: CheckedFile
     shape: tuple[int, ...]
     dtype: torch.dtype
     transposed: bool
 
     def mosaic(self) -> Mosaic:
-        found = Mosaic.load(self.path)
+        found = Mosaic.load(self.file.path)
         if (found.shape[:: -1 if self.transposed else 1], found.dtype) != (self.shape, self.dtype):
             raise SonicError(
-                f"{self.path}: is not the weight that was saved. Save the model again."
+                f"{self.file.path}: is not the weight that was saved. Save the model again."
             )
+        self.file.check()
         return found
 
     def __getitem__(self, block: Block) -> Tensor:
@@ -99,44 +104,57 @@ def write_saved(
     configs: Mapping[str, str],
 ) -> None:
     """The manifest changes last and at once, so an older model stays whole until then."""
-    if foreign := next((name for name in WEIGHTS if (path / name).exists()), None):
+    if foreign := next((name for name in WEIGHTS if os.path.lexists(path / name)), None):
         raise SonicError(f"{path}: holds another checkpoint ({foreign}). Save to a new folder.")
+    earlier, replaced = _folder_in(path), {name: _content(path / name) for name in configs}
     folder = path / f"sonic-{secrets.token_hex(8)}"
     try:
         folder.mkdir(parents=True)
     except OSError as error:
         raise SonicError(f"{path}: cannot write: {error.strerror}. Give another folder.") from error
-    doomed: Path | None = folder
     try:
         entries: list[dict[str, object]] = []
         found: dict[str, Tensor] = {}
         loose = _write_layers(folder, layers, entries, found)
         count = sum(1 for _ in _write_tensors(folder, chain(loose, tensors.items())))
         write_atomically(folder / _FINDINGS, save(found))
-        manifest = {"version": VERSION, "folder": folder.name, "tensor_files": count}
-        text = json.dumps(manifest | {"aliases": aliases, "layers": entries}, indent=1) + "\n"
-        earlier = path / _read_manifest(path / MANIFEST).folder if _is_ours(path) else None
+        manifest = {
+            "version": VERSION,
+            "folder": folder.name,
+            "tensor_files": count,
+            "aliases": aliases,
+            "layers": entries,
+            "checksums": {file.name: checksum_of_file(file) for file in sorted(folder.iterdir())},
+        }
+        text = json.dumps(manifest | {CHECKSUM: checksum_of(manifest)}, indent=1) + "\n"
         for name, config in configs.items():
             write_atomically(path / name, config)
         write_atomically(path / MANIFEST, text)
-        doomed = earlier
     finally:
-        if doomed is not None:
+        # The manifest says how far it got, wherever it was interrupted.
+        is_saved = _folder_in(path) == folder
+        if doomed := earlier if is_saved else folder:
             shutil.rmtree(doomed, ignore_errors=True)
+        for name, content in () if is_saved else replaced.items():
+            _put_back(path / name, content)
 
 
 def open_saved(path: Path) -> tuple[dict[str, Stored], dict[str, SavedLayer]]:
     manifest = _read_manifest(path)
     folder, layers = path.parent / manifest.folder, {}
+
+    def checked(name: str) -> CheckedFile:
+        return CheckedFile(folder / name, manifest.checksums.get(name))
+
     tensors: dict[str, Stored] = {}
     for number in range(manifest.tensor_files):
-        tensors |= dict(open_file(folder / f"tensors-{number}.safetensors"))
-    found = dict(open_file(folder / _FINDINGS))
+        tensors |= checked(f"tensors-{number}.safetensors").tensors()
+    found = checked(_FINDINGS).tensors()
     for number, entry in enumerate(manifest.layers):
         arrays = {k.partition(".")[2]: v for k, v in found.items() if k.startswith(f"{number}.")}
         layers[key := key_of(entry.name, "weight")] = _saved_layer(entry, arrays, folder)
         if entry.packed:
-            file, dtype = folder / f"layer-{number}.safetensors", entry.dtype.torch_name
+            file, dtype = checked(f"layer-{number}.safetensors"), entry.dtype.torch_name
             shape = entry.shape[:: -1 if entry.transposed else 1]
             tensors[key] = PackedFile(file, shape, getattr(torch, dtype), entry.transposed)
     tensors |= {alias: tensors[key] for alias, key in manifest.aliases.items() if key in tensors}
@@ -181,21 +199,33 @@ def _write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> Itera
         batch, number = {}, number + 1
 
 
-def _is_ours(path: Path) -> bool:
+def _folder_in(path: Path) -> Path | None:
+    """That of the model which is saved there, if one is."""
     try:
-        _read_manifest(path / MANIFEST)
+        return path / _read_manifest(path / MANIFEST).folder
     except SonicError:
-        return False
-    return True
+        return None
+
+
+def _content(file: Path) -> bytes | None:
+    with reading(file, "Save to another folder."):
+        return file.read_bytes() if file.is_file() else None
+
+
+def _put_back(file: Path, content: bytes | None) -> None:
+    if content is None and file.is_file():
+        file.unlink()
+    elif content is not None and content != _content(file):
+        write_atomically(file, content)
 
 
 def _read_manifest(path: Path) -> _Manifest:
-    data = read_json(path)
+    data = read_config(path)
     check_version(data.get("version"), newest=VERSION, kind="saved model", where=str(path))
-    try:
-        return _Manifest.model_validate(data)
-    except ValidationError as error:
-        raise Document(str(path), data).error(*first_mistake(error)) from None
+    manifest = _Manifest.read(data, str(path))
+    if (manifest.checksums or CHECKSUM in data) and manifest.crc32 != checksum_of(data):
+        raise SonicError(f"{path}: has been edited, as its checksum does not match. Save it again.")
+    return manifest
 
 
 def _saved_layer(entry: _Layer, stored: dict[str, Stored], folder: Path) -> SavedLayer:

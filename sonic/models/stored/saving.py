@@ -4,7 +4,6 @@ import copy
 import os
 from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from sonic.core.cost import Storage
 from sonic.core.errors import SonicError
+from sonic.core.files import as_path
 from sonic.kernels.mosaic import collect, with_census
 from sonic.models.findings import inspect_layer
 from sonic.models.layers.layer import RewrittenLinear
@@ -36,8 +36,7 @@ def save(
     rewritten = {n: m for n, m in root.named_modules() if isinstance(m, RewrittenLinear)}
     # Meeting first tells a rank that came alone why it waits, before any collective can hang.
     with together(team, _SAVING):
-        if not isinstance(path, str | os.PathLike):
-            raise SonicError(f"{path!r} is not a path. Give the folder to save the model in.")
+        folder = as_path(path)
         tensors, aliases = _plain_tensors(root)
     wholes = ((name, layer, *layer.gathered()) for name, layer in rewritten.items())
     with together(team, _SAVING):
@@ -46,7 +45,7 @@ def save(
                 layers = chain(
                     (_rewritten(*one) for one in wholes), map(_plain, find_sites(root)[0])
                 )
-                write_saved(Path(path).expanduser(), layers, tensors, aliases, dict(_configs(root)))
+                write_saved(folder, layers, tensors, aliases, dict(_configs(root)))
         finally:
             # The other ranks wait in these collectives, even if the writing has failed.
             if any(layer.form.peers for layer in rewritten.values()):

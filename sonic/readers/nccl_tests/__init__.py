@@ -30,7 +30,7 @@ def read_logs(paths: Sequence[Path], root: Module) -> Logs:
     for path in dict.fromkeys(paths):
         _read_log(path, root, logs)
     if not logs.measured:
-        raise SonicError("\n  ".join(["no log can be used.", *logs.skipped]))
+        raise SonicError(" ".join(["no log can be used.", *logs.skipped]))
     return logs
 
 

@@ -1,6 +1,5 @@
 """Finds the tables in what nccl-tests printed, among what launchers and NCCL printed over it."""
 
-import codecs
 import math
 import re
 from collections.abc import Iterator
@@ -9,8 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sonic.core.errors import SonicError
+from sonic.core.text import read_text
 from sonic.planner.calibration.hosts import Rank
 
+_MOST_MIB = 64
+_MOST_LINES = 1_000_000
+_LONGEST_LINE = 1000
 _ELEMENT_BYTES = {
     **dict.fromkeys(("int8", "uint8", "f8e4m3", "f8e5m2", "fp8_e4m3", "fp8_e5m2"), 1),
     **dict.fromkeys(("half", "bfloat16"), 2),
@@ -18,7 +21,7 @@ _ELEMENT_BYTES = {
     **dict.fromkeys(("int64", "uint64", "double"), 8),
 }
 # A row is printed in three parts, so these may fall inside it. Without them it is whole again.
-_COLOURS_AND_TAGS = re.compile(r"\x1b\[[\d;]*[A-Za-z]|\[\d+,\d+\]<std(?:out|err)>:")
+_TAG = re.compile(r"\[\d+,\d+\]<std(?:out|err)>:")
 _NCCL_MESSAGE = re.compile(r"[A-Za-z][\w.-]{0,63}:\d+:\d+ \[-?\d+\] (?:\S+ )?NCCL [A-Z]+ .*\n")
 
 _NAME = re.compile(r"Collective\s+test\s+starting:\s+(\w+)")
@@ -80,18 +83,16 @@ def read_tables(path: Path) -> Iterator[Table]:
 
 def _lines(path: Path) -> Iterator[str]:
     """A row that NCCL broke is given whole at its last line, so that lines keep their numbers."""
-    try:
-        content = path.read_bytes()
-    except OSError as error:
+    text = read_text(path, kind="a log of nccl-tests", most_mib=_MOST_MIB, strict=False)
+    if text.count("\n") > _MOST_LINES:
         raise SonicError(
-            f"{path}: cannot read: {error.strerror}. Give a log of nccl-tests."
-        ) from error
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+            f"{path}: has over {_MOST_LINES:,} lines. Keep only the runs to be fitted."
+        )
     start = ""
-    for line in re.split(r"\r*\n|\r", _COLOURS_AND_TAGS.sub("", text)):
+    # PowerShell's >> appends UTF-16 to whatever was there, and that is ASCII between NULs.
+    for line in _TAG.sub("", text.replace("\0", "")).split("\n"):
         message = " NCCL " in line and _NCCL_MESSAGE.search(line + "\n")
-        start += line[: message.start()] if message else line
+        start = (start + (line[: message.start()] if message else line))[:_LONGEST_LINE]
         yield "" if message else start
         if not (message and _ROW.search(start)):
             start = ""
