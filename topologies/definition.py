@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sonic.core.errors import SonicError, suggest
+from sonic.core.files import readable
 from sonic.core.paths import priced_path
 from sonic.topologies.language.builder import Build, Builder
 from sonic.topologies.language.cursor import Settings
@@ -101,7 +102,7 @@ def _define(source: Source, title: str, changed: list[str] | None) -> Definition
     if changed is None:
         builder.check_unused()
     name, description = (_text(document, key) for key in ("name", "description"))
-    name = name or Path(document.source).stem
+    name = name or readable(Path(document.source).stem)
     owners = {key: tuple(files) for (_, key), files in build.owners.items()}
     return Definition(name, root, description, tuple(dict.fromkeys(assumptions)), source, owners)
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from numbers import Integral
 from typing import TYPE_CHECKING, overload
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     import networkx as nx
 
 LOCAL = "local"
+MOST_LISTED = 1 << 20
+"""The most PEs that may be named one by one."""
 _MOST_SHOWN = 4
 
 
@@ -106,7 +109,9 @@ class Machine:
         """Keeps these PEs, renumbered from 0 in the order given."""
         if not isinstance(pes, Iterable):
             raise SonicError(f"the selection {pes!r} is not a list of PEs. Write it as in [4, 5].")
-        positions = tuple(map(self._position, pes.tolist() if hasattr(pes, "tolist") else pes))
+        given = islice(pes.tolist() if hasattr(pes, "tolist") else pes, MOST_LISTED + 1)
+        if len(positions := tuple(map(self._position, given))) > MOST_LISTED:
+            raise SonicError(f"the selection has over {MOST_LISTED:,} PEs. Set a smaller count.")
         if not positions or len(set(positions)) < len(positions):
             fault = "names a PE twice" if positions else "is empty"
             raise SonicError(f"the selection from {self.name} {fault}. Give each PE to keep once.")

@@ -1,7 +1,6 @@
 """What a sweep varies: a path of the machine, or something about the workload, with its values."""
 
 import difflib
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -16,13 +15,12 @@ from sonic.planner.whatif.values import Kind, Reading, Scale, Value, common_scal
 from sonic.planner.workload import whole_number
 from sonic.topologies.figures import quantity_of
 from sonic.topologies.language.library import gather
-from sonic.topologies.language.units import Quantity
+from sonic.topologies.language.units import Quantity, split_list
 from sonic.topologies.machine import Machine
 
 OF_WEIGHT = ("sparsity", "dtype")
 OF_CALL = ("batch", "data", "shards", "uses")
 
-_OUTER_COMMA = re.compile(r",(?![^\[(]*[\])])")
 _NOUNS = {"batch": "rows of x", "shards": "PEs", "uses": "calls", "sparsity": "% zeros"}
 
 
@@ -108,7 +106,7 @@ def _variable(path: str, given: object, quantity: Quantity | None) -> Variable:
 
 def _entries(given: object) -> Iterable[object]:
     if isinstance(given, str):
-        return [part.strip() for part in _OUTER_COMMA.split(given)]
+        return split_list(given)
     if isinstance(given, Mapping) or not isinstance(given, Iterable):
         return [given]
     return [_plain(one) for one in islice(given, MOST_POINTS + 1)]

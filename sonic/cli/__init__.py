@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,6 +11,9 @@ from typing import Any, NoReturn
 
 from sonic.cli.terminal import accept_any_text, say
 from sonic.core.errors import SonicError
+
+# torch has no class of its own for a failure to allocate on the host.
+_NO_MEMORY = re.compile("can't allocate memory|out of memory")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -26,7 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             status = app(arguments, prog_name="sonic", standalone_mode=False)
         except SonicError as error:
             _fail(error)
-        except MemoryError:
+        except (MemoryError, RuntimeError) as error:
+            if not isinstance(error, MemoryError) and not _NO_MEMORY.search(str(error)):
+                raise
             _fail("this needs more memory than there is. Free some, or ask for less.")
         except usage_error as error:
             if (message := error.format_message()).startswith("Usage:"):

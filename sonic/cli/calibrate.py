@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from sonic.cli import options
-from sonic.core.errors import SonicError, warn
-from sonic.core.files import write_atomically
+from sonic.core.errors import warn
+from sonic.core.files import check_writable, write_atomically
 from sonic.core.formatting import format_table
 from sonic.topologies.machine import LOCAL, Machine
 
@@ -66,17 +66,9 @@ def _check_target(out: Path, machine: Machine, logs: Sequence[Path]) -> None:
     """Before anything is measured, which takes a minute."""
     if _is_later_rank():
         return
-    if out.is_dir() or not out.resolve().parent.is_dir():
-        raise SonicError(
-            f"{out} is not a file in a folder that exists. Give one, as in fitted.yaml."
-        )
     source = machine.definition.source
-    inputs = [
-        *logs,
-        *(document.path for document in (source.document, *source.files.read.values())),
-    ]
-    if out.exists() and any(path and path.exists() and out.samefile(path) for path in inputs):
-        raise SonicError(f"{out} is one of the files being read. Write to another.")
+    documents = source.document, *source.files.read.values()
+    check_writable(out, inputs=[*logs, *(one.path for one in documents if one.path)])
 
 
 def _data(result: "Calibration", out: Path) -> dict[str, object]:

@@ -13,8 +13,8 @@ from sonic.planner.accuracy import link_accuracy
 from sonic.planner.collectives import Method, bus_factor, fastest_method
 from sonic.planner.placement import Placement
 from sonic.planner.steps import Op
-from sonic.topologies.language.units import Quantity, parse_quantity
-from sonic.topologies.machine import LOCAL, Machine
+from sonic.topologies.language.units import Quantity, parse_quantity, split_list
+from sonic.topologies.machine import LOCAL, MOST_LISTED, Machine
 from sonic.topologies.network.routes import Route
 
 Name = Annotated[str, Argument(metavar="OP", help=f"One of {', '.join(Op)}.")]
@@ -35,7 +35,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Predict how long a collective takes."""
-    op, nbytes = _parse_op(name), [_parse_size(size) for size in sizes.split(",")]
+    op, nbytes = _parse_op(name), [_parse_size(size) for size in split_list(sizes)]
     where = options.adjusted(Machine.load(machine), settings, select)
     members = len(where.pes) if pes is None else pes
     route = _route(where, members)
@@ -72,10 +72,8 @@ def _parse_size(text: str) -> int:
 
 
 def _route(machine: Machine, members: int) -> Route:
-    if not 1 <= members <= len(machine.pes):
-        raise SonicError(
-            f"--pes {members} does not fit {machine.name}. Give 1 to {len(machine.pes):,}."
-        )
+    if not 1 <= members <= (most := min(len(machine.pes), MOST_LISTED)):
+        raise SonicError(f"--pes {members} does not fit {machine.name}. Give 1 to {most:,}.")
     placement = Placement.of(machine, range(members), repeats=False)
     [route] = placement.routes([placement.pes])
     return route

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from sonic.cli import options
+from sonic.core.files import readable
 from sonic.planner.workload import whole_number
 from sonic.topologies.machine import LOCAL, Machine
 
@@ -33,7 +34,7 @@ def command(
     found = Inspection.of(load_matrix(file, dtype), device, size)
     data = found.to_dict()
     if out is not None:
-        draw(found.census, Path(file).name, out)
+        draw(found.census, readable(Path(file).name), out)
     if as_json:
         options.print_json(data)
         return

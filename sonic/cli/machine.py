@@ -6,8 +6,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from sonic.cli import options
-from sonic.core.errors import SonicError
-from sonic.core.files import write_atomically
+from sonic.core.files import check_writable, write_atomically
 from sonic.core.formatting import format_table
 from sonic.topologies import catalog
 from sonic.topologies.machine import LOCAL, Machine
@@ -87,8 +86,7 @@ def import_file(
     text = import_machine(file, pe=pe)
     machine = Machine(define(parse_document(text, str(file))))
     if out is not None:
-        if out.exists() and out.samefile(file):
-            raise SonicError(f"{out} is the file being imported. Write to another.")
+        check_writable(out, inputs=[file])
         write_atomically(out, text)
     assumptions = machine.definition.assumptions
     if as_json:

@@ -3,7 +3,7 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,6 +18,11 @@ def as_path(path: object) -> Path:
                 # Unlike Path's method, this does not raise for an unknown user.
                 return Path(os.path.expanduser(os.fsdecode(path)))  # noqa: PTH111
     raise SonicError(f"{path!r} is not a path. Give the name of a file, as text or a Path.")
+
+
+def readable(name: str) -> str:
+    """A file's name as text that can be drawn and stored, whatever the locale made of its bytes."""
+    return name.encode(errors="surrogateescape").decode(errors="replace")
 
 
 @contextmanager
@@ -36,8 +41,7 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
     given = as_path(path)
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     try:
-        # A pipe or a device, such as /dev/stdout, must not be replaced by a file.
-        if given.is_fifo() or given.is_char_device():
+        if _is_stream(given):
             given.write_bytes(data)
         else:
             _replace(Path(os.path.realpath(given)), data)
@@ -45,6 +49,13 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
         raise SonicError(
             f"{path}: cannot write: {error.strerror}. Give a file in a folder you can write to."
         ) from error
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe or a device, such as /dev/stdout, must not be replaced by a file."""
+    with suppress(OSError):
+        return path.is_fifo() or path.is_char_device()
+    return False
 
 
 def _replace(target: Path, data: bytes) -> None:
@@ -61,12 +72,20 @@ def _replace(target: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def check_writable(path: str | os.PathLike[str]) -> None:
-    """Refuses, before long work, a file that could not be written after it."""
-    target = Path(os.path.realpath(as_path(path)))
-    folder = target.parent
-    if os.path.isdir(target) or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):  # noqa: PTH112
+def check_writable(path: str | os.PathLike[str], *, inputs: Iterable[Path] = ()) -> None:
+    """Refuses, before long work, a file that could not be written after it, or that it reads."""
+    target = os.path.realpath(as_path(path))
+    folder = Path(target).parent
+    if os.path.isdir(target) or not os.path.isdir(folder):  # noqa: PTH112
+        raise SonicError(
+            f"{path}: cannot write there, as it is not a file in a folder that exists."
+        )
+    if not (os.access(folder, os.W_OK) or _is_stream(Path(path))):
         raise SonicError(f"{path}: cannot write there. Give a file in a folder you can write to.")
+    for source in inputs:
+        with suppress(OSError):
+            if source.samefile(target):
+                raise SonicError(f"{path} is one of the files being read. Write to another.")
 
 
 def check_version(found: object, *, newest: int, kind: str, where: str) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sonic.core.errors import SonicError
-from sonic.core.files import reading
+from sonic.core.files import readable, reading
 from sonic.readers.contents import check_archive, check_growth, check_is_data
 from sonic.readers.naming import choose_matrix
 
@@ -46,6 +46,7 @@ def _load(file: Path) -> object:
                 check_archive(file, archive)
                 # torch would take the compressed bytes of a mapped record for its values.
                 may_map = all(m.compress_type == zipfile.ZIP_STORED for m in archive.infolist())
+        may_map &= readable(str(file)) == str(file)  # torch maps only what UTF-8 can name.
         with (
             torch.sparse.check_sparse_tensor_invariants(),
             warnings.catch_warnings(action="ignore"),

@@ -28,6 +28,26 @@ def test_a_rewrite_keeps_links_and_permissions(tmp_path):
     assert path.stat().st_mode & 0o777 == 0o600
 
 
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        write_atomically(pipe, "new")
+        assert reader.read() == "new"
+    assert pipe.is_fifo()
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_atomically("~/plan.json", "new")
+    assert (tmp_path / "plan.json").read_text() == "new"
+
+
+@pytest.mark.parametrize("path", [None, 3, "a\0b", "\ud800", "a" * 300])
+def test_what_cannot_name_a_file_is_refused(path):
+    with pytest.raises(SonicError, match=r"is not a path|too long"):
+        write_atomically(path, "")
+
+
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(SonicError, match=r"nowhere.*No such file"):
         write_atomically(tmp_path / "nowhere" / "plan.json", "")

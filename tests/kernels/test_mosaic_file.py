@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import sonic
 from sonic.core.pattern import Orders
+from sonic.readers.matrix_file import can_open
 from tests.kernels.weights import mixed, packed_as
 
 
@@ -64,6 +65,8 @@ def test_a_weight_with_nothing_in_it_comes_back(tmp_path, shape):
         (lambda a: a["formats"][:1].fill_(9), "unknown"),
         (lambda a: a["scattered.cols"][:1].fill_(-1), "outside"),
         (lambda a: [a[f"scattered.{n}"][:1].zero_() for n in ("rows", "cols")], "twice"),
+        (lambda a: a["dense.values"][0, :1, :1].add_(1), "checksum"),
+        (lambda a: a["fits_two_four"][:1].logical_not_(), "checksum"),
         (lambda a: a["row_order"][:2].zero_(), "permutation"),
     ],
 )
@@ -88,6 +91,12 @@ def test_values_beyond_the_stated_shape_are_refused(file):
     rewrite(file, shape=[256, 130])
     with pytest.raises(sonic.SonicError, match="values lie outside"):
         sonic.Mosaic.load(file)
+
+
+def test_a_packed_file_is_not_read_in_parts(file):
+    assert not can_open(file)
+    with pytest.raises(sonic.SonicError, match="not packed"):
+        sonic.open_matrix(file)
 
 
 def test_other_files_are_refused(file):

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 import sonic
@@ -50,6 +52,10 @@ def test_an_unsharded_plan_lists_one_shard_with_half_open_ranges():
         (["row_order"], [1, 0], "row_order"),
         (["selection"], [0, 1], "more than the machine has"),
         (["machine", "modules", "node", "link", "bandwidth"], -1, "out of range"),
+        (["shards", 0, "storage"], "dense", "has been edited"),
+        (["machine", "modules", "node", "link", "latency"], 1e-3, "has been edited"),
+        (["seconds"], 1.0, "has been edited"),
+        (["kind"], "report", "not a plan"),
         (["surprise"], 1, "not a known key"),
     ],
 )
@@ -65,3 +71,9 @@ def test_what_is_not_a_plan_is_refused(tmp_path, content):
         (tmp_path / "plan.json").write_bytes(content)
     with pytest.raises(SonicError, match=r"plan\.json"):
         Plan.load(tmp_path / "plan.json")
+
+
+def test_a_plan_that_a_tool_has_laid_out_anew_is_not_taken_for_edited(plan, tmp_path):
+    text = json.dumps(plan.to_dict(), sort_keys=True, separators=(",", ":"))
+    (tmp_path / "plan.json").write_text(text.replace(".0,", ","))
+    assert Plan.load(tmp_path / "plan.json") == plan

@@ -1,3 +1,5 @@
+import zipfile
+
 import numpy as np
 import pytest
 import torch
@@ -55,6 +57,39 @@ def test_a_sparse_file_gives_a_sparse_tensor(tmp_path):
     for matrix in sonic.load_matrix(tmp_path / "sparse.pt", "fp32"), sonic.load_matrix("csr.npz"):
         assert matrix.is_sparse
         assert torch.equal(matrix.to_dense(), MATRIX.float())
+
+
+@pytest.mark.parametrize("form", ["csc", "coo", "bsr", "dia"])
+def test_each_of_scipys_forms_gives_the_same_matrix(form):
+    sparse.save_npz("any.npz", sparse.coo_array(MATRIX.float().numpy()).asformat(form))
+    assert torch.equal(sonic.load_matrix("any.npz").to_dense(), MATRIX.float())
+
+
+def test_indices_outside_a_sparse_matrix_are_refused():
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        torch.save(torch.sparse_coo_tensor([[0], [99]], [1.0], (2, 2)), "outside.pt")
+    arrays = {"data": [1.0], "indices": [0], "indptr": [0, 1 << 20, 0]}
+    np.savez("outside.npz", format="csr", shape=(2, 2), **arrays)
+    for name in ("outside.pt", "outside.npz"):
+        with pytest.raises(SonicError, match=name):
+            sonic.load_matrix(name)
+
+
+def test_a_torch_file_that_was_zipped_again_has_the_same_values():
+    with zipfile.ZipFile("w.pt") as old, zipfile.ZipFile("z.pt", "w", zipfile.ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    assert torch.equal(sonic.load_matrix("z.pt"), MATRIX)
+
+
+def test_a_tensor_without_values_and_a_dictionary_that_holds_itself_are_refused():
+    torch.save(MATRIX.to("meta"), "meta.pt")
+    with pytest.raises(SonicError, match="no plain values"):
+        sonic.load_matrix("meta.pt")
+    (loop := {})["self"] = loop
+    torch.save(loop, "loop.pt")
+    with pytest.raises(SonicError, match="nests more than 64 deep"):
+        sonic.load_matrix("loop.pt")
 
 
 def test_values_that_a_cast_turns_to_zero_are_counted():

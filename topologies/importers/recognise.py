@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from sonic.core.errors import SonicError, suggest
+from sonic.core.files import readable
 from sonic.core.text import read_text
 from sonic.topologies import catalog
 from sonic.topologies.definition import define
@@ -34,7 +35,7 @@ def import_machine(path: Path, *, pe: str | None = None) -> str:
             f"{path}: is not the output of nvidia-smi topo -m, NCCL or RCCL topology XML, or an "
             "ASTRA-sim network. Give one of those; a Sonic machine file needs no import."
         )
-    written = draft.text(path.stem)
+    written = draft.text(readable(path.stem))
     define(parse_document(written, f"the machine in {path}"))
     return written
 

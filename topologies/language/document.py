@@ -5,6 +5,7 @@ guesses.
 """
 
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -54,7 +55,9 @@ def parse_document(text: str, path: str) -> Document:
     yaml = YAML(typ="safe", pure=True)
     yaml.Composer = _BoundedComposer
     try:
-        root = yaml.compose(text)
+        # YAML allows an anchor's name to be used again, and ruamel warns of it.
+        with warnings.catch_warnings(action="ignore"):
+            root = yaml.compose(text)
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         tabs = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
@@ -64,6 +67,9 @@ def parse_document(text: str, path: str) -> Document:
         raise SonicError(f"{path}: not valid YAML: {str(error).splitlines()[0]}.") from error
     except _TooMuchError as error:
         raise SonicError(f"{path}:{error}") from None
+    except (ValueError, OverflowError, AssertionError) as error:
+        # ruamel checks neither the number in an escape nor that of a %YAML line.
+        raise SonicError(f"{path}: not valid YAML: {error}. Look at any \\U or %YAML.") from error
     return replace(_Unfolder(path).document(root), text=text)
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from sonic.core.errors import SonicError
+from sonic.core.files import as_path
 from sonic.topologies.language.document import Document, Keys, read_document
 from sonic.topologies.language.schema import validate
 
@@ -53,7 +55,10 @@ class Files:
     ) -> Document:
         if document.path is None:
             raise error(f'names the file "{name}", which only a machine file may. Write it out.')
-        path = document.path.parent / os.path.expanduser(name.replace("\\", "/"))  # noqa: PTH111
+        try:
+            path = document.path.parent / as_path(name.replace("\\", "/"))
+        except SonicError as fault:
+            raise error(str(fault)) from None
         if path not in self.read:
             if not os.path.isfile(path):  # noqa: PTH113, as Path raises on an overlong name.
                 raise error(f"there is no file {path}. Give a path from this file's folder.")

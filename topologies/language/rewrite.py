@@ -9,6 +9,7 @@ from pathlib import Path
 from ruamel.yaml import YAML
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
+from sonic.core.files import readable
 from sonic.topologies.importers.draft import inline
 
 Entry = Mapping[str, object]
@@ -41,7 +42,7 @@ def with_calibration(text: str, name: str, entry: Entry, origin: str) -> str:
     text = text if text.endswith("\n") else text + "\n"
     root = _compose(text)
     section = next((value for key, value in root.value if key.value == _SECTION), None)
-    comment = f"{_ORIGIN}{' '.join(origin.split())}"
+    comment = f"{_ORIGIN}{' '.join(readable(origin).split())}"
     lines = [f"{inline(name)}:  {comment}", *(f"  {k}: {inline(v)}" for k, v in entry.items())]
     if isinstance(section, MappingNode) and section.value:
         return _put(text, section, name, entry, lines)

@@ -27,6 +27,7 @@ class Quantity(Enum):
 NUMBER = r"(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d{1,3})?"
 
 _FIGURE = re.compile(rf"(\$?)([+-]?{NUMBER})\s*(\D*)")
+_THOUSANDS = re.compile(r"\b\d{1,3},0\d\d(?!\d)")
 _DATA = re.compile(r"(?i:([kmgtp]i?)?(b|bits?|bytes?)(/s|/sec|ps)?)")
 _FLOPS = re.compile(r"([kmgtp]?)flop(?:s|/s|s/s)")
 _SECONDS = {"s": "1", "ms": "1e-3", "us": "1e-6", "μs": "1e-6", "ns": "1e-9"}
@@ -65,6 +66,22 @@ def plain(text: str) -> str:
     if any(unicodedata.category(letter) == "No" for letter in text):
         raise SonicError(f'"{text}" has a raised digit or a fraction. Write it as in 1e2 or 0.5.')
     return unicodedata.normalize("NFKC", text).strip()
+
+
+def split_list(text: str) -> list[str]:
+    """At each comma that is not within brackets."""
+    if grouped := _THOUSANDS.search(text):
+        raise SonicError(
+            f'"{grouped[0]}" has a comma, which may mark thousands or part two values. '
+            "Write thousands with no mark."
+        )
+    parts, depth, start = [], 0, 0
+    for at, letter in enumerate(text):
+        depth += (letter in "[(") - (letter in ")]")
+        if letter == "," and depth <= 0:
+            parts.append(text[start:at])
+            start = at + 1
+    return [part.strip() for part in (*parts, text[start:])]
 
 
 def _parse_text(text: str, quantity: Quantity) -> float:

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from sonic.core.errors import SonicError
+from sonic.models.stored.manifest import SavedLayer
 from sonic.models.stored.renaming import Renamer, renamed
-from sonic.models.stored.saved_file import SavedLayer, open_saved
+from sonic.models.stored.reopening import open_saved
 from sonic.readers.checkpoint import Block, Stored, open_checkpoint
 from sonic.readers.model_folder import MANIFEST, WEIGHTS, ModelFolder
 

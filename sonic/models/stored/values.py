@@ -11,7 +11,8 @@ from sonic.models.layers.form import cut
 from sonic.models.sites import Site
 from sonic.models.stored.archive import Archive, read_block
 from sonic.models.stored.loading import in_dtype
-from sonic.models.stored.saved_file import PackedFile, SavedLayer
+from sonic.models.stored.manifest import SavedLayer
+from sonic.models.stored.reopening import PackedFile
 from sonic.planner.models.ways import Piece
 from sonic.readers.checkpoint import ALL, Block, Stored
 
