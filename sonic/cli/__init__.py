@@ -19,7 +19,7 @@ _NO_MEMORY = re.compile("can't allocate memory|out of memory")
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0, with 1 if a check failed, or with 2 for bad input."""
     app = _load_commands()
-    from typer import BadParameter
+    from typer import Abort, BadParameter
 
     # Typer does not export the class of all mistakes in a command line, and has moved it.
     usage_error: Any = BadParameter.__base__
@@ -30,6 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             status = app(arguments, prog_name="sonic", standalone_mode=False)
         except SonicError as error:
             _fail(error)
+        except Abort:
+            status = 130
         except (MemoryError, RuntimeError) as error:
             if not isinstance(error, MemoryError) and not _NO_MEMORY.search(str(error)):
                 raise

@@ -30,7 +30,7 @@ def test_a_rewrite_keeps_links_and_permissions(tmp_path):
 
 def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
-    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
         write_atomically(pipe, "new")
         assert reader.read() == "new"
     assert pipe.is_fifo()

@@ -52,7 +52,7 @@ def test_an_unsharded_plan_lists_one_shard_with_half_open_ranges():
         (["row_order"], [1, 0], "row_order"),
         (["selection"], [0, 1], "more than the machine has"),
         (["machine", "modules", "node", "link", "bandwidth"], -1, "out of range"),
-        (["shards", 0, "storage"], "dense", "has been edited"),
+        (["shards", 0, "storage"], "expanded", "has been edited"),
         (["machine", "modules", "node", "link", "latency"], 1e-3, "has been edited"),
         (["seconds"], 1.0, "has been edited"),
         (["kind"], "report", "not a plan"),

@@ -86,7 +86,8 @@ def test_a_tensor_without_values_and_a_dictionary_that_holds_itself_are_refused(
     torch.save(MATRIX.to("meta"), "meta.pt")
     with pytest.raises(SonicError, match="no plain values"):
         sonic.load_matrix("meta.pt")
-    (loop := {})["self"] = loop
+    loop = {}
+    loop["self"] = loop
     torch.save(loop, "loop.pt")
     with pytest.raises(SonicError, match="nests more than 64 deep"):
         sonic.load_matrix("loop.pt")
