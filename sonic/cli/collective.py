@@ -72,7 +72,8 @@ def _parse_size(text: str) -> int:
 
 
 def _route(machine: Machine, members: int) -> Route:
-    if not 1 <= members <= (most := min(len(machine.pes), MOST_LISTED)):
+    most = min(len(machine.pes), MOST_LISTED)
+    if not 1 <= members <= most:
         raise SonicError(f"--pes {members} does not fit {machine.name}. Give 1 to {most:,}.")
     placement = Placement.of(machine, range(members), repeats=False)
     [route] = placement.routes([placement.pes])
