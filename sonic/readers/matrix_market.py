@@ -17,9 +17,10 @@ from sonic.readers.sparse_files import listed
 
 _LARGEST_EXACT = 1 << 53
 _CELL = re.compile(rb"\S+")
-_HEADER = re.compile(rb"(?:\s*+%.*+)*+\s*+.*+")
+_SIZES = re.compile(rb"^[ \t]*+[^%\s].*", re.MULTILINE)
+# Only single characters are possessive here: Python before 3.11.5 mismatches possessive groups.
 _WHOLE = rb"[-+]?+\d++"
-_REAL = rb"[-+]?+(?:(?:\d++\.?+\d*+|\.\d++)(?:[eE][-+]?+\d++)?+|(?i:nan|inf(?:inity)?+))"
+_REAL = rb"[-+]?+(?:(?:\d++\.?+\d*+|\.\d++)(?:[eE][-+]?+\d++)?|(?i:nan|inf(?:inity)?))"
 _LEADING_PLUS = re.compile(rb"(?<=\s)\+")
 
 
@@ -85,7 +86,8 @@ def _check(file: Path, content: bytes, info: _Info) -> None:
         raise ValueError(f"it is {info.symmetry}, and not square")
     if max(info.rows, info.cols) >> 62 or (info.entries and not info.rows * info.cols):
         raise ValueError(f"it has {info.entries:,} entries in {info.rows:,}×{info.cols:,}")
-    start, entries = _HEADER.match(content).end(), info.entries  # type: ignore[union-attr]
+    sizes = _SIZES.search(content)
+    start, entries = sizes.end() if sizes else 0, info.entries
     if info.layout == "array":
         diagonal = -info.rows if info.symmetry == "skew-symmetric" else info.rows
         entries = info.rows * info.cols
@@ -107,8 +109,9 @@ def _check_lines(file: Path, content: bytes, start: int, info: _Info) -> None:
         is_whole = "integer" in info.field
         cells = [*cells * (info.layout != "array"), _WHOLE if is_whole else _REAL]
         wanted = "one value" if info.layout == "array" else "a row, a column and a value"
-    lines = re.compile(rb"(?:\s*+" + rb"[ \t]++".join(cells) + rb"[ \t]*+\n)*+\s*+")
-    if (at := lines.match(content, start).end()) < len(content):  # type: ignore[union-attr]
+    stray = re.compile(rb"\n(?![ \t]*+(?:" + rb"[ \t]++".join(cells) + rb"[ \t]*+)?\n|\Z)")
+    if found := stray.search(content, start):
+        at = found.end()
         text = content[at : at + 60].partition(b"\n")[0].decode(errors="replace").strip()
         line = content.count(b"\n", 0, at) + 1
         remedy = "whole numbers, as the first line says"
