@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from numbers import Integral
-from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
 from sonic.core.device import Device
 from sonic.core.errors import SonicError, suggest
+from sonic.core.files import as_path
 from sonic.topologies import catalog
 from sonic.topologies.definition import Definition, define
 from sonic.topologies.language.document import read_document
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     import networkx as nx
 
 LOCAL = "local"
+MOST_LISTED = 1 << 20
+"""The most PEs that may be named one by one."""
 _MOST_SHOWN = 4
 
 
@@ -47,7 +50,7 @@ class Machine:
         files = catalog.machine_files()
         if isinstance(source, str) and source in files:
             return cls(define(catalog.machine(source)))
-        path = Path(source)
+        path = as_path(source)
         if isinstance(source, str) and source == path.stem and not os.path.lexists(path):
             if source in catalog.pe_names():
                 raise SonicError(
@@ -58,7 +61,7 @@ class Machine:
                 f'"{source}" is neither a catalog machine nor a file. '
                 + suggest(source.lower(), [*files, LOCAL])
             )
-        return cls(define(read_document(Path(os.path.expanduser(path)))))  # noqa: PTH111
+        return cls(define(read_document(path)))
 
     def __repr__(self) -> str:
         return f"Machine({self.name!r}, {self.inventory})"
@@ -106,7 +109,9 @@ class Machine:
         """Keeps these PEs, renumbered from 0 in the order given."""
         if not isinstance(pes, Iterable):
             raise SonicError(f"the selection {pes!r} is not a list of PEs. Write it as in [4, 5].")
-        positions = tuple(map(self._position, pes.tolist() if hasattr(pes, "tolist") else pes))
+        given = islice(pes.tolist() if hasattr(pes, "tolist") else pes, MOST_LISTED + 1)
+        if len(positions := tuple(map(self._position, given))) > MOST_LISTED:
+            raise SonicError(f"the selection has over {MOST_LISTED:,} PEs. Set a smaller count.")
         if not positions or len(set(positions)) < len(positions):
             fault = "names a PE twice" if positions else "is empty"
             raise SonicError(f"the selection from {self.name} {fault}. Give each PE to keep once.")

@@ -4,19 +4,20 @@ import copy
 import os
 from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sonic.core.errors import SonicError
+from sonic.core.files import as_path
 from sonic.kernels.mosaic import collect, with_census
 from sonic.models.findings import inspect_layer
 from sonic.models.layers.layer import RewrittenLinear
 from sonic.models.sites import Site, find_sites, key_of, unwrapped
 from sonic.models.stored.loading import EXTRA_STATE, slots, with_extra_state
-from sonic.models.stored.saved_file import Entry, SavedLayer, write_saved
+from sonic.models.stored.manifest import SavedLayer
+from sonic.models.stored.saved_file import Entry, write_saved
 from sonic.readers.model_folder import CONFIG, GENERATION
 from sonic.runtime.agreement import Occasion, together
 from sonic.runtime.distributed import GroupLike, team_of
@@ -35,8 +36,7 @@ def save(
     rewritten = {n: m for n, m in root.named_modules() if isinstance(m, RewrittenLinear)}
     # Meeting first tells a rank that came alone why it waits, before any collective can hang.
     with together(team, _SAVING):
-        if not isinstance(path, str | os.PathLike):
-            raise SonicError(f"{path!r} is not a path. Give the folder to save the model in.")
+        folder = as_path(path)
         tensors, aliases = _plain_tensors(root)
     wholes = ((name, layer, *layer.gathered()) for name, layer in rewritten.items())
     with together(team, _SAVING):
@@ -45,7 +45,7 @@ def save(
                 layers = chain(
                     (_rewritten(*one) for one in wholes), map(_plain, find_sites(root)[0])
                 )
-                write_saved(Path(path).expanduser(), layers, tensors, aliases, dict(_configs(root)))
+                write_saved(folder, layers, tensors, aliases, dict(_configs(root)))
         finally:
             # The other ranks wait in these collectives, even if the writing has failed.
             if any(layer.form.peers for layer in rewritten.values()):
