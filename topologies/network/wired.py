@@ -127,9 +127,23 @@ def _shared(net: "nx.Graph[End]", users: Counter[frozenset[End]]) -> "nx.Graph[E
 
 
 def _serve(team: Team, net: "nx.Graph[End]") -> _Service:
+    edges = list(net.edges(data=True))
+    unit = math.gcd(*(edge["capacity"] for *_, edge in edges)) or 1
+    shape = tuple((a, b, edge["capacity"] // unit, edge["latency"]) for a, b, edge in edges)
+    hop_s, rate, pair_rate, exchange_rate, span = _figures(team, shape)
+    link = _weakest(edge["link"] for *_, edge in edges)
+    return _Service(link, hop_s, unit * rate, unit * pair_rate, unit * exchange_rate, span)
+
+
+@lru_cache(maxsize=4096)
+def _figures(
+    team: Team, edges: tuple[tuple[End, End, int, float], ...]
+) -> tuple[float, float, float, float, int]:
+    """Capacities are relative, so that a sweep over a bandwidth finds each cut only once."""
     import networkx as nx
 
-    link = _weakest(edge["link"] for *_, edge in net.edges(data=True))
+    net: nx.Graph[End] = nx.Graph()
+    net.add_edges_from((a, b, {"capacity": n, "latency": s}) for a, b, n, s in edges)
     rate = _narrowest_cut(net, team)
     # A path through the team goes on to the nearest member that it has not yet visited.
     latency_s, (here, *left) = 0.0, team
@@ -147,7 +161,7 @@ def _serve(team: Team, net: "nx.Graph[End]") -> _Service:
     )
     span = int(max(hops[member] for member in team))
     hop_s = latency_s / max(len(team) - 1, 1)
-    return _Service(link, hop_s, rate, pair_rate, min(shares, default=math.inf), span)
+    return hop_s, rate, pair_rate, min(shares, default=math.inf), span
 
 
 def _weakest(links: Iterable[Link]) -> Link:
