@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from sonic.core.dtypes import DType
 from sonic.kernels.tiled import Tiled
 
 
@@ -57,6 +58,11 @@ def exactly(device: torch.device) -> contextlib.AbstractContextManager[object]:
 def is_tracked(*tensors: Tensor) -> bool:
     """Whether autograd records what is done with any of them."""
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.torch_name)
+    return found
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -20,6 +20,7 @@ from sonic.kernels.array_file import ArrayFile, Arrays, Header
 from sonic.kernels.formats import FORMATS, Payload
 from sonic.kernels.formats.bitmap import count_bits
 from sonic.kernels.formats.scattered import index_dtype
+from sonic.kernels.kernel import torch_dtype
 from sonic.kernels.mosaic import Mosaic
 
 HEADER_KEY = "sonic.mosaic"
@@ -64,7 +65,7 @@ def read_mosaic(path: str | os.PathLike[str]) -> Mosaic:
 def _mosaic(data: Header, arrays: Arrays) -> Mosaic:
     """Kernels trust these arrays with their addresses, so every index is checked."""
     header = _Header.read(data, "its header")
-    shape, dtype = header.shape, getattr(torch, header.dtype.torch_name)
+    shape, dtype = header.shape, torch_dtype(header.dtype)
     _require(shape[0] * shape[1] < 2**63, f"its shape is {shape[0]}×{shape[1]}")
 
     def array(name: str, like: torch.dtype, *lengths: int | None) -> Tensor:

@@ -12,6 +12,8 @@ from sonic.core.scalars import as_real
 from sonic.core.wire import parse_tolerance
 from sonic.planner.workload import whole_number
 
+_MOST_SIZES = 256
+
 
 class Data(StrEnum):
     """Where a tensor lies: on every PE, on PE 0, or shared out by features among the shards."""
@@ -74,6 +76,10 @@ class BatchMix:
         given = batch if isinstance(batch, Mapping) else {whole_number(batch, "batch"): 1}
         if not given:
             raise SonicError("batch is empty. Give a size, or sizes and their numbers of calls.")
+        if len(given) > _MOST_SIZES:
+            raise SonicError(
+                f"batch has {len(given):,} sizes, and may have {_MOST_SIZES}. Merge close ones."
+            )
         for size, calls in given.items():
             if not 0 < as_real(calls) < 1e18:
                 raise SonicError(f"batch {size} has {calls!r} calls. Give a number above zero.")

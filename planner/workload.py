@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 LARGEST = 1 << 40
 """No dimension, batch or count may be larger."""
 _MOST_ENTRIES = 1 << 24
+_LONGEST_LISTED = 1 << 25
+"""Skipping features takes arrays as long as a side, however few the entries."""
 _DENSEST_SCATTER = 0.04
 
 
@@ -80,6 +82,8 @@ class Workload:
 def may_skip_features(census: TileCensus) -> bool:
     """Whether a pattern is worth listing: it is very sparse, or half its tiles are empty."""
     (rows, cols), nonzeros = census.shape, int(census.nonzeros.sum())
+    if max(rows, cols) > _LONGEST_LISTED:
+        return False
     is_patchy = 2 * len(census.nonzeros) <= tiles_along(rows) * tiles_along(cols)
     return nonzeros <= _MOST_ENTRIES and (is_patchy or nonzeros <= _DENSEST_SCATTER * rows * cols)
 

@@ -23,11 +23,11 @@ from sonic.core.formatting import counted, format_table
 from sonic.core.paths import mosaic_paths
 from sonic.core.tiles import TILE
 from sonic.kernels.cuda import driver
+from sonic.kernels.kernel import torch_dtype
 from sonic.kernels.linear import ShardLinear
 from sonic.pruning import prune
 from sonic.runtime.devices import choose_devices
 from sonic.runtime.trial import relative_error
-from sonic.runtime.weights import torch_dtype
 from sonic.topologies.machine import LOCAL, Machine
 
 _CPU = torch.device("cpu")

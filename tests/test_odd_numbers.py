@@ -44,3 +44,8 @@ def test_a_number_of_numpy_or_torch_counts_as_pythons():
     assert plan.to_dict() == planned(batch={4: 3}, shards=2).to_dict()
     with pytest.raises(sonic.SonicError, match="whole number"):
         planned(batch=torch.tensor(1.5))
+
+
+def test_a_mix_of_too_many_batches_is_refused():
+    with pytest.raises(sonic.SonicError, match="257 sizes"):
+        planned(batch=dict.fromkeys(range(1, 258), 1))

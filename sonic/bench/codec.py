@@ -13,8 +13,8 @@ from sonic.codec.codec import Codec
 from sonic.codec.tiling import Bins, tiling_of
 from sonic.core.dtypes import DType
 from sonic.core.formatting import format_rate, format_seconds, format_table
+from sonic.kernels.kernel import torch_dtype
 from sonic.measure.timer import time_calls
-from sonic.runtime.weights import torch_dtype
 
 _GPU_BYTES = 256 << 20
 _GPU_WIDTH, _CPU_SIDE = 8192, 4096

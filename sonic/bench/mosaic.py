@@ -14,12 +14,12 @@ from sonic.bench.weights import make_weight
 from sonic.core.cost import Storage, weight_bytes
 from sonic.core.dtypes import DType
 from sonic.core.tiles import TILE, Format
+from sonic.kernels.kernel import torch_dtype
 from sonic.measure.ceilings import Ceilings
 from sonic.measure.timer import Timing, time_calls
 from sonic.planner.plan import Plan
 from sonic.planner.pricing import shard_blocks
 from sonic.runtime.trial import relative_error
-from sonic.runtime.weights import torch_dtype
 from sonic.topologies.machine import Machine
 
 

@@ -24,8 +24,8 @@ class FromShape:
         """Random values in the pattern, the same each time, scaled to give outputs near 1."""
         import torch
 
+        from sonic.kernels.kernel import torch_dtype
         from sonic.pruning import prune_
-        from sonic.runtime.weights import torch_dtype
         from sonic.topologies.local import host_memory_bytes
 
         (rows, cols), dtype = self.stand_in.shape, self.stand_in.dtype

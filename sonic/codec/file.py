@@ -13,6 +13,7 @@ from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.core.validation import Section
 from sonic.kernels.array_file import ArrayFile, Arrays, Header
+from sonic.kernels.kernel import torch_dtype
 
 HEADER_KEY = "sonic.compressed"
 
@@ -79,12 +80,12 @@ def _stored(data: Header, arrays: Arrays) -> Stored:
     blocks = tiling_of(header.shape, scheme.block_shape).blocks
     wanted = {
         "indices": (scheme.index_dtype, (blocks * scheme.width,)),
-        "scales": (getattr(torch, header.dtype.accumulator.torch_name), (blocks,)),
+        "scales": (torch_dtype(header.dtype.accumulator), (blocks,)),
     }
     if {name: (array.dtype, tuple(array.shape)) for name, array in arrays.items()} != wanted:
         raise SonicError("its arrays do not suit its shape and settings")
     if not arrays["scales"].isfinite().all():
         raise SonicError("a scale is not finite")
     bins = Bins(arrays["indices"].view(blocks, scheme.width), arrays["scales"])
-    dtype = getattr(torch, header.dtype.torch_name)
+    dtype = torch_dtype(header.dtype)
     return Stored(scheme, torch.Size(header.shape), dtype, bins, header.inherited_error)

@@ -7,7 +7,7 @@ import torch
 
 from sonic.core.dtypes import DType
 from sonic.kernels.dense import DenseKernel
-from sonic.kernels.kernel import Target
+from sonic.kernels.kernel import Target, torch_dtype
 from sonic.measure.timer import Call, copies_to_outrun_cache, time_calls
 from sonic.planner.calibration.samples import MatmulTimes
 
@@ -25,7 +25,7 @@ def time_matmuls(
     """Ranks that share a CPU pass a barrier, so that they contend as in a run."""
     shapes, seconds = _SHAPES[device.type], []
     for shape in shapes:
-        calls = {"matmul": list(_products(shape, getattr(torch, dtype.torch_name), device))}
+        calls = {"matmul": list(_products(shape, torch_dtype(dtype), device))}
         timings = time_calls(calls, device, rounds=_ROUNDS, before_round=barrier)
         seconds.append(timings["matmul"].median)
     return MatmulTimes("measurements", pe, dtype, shapes, tuple(seconds))

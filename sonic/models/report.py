@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from sonic.core.files import write_atomically
+from sonic.core.json_files import CHECKSUM
 from sonic.planner.models.explain import footnotes, headline, layers_table
 from sonic.planner.models.layer_plan import LayerPlan
 from sonic.planner.models.plan import ModelPlan
@@ -52,6 +53,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         data = self.plan.to_dict()
+        del data[CHECKSUM]
         return data | {
             "kind": "report",
             "device": str(self.device),

@@ -12,9 +12,10 @@ from sonic.core.census import AnalyticCensus
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.core.sparsity import Unstructured
+from sonic.kernels.kernel import torch_dtype
 from sonic.planner.models.workload import READ_DIRECTLY, TIED, Layer
 
-_FLOATS = {getattr(torch, dtype.torch_name) for dtype in DType}
+_FLOATS = {torch_dtype(dtype) for dtype in DType}
 _READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 _TENSOR_NAMES = {name + end for name in ("weight", "bias") for end in ("", "_orig", "_mask")}
 _PLAIN_FORWARDS = ("Conv1D.forward", "FalconLinear.forward")

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError, warn
+from sonic.kernels.kernel import torch_dtype
 
-_FLOATS: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.torch_name) for dtype in DType}
+_FLOATS: dict[DType, torch.dtype] = {dtype: torch_dtype(dtype) for dtype in DType}
 
 
 def cast(matrix: Tensor, dtype: DType | None, where: str) -> Tensor:

@@ -2,11 +2,10 @@
 
 import json
 import os
-from pathlib import Path
 from typing import Any
 
 from sonic.core.errors import SonicError
-from sonic.core.files import check_writable, write_atomically
+from sonic.core.files import as_path, check_writable, write_atomically
 from sonic.core.formatting import counted, printable
 from sonic.planner.whatif.bottlenecks import Gain
 from sonic.planner.whatif.conclusions import conclusion
@@ -94,9 +93,8 @@ class Sweep:
 
 def format_of(path: str | os.PathLike[str], format: str | None = None) -> str:
     """Refuses a file that could not be saved."""
-    if not isinstance(path, str | os.PathLike):
-        raise SonicError(f'{path!r} is not a path. Give one such as "sweep.html".')
-    if (found := format or Path(path).suffix.lower().removeprefix(".")) not in _FORMATS:
+    suffix = as_path(path).suffix
+    if (found := format or suffix.lower().removeprefix(".")) not in _FORMATS:
         raise SonicError(
             f'{path}: a sweep cannot be saved as "{found}". '
             f"End the file's name with one of .{', .'.join(_FORMATS)}."

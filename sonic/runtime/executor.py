@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sonic.core.dtypes import DType
+from sonic.kernels.kernel import torch_dtype
 from sonic.planner.layout import Layout
 from sonic.planner.overlap import turns
 from sonic.planner.steps import Collective, Compute, Exchange, Shard, Step, groups_of
@@ -19,7 +20,6 @@ from sonic.runtime.distributed import Ranks, Team
 from sonic.runtime.parts import Parts
 from sonic.runtime.sparse_exchange import SparseExchange
 from sonic.runtime.transport import DeviceMap, Held, exchange_locally
-from sonic.runtime.weights import torch_dtype
 
 Work = Callable[[Shard, Tensor], Tensor]
 """A shard's result, from its block of `x`."""

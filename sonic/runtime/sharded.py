@@ -6,7 +6,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
-from sonic.kernels.kernel import is_tracked
+from sonic.kernels.kernel import is_tracked, torch_dtype
 from sonic.kernels.linear import ShardLinear, check_input
 from sonic.planner.plan import Plan
 from sonic.planner.steps import Shard
@@ -17,7 +17,6 @@ from sonic.runtime.executor import Executor
 from sonic.runtime.gradients import AcrossRanks
 from sonic.runtime.layers import Layer, check_width
 from sonic.runtime.parts import as_rows
-from sonic.runtime.weights import torch_dtype
 
 
 class SteppedLayer(Layer):

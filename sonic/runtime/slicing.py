@@ -9,13 +9,14 @@ from torch import Tensor
 from sonic.core.errors import SonicError
 from sonic.core.pattern import Orders
 from sonic.kernels.entries import Entries
+from sonic.kernels.kernel import torch_dtype
 from sonic.kernels.linear import ShardLinear
 from sonic.kernels.mosaic import Mosaic
 from sonic.planner.layout import Layout
 from sonic.planner.phases import result_dtype
 from sonic.planner.steps import Shard
 from sonic.runtime.partial_weights import PartialWeight
-from sonic.runtime.weights import Source, nonzeros_of, torch_dtype, unpacked
+from sonic.runtime.weights import Source, nonzeros_of, unpacked
 
 
 class Slicer:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sonic.core.operations import Operation
+from sonic.kernels.kernel import torch_dtype
 from sonic.measure.ranks import largest
 from sonic.measure.timer import copies_to_outrun_cache, time_calls
 from sonic.planner.plan import Plan
@@ -21,7 +22,6 @@ from sonic.runtime.builder import build
 from sonic.runtime.devices import DeviceLike
 from sonic.runtime.elementwise import FUNCTIONS
 from sonic.runtime.layers import Layer
-from sonic.runtime.weights import torch_dtype
 
 Matrix = Tensor | MatrixFile
 

@@ -3,7 +3,6 @@
 import os
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -81,11 +80,6 @@ def _censuses(source: Source) -> tuple[TileCensus, TileCensus | None]:
 def unpacked(weight: Source) -> Tensor | Entries | PartialWeight:
     """What blocks can be cut from. It is on the host, as the whole may be too large for a GPU."""
     return plain(weight, weight.orders) if isinstance(weight, Mosaic) else weight
-
-
-def torch_dtype(dtype: DType) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.torch_name)
-    return found
 
 
 def check_operands(plan: object, weight: object, bias: object) -> Source | None:

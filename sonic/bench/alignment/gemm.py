@@ -12,6 +12,7 @@ from sonic.bench.accuracy import relative_distance
 from sonic.bench.alignment.records import Gemm, Times
 from sonic.bench.alignment.setting import SONIC, Setting, first_pe
 from sonic.core.dtypes import DType
+from sonic.kernels.kernel import torch_dtype
 from sonic.measure.timer import time_each
 from sonic.planner.irregular import Irregularity
 from sonic.planning import plan
@@ -38,7 +39,7 @@ def _case(
     n: int,
 ) -> Iterator[Gemm]:
     """PyTorch gets the weight in both layouts, since either may be the faster."""
-    element = getattr(torch, dtype.torch_name)
+    element = torch_dtype(dtype)
     x, weight = (torch.randn(rows, k, device=device).to(element) for rows in (m, n))
     chosen, exact = plan(weight, machine, batch=m), x.double() @ weight.double().T
     plain_s = Irregularity((n, k), dtype, machine.pes[0], chosen.batch).plain_seconds

@@ -18,6 +18,7 @@ from sonic.bench.accuracy import relative_distance
 from sonic.bench.alignment.records import Sdpa, Times
 from sonic.bench.alignment.setting import SONIC, Setting
 from sonic.kernels.attending import attention
+from sonic.kernels.kernel import torch_dtype
 from sonic.measure.timer import time_each
 
 BACKENDS = {
@@ -34,7 +35,7 @@ def measure(setting: Setting, device: torch.device) -> Iterator[Sdpa]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     grid = setting.dtypes, setting.sequences, setting.batches, setting.sizes
     for dtype, sequence, batch, d in product(*grid):
-        shape, element = (batch, setting.heads, sequence, d), getattr(torch, dtype.torch_name)
+        shape, element = (batch, setting.heads, sequence, d), torch_dtype(dtype)
         case = partial(Sdpa, dtype=dtype, d=d, heads=setting.heads, sequence=sequence, batch=batch)
         operands = [torch.randn(shape, device=device, dtype=element) for _ in range(3)]
         for name in ("default", SONIC, *BACKENDS):

@@ -18,13 +18,13 @@ import torch.distributed as dist
 from sonic.bench.accuracy import relative_distance
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
+from sonic.kernels.kernel import torch_dtype
 from sonic.models.optimizing import optimize
 from sonic.models.pruning import prune_
 from sonic.models.sites import find_sites
 from sonic.models.trials.understudy import cause
 from sonic.planner.models.layer_plan import Decision
 from sonic.runtime.launcher import launch
-from sonic.runtime.weights import torch_dtype
 from sonic.runtime.worker import join
 
 MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -1,10 +1,10 @@
 """Dense shards beside the times that Vidur measured for Llama-2-70B's projections."""
 
-import csv
 from collections import defaultdict
 from pathlib import Path
 
 from sonic.bench.planner.checks import Check, Sweep
+from sonic.bench.planner.public_logs import csv_rows
 from sonic.planner.workload import Workload
 from sonic.planning import plan
 from sonic.topologies.machine import Machine
@@ -17,11 +17,10 @@ def checks(data: Path) -> list[Check]:
     for gpu, name in _MACHINES.items():
         machine = Machine.load(name).select([0])
         times: dict[tuple[int, int], dict[int, float]] = defaultdict(dict)
-        with (data / "dense-matmul" / f"vidur_{gpu}_Llama-2-70b-hf_mlp.csv").open() as file:
-            for row in csv.DictReader(file):
-                for projection, shape in _shapes(row).items():
-                    milliseconds = float(row[f"time_stats.{projection}.median"])
-                    times[shape][int(row["num_tokens"])] = milliseconds / 1e3
+        for row in csv_rows(data / "dense-matmul" / f"vidur_{gpu}_Llama-2-70b-hf_mlp.csv"):
+            for projection, shape in _shapes(row).items():
+                milliseconds = float(row[f"time_stats.{projection}.median"])
+                times[shape][int(row["num_tokens"])] = milliseconds / 1e3
         for shape, measured in times.items():
             predicted = map(plan(Workload.matmul(shape), machine).seconds_at, measured)
             title = f"{gpu} {shape[0]}×{shape[1]}"

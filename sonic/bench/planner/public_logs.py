@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sonic.core.errors import SonicError
+from sonic.core.text import read_text
 from sonic.planner.calibration.hosts import Rank, place
 from sonic.planner.calibration.samples import CollectiveTimes
 from sonic.planner.steps import Op
@@ -68,11 +69,14 @@ def _log(path: Path) -> Iterator[Recorded]:
         yield Recorded(f"{name} {layout} {times.op}", _machine(name), times)
 
 
+def csv_rows(path: Path) -> "csv.DictReader[str]":
+    return csv.DictReader(read_text(path, kind="a table of times", most_mib=64).splitlines())
+
+
 def _table(path: Path) -> Iterator[Recorded]:
     name = path.stem.removesuffix("_all_reduce").removesuffix("_send_recv")
-    with path.open(newline="") as file:
-        read = _vidur if name.startswith("vidur") else _aiconfigurator
-        points = list(read(name, csv.DictReader(file)))
+    read = _vidur if name.startswith("vidur") else _aiconfigurator
+    points = list(read(name, csv_rows(path)))
     sweeps: dict[tuple[str, Op, int, int], list[tuple[int, float]]] = {}
     for point in points:
         sweeps.setdefault(point[:4], []).append((point.nbytes, point.seconds))

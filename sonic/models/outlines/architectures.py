@@ -8,6 +8,7 @@ from torch import nn
 
 from sonic.core.errors import SonicError
 from sonic.core.formatting import format_bytes
+from sonic.kernels.kernel import torch_dtype
 from sonic.models.outlines import families
 from sonic.models.sites import find_sites
 from sonic.models.stored.renaming import Renamer, renamer_of
@@ -15,7 +16,6 @@ from sonic.models.trials.structure import find_structure
 from sonic.models.trials.understudy import cause
 from sonic.planner.models.workload import ModelWorkload
 from sonic.readers.model_folder import ModelFolder
-from sonic.runtime.weights import torch_dtype
 
 _NOTABLE_SHARE = 0.1
 
