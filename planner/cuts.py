@@ -17,6 +17,8 @@ from sonic.planner.problem import Problem
 _GRANULES = (TILE, SECTOR, VECTOR, 4, 1)
 _ROUNDS = 4
 _LEVELS = 10
+_MANY_STRIPS = 1 << 16
+"""A vast weight gets wider strips, since each is counted to balance it."""
 _LONGEST_BALANCED = 1 << 27
 """A mere shape may be far too long to list its strips."""
 
@@ -40,7 +42,9 @@ def cuttings(problem: Problem, grid: Grid, placement: Placement) -> list[Cutting
     Unequal PEs get loads in proportion to their speeds, as far as their memories allow.
     """
     census = problem.workload.census
-    axes = [_Axis(*pair) for pair in zip(census.shape, grid.shape[1:], strict=True)]
+    is_analytic = isinstance(census, AnalyticCensus)
+    pairs = zip(census.shape, grid.shape[1:], strict=True)
+    axes = [_Axis(*pair, is_listed=not is_analytic) for pair in pairs]
 
     def trial(rows: Ints, cols: Ints) -> Cutting:
         return Cutting(rows, cols, fit(problem, grid, placement, census.blocks(rows, cols)))
@@ -48,7 +52,7 @@ def cuttings(problem: Problem, grid: Grid, placement: Placement) -> list[Cutting
     best = latest = even = trial(*(axis.even_cuts() for axis in axes))
     devices = [device for device, _ in placement.devices]
     alike = len(devices) == 1 or max(census.shape) > _LONGEST_BALANCED
-    if (isinstance(census, AnalyticCensus) and alike) or best.fit.seconds.size == 1:
+    if (is_analytic and alike) or best.fit.seconds.size == 1:
         return [even]
 
     launch_s = min(device.launch_s for device in devices)
@@ -112,9 +116,11 @@ def _strip_bytes(problem: Problem, index: int, edges: Ints) -> Floats:
 class _Axis:
     """One side of the weight, as strips that no cut may divide."""
 
-    def __init__(self, length: int, parts: int) -> None:
+    def __init__(self, length: int, parts: int, *, is_listed: bool) -> None:
         self._length, self._parts = length, parts
         self._granule = granule_of(length, parts) or 1
+        if is_listed:
+            self._granule *= max(length // self._granule // max(_MANY_STRIPS, 64 * parts), 1)
         self._strips = -(-length // self._granule)
 
     def edges(self) -> Ints:
