@@ -27,25 +27,33 @@ def attention(
     then a view of a wider tensor, as that of PyTorch's flash attention is.
     """
     _check(query, key, value)
-    width, value_width = query.shape[-1], value.shape[-1]
-    if gains_from_padding(query, value):
-        scale = width**-0.5 if scale is None else scale
+    width = None
+    if gains_from_padding(query, key, value):
+        scale, width = query.shape[-1] ** -0.5 if scale is None else scale, value.shape[-1]
         query, key, value = map(_regular, (query, key, value))
     result = scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
-    return result if result.shape[-1] == value_width else result[..., :value_width]
+    return result if width is None else result[..., :width]
 
 
-def gains_from_padding(query: Tensor, value: Tensor) -> bool:
-    """Fused kernels want rows of whole 16-byte vectors, and there is none for fp64."""
+def gains_from_padding(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Fused kernels want rows of whole 16-byte vectors, and there is none for fp64.
+
+    Without them, PyTorch makes the same copies of 16-bit operands more slowly, or widens them to
+    fp32. In fp32 it copies less, but writes and reads every score twice.
+    """
     dtype = query.dtype
     if not (query.is_cuda and dtype in (torch.float16, torch.bfloat16, torch.float32)):
         return False
+    if any(one.is_nested for one in (query, key, value)):
+        return False
     if torch.is_autocast_enabled("cuda"):
         dtype = torch.get_autocast_dtype("cuda")
-    multiple = 2 * VECTOR // dtype.itemsize
-    return query.shape[-1] > 0 and any(one.shape[-1] % multiple for one in (query, value))
+    (queries, size), keys, multiple = query.shape[-2:], key.shape[-2], 2 * VECTOR // dtype.itemsize
+    if not (size and (size % multiple or value.shape[-1] % multiple)):
+        return False
+    return dtype.itemsize == 2 or 2 * queries * keys > (queries + 2 * keys) * size
 
 
 def _regular(heads: Tensor) -> Tensor:
@@ -59,7 +67,7 @@ def _check(query: Tensor, key: Tensor, value: Tensor) -> None:
             found = f"shape {tuple(given.shape)}" if isinstance(given, Tensor) else "no tensor"
             raise SonicError(f"{name} was given {found}. Give [..., tokens, head size].")
     # Padding would make 105 and 107 alike, and so hide the mistake.
-    if query.shape[-1] != key.shape[-1]:
+    if not (query.is_nested or key.is_nested) and query.shape[-1] != key.shape[-1]:
         raise SonicError(
             f"query has a head size of {query.shape[-1]}, and key of {key.shape[-1]}. "
             "Give both the same last dimension."

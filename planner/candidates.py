@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from itertools import islice
 
+from sonic.core.alignment import VECTOR
 from sonic.core.operations import Operation
 from sonic.core.tiles import tiles_along
 from sonic.planner.estimates import Candidate, Estimates
@@ -82,8 +83,8 @@ def on_pes(
 ) -> list[Candidate]:
     """Grids of whole tiles.
 
-    For a `forced` number of shards it cuts inside tiles if there are too few, and leaves shards
-    empty if it must.
+    For a `forced` number of shards it cuts inside tiles if there are too few, at regular sizes if
+    it can, and leaves shards empty if it must.
     """
     if not problem.can_run_on(placement):
         return []
@@ -103,7 +104,8 @@ def _suitable(
     tiles = tiles_along(rows), tiles_along(cols)
     kept = _within(grids, (batch, *tiles))
     if forced and not _within(grids, (1, *tiles)):
-        kept = _within(grids, (batch, rows, cols)) or grids
+        regular = _within(grids, (batch, -(-rows // VECTOR), -(-cols // VECTOR)))
+        kept = regular or _within(grids, (batch, rows, cols)) or grids
     return tuple(kept)
 
 

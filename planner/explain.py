@@ -1,6 +1,6 @@
 """Says why a plan is what it is, as a colleague would."""
 
-from sonic.core.cost import Storage, at_worst
+from sonic.core.cost import Storage
 from sonic.core.formatting import counted, format_bytes, format_joules, format_seconds
 from sonic.planner.irregular import Irregularity
 from sonic.planner.outcome import Outcome
@@ -85,15 +85,12 @@ def _irregular(plan: Plan) -> str:
     if plan.op.is_elementwise or not found.is_costly:
         return ""
     storages = {shard.storage for shard in plan.shards}
-    padded_s = at_worst(found.padded_seconds, plan.batch.largest, Storage.PADDED)
     if Storage.PADDED in storages:
         remedy = "The plan pads the weight once, and counts the copies in each call."
     elif storages != {Storage.DENSE}:
         remedy = "A mosaic's tiles are padded already, and the plan counts any copy of x."
-    elif len(plan.shards) == 1 and padded_s < found.plain_seconds:
-        remedy = "The plan does not pad, since that exceeds max_padding or the PE's memory."
     else:
-        remedy = "The plan does not pad: within max_padding, that is no clear gain."
+        remedy = f"The plan does not pad, {found.why_not_padded()}."
     return f"{found} {remedy}"
 
 

@@ -1,5 +1,6 @@
 """Names a weight's irregular sizes, what they cost, and the nearest good ones."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from sonic.core.alignment import VECTOR, has_cliffs, is_irregular, padded_size, padding_share
 from sonic.core.census import Blocks
-from sonic.core.cost import Storage, kernel_seconds
+from sonic.core.cost import Storage, at_worst, kernel_seconds
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
 from sonic.core.formatting import format_seconds
@@ -80,6 +81,12 @@ class Irregularity:
             f"{'×'.join(map(str, self.good_shape))}. Padded, with "
             f"{100 * padding_share(*self.shape):.2g}% more memory, it takes {padded}."
         )
+
+    def why_not_padded(self) -> str:
+        if at_worst(self.padded_seconds, self.batch.largest, Storage.PADDED) >= self.plain_seconds:
+            return "as that is no clear gain"
+        share = math.ceil(100 * padding_share(*self.shape)) / 100
+        return f"which takes max_padding={share:g}, room in memory, and shards long enough to gain"
 
     def briefly(self) -> str:
         sizes = " and ".join(f"{n} (good: {padded_size(n)})" for n in self.sizes.values())

@@ -63,13 +63,13 @@ class Block:
     def cols(self, units: Span) -> Span:
         return Span(units.start * self.width, units.stop * self.width)
 
-    def granule(self, parts: int) -> int | None:
+    def granule(self, parts: int, *, keeps_regular: bool) -> int | None:
         """The units that no cut into so many parts may divide, if there is such a cut."""
         if not self.is_attention:
             return granule_of(self.units, parts)
         # So many heads of an irregular size make a regular one.
         regular = self.group * (VECTOR // math.gcd(self.width, VECTOR))
-        if parts <= -(-self.units // regular):
+        if keeps_regular and parts <= -(-self.units // regular):
             return regular
         if parts <= (groups := self.units // self.group):
             return self.group

@@ -60,9 +60,11 @@ def layer_plans(
         return sum(share * costs.compute_seconds(launch, size) for size, share in batch.shares)
 
     @cache
-    def remark(shape: tuple[int, int], dtype: DType) -> str:
+    def remark(shape: tuple[int, int], dtype: DType, is_left: bool) -> str:
         found = Irregularity(shape, dtype, costs.machine.pes[0], batch)
-        return f"; {found.briefly()}" if found.is_costly else ""
+        if not found.is_costly:
+            return ""
+        return f"; {found.briefly()}" + f"; not padded, {found.why_not_padded()}" * is_left
 
     layers, known = iter(model.layers), {}
     for option in options:
@@ -79,7 +81,8 @@ def layer_plans(
                 sent_s = sum(part * costs.collective_seconds(way, n) for n, part in batch.shares)
                 seconds = mean(launch) * size / sum(sizes) + sent_s
                 reason = _reason(layer, way, seconds, known[key])
-                reason += remark(layer.given_shape, layer.dtype)
+                is_left = way.is_original and not layer.untouchable
+                reason += remark(layer.given_shape, layer.dtype, is_left)
                 found[index] = _planned(layer, way, seconds, known[key][0][0], reason)
                 found[index] = replace(found[index], launch=own[members[0]].name)
         yield from (found[index] for index in sorted(found))

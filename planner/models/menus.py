@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from sonic.core.alignment import padding_share
+from sonic.core.alignment import has_cliffs, padding_share
 from sonic.core.census import AnalyticCensus, Floats, Ints
 from sonic.core.cost import Storage, at_worst, weight_bytes
 from sonic.planner.cuts import granule_of
@@ -80,7 +80,8 @@ class Menus:
         block, layers = first.block, [*first.layers, last]
         if block is None or any(layer.untouchable for layer in layers):
             return
-        if (granule := block.granule(pes)) is None:
+        minds = any(has_cliffs(device, last.dtype) for device, _ in self._costs.on(pes).devices)
+        if (granule := block.granule(pes, keeps_regular=minds)) is None:
             return
 
         def loads(edges: Ints) -> Floats:

@@ -82,7 +82,7 @@ def ways(layer: Layer, split: Split, regions: Sequence[Region], *, paired: bool)
     for reduction, census in forms:
         blocks = census.whole() if split is Split.WHOLE else _counted(census, split, regions)
         stored = {} if reduction is Reduction.MASKED else {Storage.DENSE: blocks}
-        if layer.dtype.nbytes == 2 and reduction is None and layer.may_be_padded:
+        if stored and layer.dtype.nbytes == 2 and layer.may_be_padded:
             stored[Storage.PADDED] = blocks
         if may_pack:
             stored[Storage.MOSAIC] = blocks

@@ -141,9 +141,10 @@ def enclose_widened(pairings: Iterable[Pairing]) -> None:
             if not (isinstance(layer, RewrittenLinear) and pairing.parent is not None):
                 continue
             form = layer.form
-            if form.way.shape[0] > form.given_shape[0] and not (form.way.paired and form.peers):
+            is_local = form.peers and form.way.paired and form.way.split is Split.ROWS
+            if form.way.shape[0] > form.given_shape[0] and not is_local:
                 found.setdefault(pairing.parent, []).append(layer)
-    for parent, layers in found.items():
-        enclosure = Enclosure.around(parent, found)
-        for layer in layers:
-            layer.enclosure = enclosure
+    for parent in sorted(found, key=lambda one: len(list(one.modules()))):
+        seal = Enclosure(parent).seal
+        for layer in found[parent]:
+            layer.seal = seal

@@ -6,11 +6,12 @@ import sonic
 from sonic.kernels import attending
 from tests.models.zoo import error
 
+GAINS = attending.gains_from_padding
+
 
 @pytest.fixture(autouse=True)
-def pads_on_the_cpu_too(monkeypatch):
-    real = attending.gains_from_padding
-    monkeypatch.setattr(attending, "gains_from_padding", lambda q, v: not q.is_cuda or real(q, v))
+def pads_whether_or_not_that_gains(monkeypatch):
+    monkeypatch.setattr(attending, "gains_from_padding", lambda *_: True)
 
 
 def heads(device, dtype, size=107, value_size=107, key_heads=4):
@@ -65,9 +66,33 @@ def test_head_sizes_that_padding_would_make_alike_are_refused():
 
 
 @pytest.mark.gpu
-def test_an_odd_head_size_reaches_a_kernel_that_refuses_it():
+@pytest.mark.parametrize(
+    ("dtype", "queries", "size", "pads"),
+    [
+        *((torch.float16, 1, 107, True), (torch.bfloat16, 512, 104, False)),
+        *((torch.float32, 512, 107, True), (torch.float32, 1, 107, False)),
+        *((torch.float32, 512, 100, False), (torch.float64, 512, 107, False)),
+    ],
+)
+def test_it_pads_only_where_that_gains(dtype, queries, size, pads):
+    key = torch.zeros(1, 2, 512, size, dtype=dtype, device="cuda")
+    assert GAINS(key[:, :, :queries], key, key) == pads
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_nested_tensors_go_straight_to_pytorch(monkeypatch, device):
+    monkeypatch.setattr(attending, "gains_from_padding", GAINS)
+    parts = [torch.randn(2, n, 107, device=device) for n in (3, 5)]
+    nested = torch.nested.nested_tensor(parts)
+    for found, part in zip(sonic.attention(nested, nested, nested).unbind(), parts, strict=True):
+        assert error(found, exact([part] * 3)) < 1e-5
+
+
+@pytest.mark.gpu
+def test_an_odd_head_size_reaches_a_kernel_that_refuses_it(monkeypatch):
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
+    monkeypatch.setattr(attending, "gains_from_padding", GAINS)
     operands = heads("cuda", torch.float16)
     with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
         found = sonic.attention(*operands)

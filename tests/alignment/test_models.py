@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import sonic
 from sonic.models.layers.launch import Launch
@@ -112,6 +113,63 @@ def test_no_caller_and_no_hook_sees_the_padding(make):
     assert seen == [HIDDEN]
 
 
+def nested():
+    inner = nn.Sequential(nn.Linear(WIDTH, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, 307))
+    return nn.Sequential(inner, nn.ReLU(), nn.Linear(307, WIDTH))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model[0].register_forward_hook(lambda _, __, y: y.softmax(-1)),
+        lambda model: model[0].__setitem__(1, nn.Softmax(-1)),
+        lambda model: model.__setitem__(2, nn.Identity()),
+        lambda model: model.insert(1, nn.Softmax(-1)),
+    ],
+)
+def test_a_model_that_is_changed_afterwards_computes_what_it_would_have(change, widths):
+    model, x = nested(), inputs()
+    before, _ = optimised(model)
+    model(x)
+    assert widths[-3:] == [WIDTH, 208, 320]
+    assert "pad" not in widths
+    for one in (model, before):
+        change(one)
+    assert error(model(x), before(x.double())) < 2e-3
+
+
+def test_a_global_hook_sees_no_padding():
+    optimised(model := Gated())
+    seen = set()
+    with nn.modules.module.register_module_forward_hook(lambda _, __, y: seen.add(y.shape[-1])):
+        model(inputs())
+    assert seen == {HIDDEN, WIDTH}
+
+
+class Branching(Gated):
+    def forward(self, x):
+        return self.down(self.scaled(self.gate(x) * self.up(x)))
+
+    def scaled(self, hidden):
+        return hidden / hidden.norm() if hidden.shape[-2] > 4 else hidden
+
+
+class Recomputing(Gated):
+    def forward(self, x):
+        return self.down(checkpoint(lambda x: self.gate(x) * self.up(x), x, use_reentrant=False))
+
+
+@pytest.mark.filterwarnings("ignore::sonic.SonicWarning")
+@pytest.mark.parametrize("make", [Branching, Recomputing])
+def test_an_mlp_with_a_path_that_the_trial_missed_is_not_widened(make):
+    model, x = make(), inputs().requires_grad_()
+    before, report = optimised(model)
+    assert not any(layer.way.widening for layer in report.layers)
+    found, expected = model(x), before(x.double())
+    assert error(found, expected) < 2e-3
+    assert error(*(torch.autograd.grad(y.sum(), x)[0] for y in (found, expected))) < 5e-3
+
+
 def test_another_thread_is_not_inside_the_mlp():
     seen = []
 
@@ -159,6 +217,7 @@ def test_nothing_grows_beyond_the_cap(options):
     _, report = optimised(Gated(), **options)
     assert rewritten(report) == []
     assert "irregular 203 (good: 208)" in report.layers[0].reason
+    assert "max_padding=0.03" in report.layers[0].reason
 
 
 def test_a_regular_dense_model_is_left_alone():
@@ -224,3 +283,4 @@ def test_a_tied_head_keeps_its_gradient(device):
         one(ids).sum().backward()
     assert error(model[0].weight.grad, before[0].weight.grad) < 2e-3
     assert error(model[1].bias.grad, before[1].bias.grad) < 1e-3
+    assert error(torch.fx.symbolic_trace(model)(IDS.to(device)), before(IDS)) < 1e-3

@@ -81,7 +81,8 @@ def test_nothing_is_padded_where_no_cliff_is_known(machine, dtype):
 def test_padding_stays_under_its_cap_until_that_is_raised():
     capped = planned((11, 4096), 16384)
     assert storages(capped) == ["dense"]
-    assert "exceeds max_padding" in capped.explain()
+    assert "takes max_padding=0.46" in capped.explain()
+    assert "max_padding=0.11" in planned((4096, 65), 65536, NODE, shards=2).explain()
     assert storages(planned((11, 4096), 16384, max_padding=0.6)) == ["padded"]
 
 
@@ -98,18 +99,26 @@ def test_a_cap_that_is_no_share_is_refused(cap):
 @pytest.mark.parametrize("sparsity", ["dense", "2:4"])
 @pytest.mark.parametrize(
     ("shape", "shards"),
-    [((32, 32), 3), ((40, 56), 5), ((1000, 1000), 7), ((11008, 4096), 3), ((11007, 4095), 6)],
+    [
+        ((32, 32), 3),
+        ((16, 40), 8),
+        ((40, 56), 5),
+        ((1000, 1000), 7),
+        ((11008, 4096), 3),
+        ((11007, 4095), 6),
+    ],
 )
 def test_only_the_end_of_an_irregular_side_is_in_an_irregular_shard(shape, shards, sparsity):
-    plan = planned(shape, 1, NODE, sparsity, shards=shards)
+    plan = planned(shape, 1, "dgx-a100", sparsity, shards=shards, data="sharded")
     assert len({(shard.rows, shard.cols) for shard in plan.shards}) == shards
     assert {span.start % 8 for shard in plan.shards for span in (shard.rows, shard.cols)} == {0}
 
 
 @pytest.mark.parametrize(("size", "parts", "heads"), [(128, 3, 1), (100, 3, 2), (107, 4, 8)])
 def test_heads_of_an_irregular_size_are_cut_in_regular_runs(size, parts, heads):
-    assert Block.attention(32, size).granule(parts) == heads
-    assert Block.attention(32, size).granule(32) == 1
+    assert Block.attention(32, size).granule(parts, keeps_regular=True) == heads
+    assert Block.attention(32, size).granule(32, keeps_regular=True) == 1
+    assert Block.attention(32, size).granule(parts, keeps_regular=False) == 1
 
 
 @pytest.mark.parametrize(("sparsity", "words"), [("dense", "pads the weight"), ("2:4", "mosaic")])

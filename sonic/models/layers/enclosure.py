@@ -1,42 +1,75 @@
 """Keeps an MLP's padding out of sight: it passes between layers only in a call of their parent."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+from torch.nn.modules import module as every_module
+
+from sonic.models.layers.launch import Launch
+from sonic.models.sites import HOOKS
+
+_GLOBAL_HOOKS = [getattr(every_module, f"_global{kind}") for kind in HOOKS]
+
+
+class Seal:
+    """Unless it is closed, a widened layer strips its result, so a caller sees no change."""
+
+    def __init__(self) -> None:
+        # Not a subclass of it, whose attributes `torch.compile` does not write back.
+        self._thread = threading.local()
+        self.set(is_closed=False)
+
+    @property
+    def is_closed(self) -> bool:
+        return getattr(self._thread, "is_closed", False)
+
+    def set(self, *, is_closed: bool) -> None:
+        self._thread.is_closed = is_closed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Seal, ()
 
 
 class Enclosure:
-    """It is sealed while this thread is in the parent, unless a hook could see the hidden features.
+    """Closes a seal while this thread is in the parent, if that is still as it was tried.
 
-    Otherwise a widened layer strips its result, so a caller gets the features that it always did.
+    A hook or a module that was added later could see the hidden features.
     """
 
-    def __init__(self, inner_hooks: list[dict[int, Any]]) -> None:
-        self._inner_hooks, self._thread = inner_hooks, threading.local()
-
-    @classmethod
-    def around(cls, parent: nn.Module, parents: Collection[nn.Module]) -> "Enclosure":
-        """The hooks on other `parents` will be those of their own enclosures."""
-        inner = [module for module in parent.modules() if module not in parents]
-        enclosure = cls([own for m in inner for own in (m._forward_hooks, m._forward_pre_hooks)])
-        parent.register_forward_pre_hook(enclosure._enter)
-        parent.register_forward_hook(enclosure._leave, prepend=True, always_call=True)
-        return enclosure
-
-    @property
-    def is_sealed(self) -> bool:
-        return getattr(self._thread, "is_sealed", False)
-
-    def __getstate__(self) -> tuple[list[dict[int, Any]]]:
-        return (self._inner_hooks,)
-
-    def __setstate__(self, state: tuple[list[dict[int, Any]]]) -> None:
-        self._inner_hooks, self._thread = state[0], threading.local()
+    def __init__(self, parent: nn.Module) -> None:
+        """An enclosure inside this one must be made first, since it adds hooks of its own."""
+        self.seal = Seal()
+        inner = list(_inside(parent))
+        hooks = [getattr(module, kind) for module in inner for kind in HOOKS]
+        self._hooks = [(own, len(own)) for own in hooks]
+        self._children = [(m._modules, list(m._modules.values())) for m in (parent, *inner)]
+        parent.register_forward_pre_hook(self._enter)
+        parent.register_forward_hook(self._leave, prepend=True, always_call=True)
 
     def _enter(self, *_: object) -> None:
-        self._thread.is_sealed = not any(self._inner_hooks)
+        self.seal.set(is_closed=self._is_unchanged() and not any(_GLOBAL_HOOKS))
 
     def _leave(self, *_: object) -> None:
-        self._thread.is_sealed = False
+        self.seal.set(is_closed=False)
+
+    def _is_unchanged(self) -> bool:
+        for hooks, count in self._hooks:
+            if len(hooks) != count:
+                return False
+        for modules, before in self._children:
+            if len(modules) != len(before):
+                return False
+            for now, then in zip(modules.values(), before, strict=True):
+                if now is not then:
+                    return False
+        return True
+
+
+def _inside(parent: nn.Module) -> Iterator[nn.Module]:
+    """Not the parts of a rewritten layer, which are made anew when it is given other weights."""
+    for child in parent.children():
+        if not isinstance(child, Launch):
+            yield child
+            yield from _inside(child)

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from sonic.core.errors import SonicError, warn
 from sonic.kernels.kernel import is_tracked
-from sonic.models.layers.enclosure import Enclosure
+from sonic.models.layers.enclosure import Seal
 from sonic.models.layers.form import Form, cut, without_repeats
 from sonic.models.layers.frozen import READ_ONLY, Frozen
 from sonic.models.layers.launch import Launch, Part, autocasts
@@ -42,11 +42,15 @@ class RewrittenLinear(nn.Module):
         super().__init__()
         self.form, self.launch = form, launch
         way, is_local = form.way, form.way.paired and form.peers is not None
-        self.out_features, self.in_features = form.shape if is_local else form.given_shape
-        self._width = self.in_features if is_local else way.shape[1]
+        self.out_features, self.in_features = form.given_shape
+        self._width = way.shape[1]
+        if is_local and way.split is Split.ROWS:
+            self.out_features = form.shape[0]
+        elif is_local:
+            self.in_features = self._width = form.shape[1]
         self._stacked = way.widening.stacked if way.widening else 1
-        self.enclosure: Enclosure | None = None
-        """Around its MLP, if its result is widened and must seem not to be."""
+        self.seal: Seal | None = None
+        """That of its MLP, if its result is widened and must seem not to be."""
         self.nf, self.nx = self.out_features, self.in_features
         # Plain values, so that one compiled graph can serve many layers.
         self._split, self._member, self._peers = way.split.value, form.member, form.peers
@@ -88,7 +92,7 @@ class RewrittenLinear(nn.Module):
         x = input if self._live_cols is None else input.index_select(-1, self._live_cols)
         as_view = self._gives_view and not self._forward_hooks
         y = self._joined(self.launch.results(x, self._member, as_view=as_view))
-        if self.enclosure is not None and not self.enclosure.is_sealed:
+        if self.seal is not None and not self.seal.is_closed:
             y = without_repeats(y, y.ndim - 1, self.out_features, self._stacked).contiguous()
         if self._dormant is not None:
             y = self._with_revived(input, y, self._dormant)

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
@@ -16,9 +17,17 @@ class TiedLinear(nn.Linear):
     """
 
     def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return linear(input, self.weight, self.bias)
+        return self._in_runs(input)
+
+    @torch.jit.unused
+    def _in_runs(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
+        if not isinstance(input, Tensor) or input.is_nested or not input.ndim:
+            return linear(input, weight, bias)
         rows, rest = weight.shape[0], weight.shape[0] % SECTOR
-        if not rest or rows < SECTOR or not input.ndim or input.is_nested:
+        if not rest or rows < SECTOR:
             return linear(input, weight, bias)
         x = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
         most, last = (

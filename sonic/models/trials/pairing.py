@@ -1,7 +1,5 @@
 """Proposes that two stages are an MLP or an attention, and proves it by running parts of them."""
 
-import dis
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -12,6 +10,7 @@ from torch import Tensor, nn
 from sonic.core.alignment import is_irregular, padded_size
 from sonic.models.layers.form import indices, repeating_last
 from sonic.models.sites import Site, is_watched
+from sonic.models.trials.branches import has_one_path, has_untried_options
 from sonic.models.trials.rehearsal import Attributes, Cut, Rehearsal, rehearse
 from sonic.models.trials.understudy import Inputs
 from sonic.planner.models.blocks import Block, Section
@@ -60,7 +59,7 @@ def find_pairing(
     trial = _Trial(parent, record.inputs[parent][0], first, last, sites)
     for pairing in proposals:
         block, group = pairing.block, pairing.block.group
-        if not block.is_attention and _has_untried_paths(parent, record.inputs[parent][0]):
+        if not block.is_attention and has_untried_options(parent, record.inputs[parent][0]):
             continue
         # An odd cut, so that an MLP that ties neighbouring features together fails.
         cut = (block.units // group // 3 | 1) * group
@@ -69,7 +68,10 @@ def find_pairing(
             continue
         splits_groups = group > 1 and trial.holds(pairing, Span(group - 1, group))
         if cut < block.units or splits_groups:
-            widens = block.widens and (not is_irregular(block.units) or trial.holds_wider(block))
+            widens = block.widens and (
+                not is_irregular(block.units)
+                or (all(map(has_one_path, holders)) and trial.holds_wider(block))
+            )
             block = replace(block, splits_groups=splits_groups, widens=widens)
             return replace(pairing, block=block, parent=parent, first=tuple(first))
     return None
@@ -83,16 +85,6 @@ def _parent(model: nn.Module, sites: Sequence[Site], record: Rehearsal) -> nn.Mo
         if calls := record.inputs.get(module := model.get_submodule(".".join(path[:depth]))):
             return module if len(calls) == 1 else None
     return None
-
-
-def _has_untried_paths(parent: nn.Module, inputs: Inputs) -> bool:
-    """Whether it branches, and has options that were left out. The libraries' own are known."""
-    forward = inspect.unwrap(type(parent).forward)
-    if forward.__module__.startswith(("torch.", "transformers.")):
-        return False
-    names = list(inspect.signature(forward).parameters)[1 + len(inputs.args) :]
-    has_branches = any("_IF_" in step.opname for step in dis.get_instructions(forward))
-    return has_branches and any(name not in inputs.kwargs for name in names)
 
 
 def _proposals(rows: Sequence[int], cols: int, holders: Sequence[nn.Module]) -> Iterator[Pairing]:
