@@ -1,9 +1,15 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
+
+
+def pytest_collection_finish():
+    """Modules and tests are never garbage, yet the collector would walk them again and again."""
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

@@ -1,5 +1,4 @@
 import json
-import socket
 import time
 
 import pytest
@@ -9,6 +8,8 @@ from sonic.planner.accuracy import device_accuracy, link_accuracy
 from sonic.topologies import catalog
 from tests.nccl_logs import as_on, log
 from tests.processes import python
+from tests.runtime.jobs import free_port
+from tests.warm import warm
 
 TRUTH = Machine.load("dgx-h100").with_values({"node.link.latency": "5 us"})
 
@@ -80,20 +81,19 @@ main(["calibrate", "--machine", "dgx-h100", r"{tmp_path}/run.log", "-o", r"{tmp_
 
 def test_with_no_log_this_computers_cpu_is_measured(tmp_path):
     line = "-m sonic calibrate --json -o"
-    printed = python(*line.split(), tmp_path / "here.yaml", CUDA_VISIBLE_DEVICES="")
+    printed = warm(*line.split(), tmp_path / "here.yaml")
     assert json.loads(printed)["calibrated"] == ["cpu"]
     assert device_accuracy(Machine.load(tmp_path / "here.yaml").pes[0]).calibrated
 
 
 def test_under_torchrun_the_ranks_measure_their_link_and_one_reports(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     line = (
         f"-m torch.distributed.run --nproc-per-node 3 --master-addr 127.0.0.1 --master-port {port} "
         "-m sonic calibrate --machine local --json -o"
     )
     began = time.monotonic()
-    report = json.loads(python(*line.split(), tmp_path / "here.yaml", CUDA_VISIBLE_DEVICES=""))
+    report = json.loads(warm(*line.split(), tmp_path / "here.yaml"))
     assert time.monotonic() - began < 120
     names = {sweep["name"] for sweep in report["sweeps"]}
     assert {"all_reduce on 2 PEs", "all_gather on 3 PEs", "fp32 matmul on PE 0"} <= names

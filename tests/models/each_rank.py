@@ -1,19 +1,16 @@
 """What each rank of a job does to a few models. It writes what it saw to a file."""
 
 import copy
-import faulthandler
 import json
 import os
-import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 import sonic
 from sonic.readers.matrix_file import MatrixFile
-from sonic.runtime.worker import join
 from tests.models.zoo import IDS, error, forced, mlp, on_meta, same_state, tiny
+from tests.ranks import as_rank
 
 KINDS = ("qwen2", "gpt2", "opt", "gpt_neox", "phi3")
 GREEDY = {"max_new_tokens": 6, "do_sample": False}
@@ -102,11 +99,7 @@ def refusals(device, rank, ranks):
 
 
 def main(folder, device):
-    rank, ranks, calls = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), []
-    faulthandler.dump_traceback_later(400, exit=True)
-    # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
-    os.environ |= {"NCCL_HOSTID": f"host-{rank}", "NCCL_IB_DISABLE": "1"}
-    join(folder, device)
+    rank, ranks, calls = dist.get_rank(), dist.get_world_size(), []
     counting("all_reduce", calls)
     seen = {kind: split(kind, device, ranks, calls) for kind in KINDS[: 5 if ranks == 2 else 1]}
     seen["checkpoint"] = from_checkpoint(folder, device, ranks)
@@ -119,9 +112,6 @@ def main(folder, device):
 
 
 if __name__ == "__main__":
-    try:
-        main(Path(sys.argv[1]), torch.device(sys.argv[2]))
-    except BaseException:  # noqa: BLE001 (a normal exit could wait for the other ranks)
-        sys.excepthook(*sys.exc_info())
-        os._exit(1)
+    with as_rank(limit_s=400) as job:
+        main(*job)
     os._exit(0)

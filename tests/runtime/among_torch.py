@@ -151,7 +151,7 @@ def teams(device, folder):
     found["error"] = error(y.full_tensor(), product(x, weight))
     if team:
         crossed = plan_with(weight, {"rows": 2}, data="one", pes=(0, 3))
-        with mock.patch.dict(os.environ, SONIC_TIMEOUT="5"):
+        with mock.patch.dict(os.environ, SONIC_TIMEOUT="3"):
             found["alone"] = refusal(lambda: sonic.build(crossed, weight, group=own))
     dist.barrier()
     return found

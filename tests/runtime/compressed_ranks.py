@@ -3,14 +3,10 @@
 Usage: compressed_ranks.py FOLDER DEVICE
 """
 
-import faulthandler
 import json
-import os
-import sys
 import warnings
 import zlib
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -20,8 +16,8 @@ import sonic
 from sonic.core.wire import WireFormat
 from sonic.planner.phases import phases
 from sonic.planner.usage import Goal
-from sonic.runtime.worker import join
 from tests.planner.problems import plan_with
+from tests.ranks import as_rank
 from tests.runtime.each_rank import traffic
 from tests.runtime.operands import error, product, random
 
@@ -115,21 +111,13 @@ def disagreement(device):
 
 
 def main(folder, device):
-    rank = int(os.environ["RANK"])
-    faulthandler.dump_traceback_later(200, exit=True)
     warnings.filterwarnings("error", "The codec's")
-    # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
-    os.environ |= {"NCCL_HOSTID": f"host-{rank}", "NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "WARN"}
-    join(folder, device)
     seen = {name: observe(case, device) for name, case in CASES.items()}
     seen["disagreement"] = disagreement(device)
-    (folder / f"seen-{rank}.json").write_text(json.dumps(seen))
+    (folder / f"seen-{dist.get_rank()}.json").write_text(json.dumps(seen))
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    try:
-        main(Path(sys.argv[1]), torch.device(sys.argv[2]))
-    except BaseException:  # noqa: BLE001 (a normal exit could wait for the other ranks)
-        sys.excepthook(*sys.exc_info())
-        os._exit(1)
+    with as_rank(limit_s=200) as job:
+        main(*job)

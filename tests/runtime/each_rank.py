@@ -6,13 +6,10 @@ Usage: each_rank.py FOLDER DEVICE
 import faulthandler
 import json
 import math
-import os
-import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -21,8 +18,8 @@ from torch.nn.functional import gelu
 
 import sonic
 from sonic.runtime.trial import try_out
-from sonic.runtime.worker import join
 from tests.planner.problems import plan_with, sparse_plan_with
+from tests.ranks import as_rank
 from tests.runtime import among_torch
 from tests.runtime.cases import BATCH, cases_for
 from tests.runtime.operands import error, mixed_weight, random, scattered_weight
@@ -170,12 +167,8 @@ def trial(device, ranks):
 
 
 def main(folder, device):
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank, ranks = dist.get_rank(), dist.get_world_size()
     limit_s = 60 if device.type == "cuda" else 200
-    faulthandler.dump_traceback_later(limit_s, exit=True)
-    # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
-    os.environ |= {"NCCL_HOSTID": f"host-{rank}", "NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "WARN"}
-    join(folder, device)
     cases, subjects = cases_for(ranks), {}
     stages = {name: partial(observe, case, device, subjects) for name, case in cases.items()}
     if device.type == "cuda":
@@ -194,8 +187,5 @@ def main(folder, device):
 
 
 if __name__ == "__main__":
-    try:
-        main(Path(sys.argv[1]), torch.device(sys.argv[2]))
-    except BaseException:  # noqa: BLE001 (a normal exit could wait for the other ranks)
-        sys.excepthook(*sys.exc_info())
-        os._exit(1)
+    with as_rank(limit_s=200) as job:
+        main(*job)

@@ -8,8 +8,8 @@ import torch
 
 import sonic
 from sonic.core.dtypes import DType
-from sonic.runtime.launcher import launch
 from tests.planner.problems import two_nodes
+from tests.ranks import run_ranks
 from tests.runtime import compressed_ranks
 from tests.runtime.compressed_ranks import BATCH, CASES, RANKS, built, digest
 from tests.runtime.operands import error, product, random, scattered_weight
@@ -26,7 +26,7 @@ def device(request):
 @pytest.fixture(scope="module")
 def seen(device, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    launch(["-m", compressed_ranks.__name__, str(folder), device], RANKS, folder)
+    run_ranks(compressed_ranks, RANKS, folder, device)
     return [json.loads((folder / f"seen-{rank}.json").read_text()) for rank in range(RANKS)]
 
 

@@ -10,8 +10,8 @@ from torch.nn import functional
 import sonic
 from sonic import SonicError, Workload
 from tests.planner.problems import plan_with
-from tests.processes import python
 from tests.runtime.operands import error, random
+from tests.warm import warm
 
 pytestmark = pytest.mark.filterwarnings("ignore:The plan:sonic.SonicWarning")
 
@@ -60,6 +60,6 @@ def test_only_a_matmul_has_a_weight():
 
 def test_the_command_checks_a_division_on_ranks():
     command = "-m sonic run --op div --shape 100000 --data sharded --shards 2 --ranks 2 --json"
-    result = json.loads(python(*command.split(), CUDA_VISIBLE_DEVICES=""))
+    result = json.loads(warm(*command.split()))
     assert (result["ranks"], result["plan"]["op"]) == (2, "div")
     assert 0 < result["relative_error"] < 1e-3

@@ -15,17 +15,18 @@ from sonic.runtime.launcher import launch
 from sonic.runtime.meeting import timeout_s
 from tests.processes import environment
 from tests.runtime.jobs import free_port, is_running, wait_until
+from tests.warm import warm_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
-TIMEOUT_S = 6
+TIMEOUT_S = 4
 LEEWAY_S = 15
 PROGRAM = """
 import dataclasses, os, sys, torch, sonic, sonic.runtime.builder
 weight, x = torch.ones(256, 256), torch.ones(8, 256)
 plan = sonic.plan(weight, "dgx-h100", shards=2)
 plan = dataclasses.replace(plan, layout=dataclasses.replace(plan.layout, chunk_rows={chunk_rows}))
-print("imported", flush=True)
+print(os.getpid(), flush=True)
 input()
 for _ in range({builds}):
     layer = sonic.build(plan, weight, device="cpu")
@@ -49,7 +50,7 @@ def start():
                 job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
                 program = PROGRAM.format(builds=count, chunk_rows=chunk_rows, loops=loops)
                 process = subprocess.Popen(
-                    [sys.executable, "-c", program],
+                    [warm_python(), "-c", program],
                     env=environment(**job, SONIC_TIMEOUT=str(timeout), OMP_NUM_THREADS="1"),
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
@@ -58,8 +59,9 @@ def start():
                 )
                 ranks.append(stack.enter_context(process))
                 stack.callback(process.kill)
-            # Importing torch can take longer than the timeout, so they set off together.
-            assert [rank.stdout.readline() for rank in ranks] == ["imported\n"] * len(ranks)
+            # Starting can take longer than the timeout, so they set off together.
+            for rank in ranks:
+                rank.forked_pid = int(rank.stdout.readline())
             for rank in ranks:
                 print(file=rank.stdin, flush=True)
             return ranks
@@ -78,19 +80,20 @@ def last_words(process, within_s):
 def test_a_killed_or_stalled_rank_ends_the_other_within_the_timeout(start, fault, chunk_rows):
     victim, survivor = start(chunk_rows=chunk_rows)
     assert survivor.stdout.readline() == "running\n"
-    victim.send_signal(signal.Signals[fault])
+    os.kill(victim.forked_pid, signal.Signals[fault])
     assert "SonicError: rank 1 lost touch with rank 0" in last_words(survivor, TIMEOUT_S + LEEWAY_S)
 
 
 def test_a_rank_that_skips_a_layer_is_named(start):
     waiting, _ = start(builds=(2, 1), loops=False)
-    assert "waited 6 s for rank 1 to build a layer" in last_words(waiting, TIMEOUT_S + LEEWAY_S)
+    said = last_words(waiting, TIMEOUT_S + LEEWAY_S)
+    assert f"waited {TIMEOUT_S} s for rank 1 to build a layer" in said
 
 
 def test_ctrl_c_ends_a_rank_that_waits_to_build(start):
     waiting, _ = start(builds=(2, 1), loops=False, timeout=300)
     time.sleep(2)
-    waiting.send_signal(signal.SIGINT)
+    os.kill(waiting.forked_pid, signal.SIGINT)
     assert "KeyboardInterrupt" in last_words(waiting, LEEWAY_S)
 
 
@@ -108,14 +111,14 @@ def test_a_timeout_that_is_no_time_is_refused(monkeypatch, text):
 
 
 def test_a_rank_that_outstays_the_others_is_ended_with_its_children(tmp_path, monkeypatch):
-    monkeypatch.setenv("SONIC_TIMEOUT", "3")
+    monkeypatch.setenv("SONIC_TIMEOUT", "2")
     program = """
 import os, subprocess
 if os.environ["RANK"] == "1":
     print((child := subprocess.Popen(["sleep", "300"])).pid, flush=True)
     child.wait()
 """
-    with pytest.raises(SonicError, match="rank 1 of 2 had not ended 3 s after the others"):
+    with pytest.raises(SonicError, match="rank 1 of 2 had not ended 2 s after the others"):
         launch(["-c", program], 2, tmp_path)
     wait_until(lambda: not is_running(Path("/proc", (tmp_path / "rank-1.log").read_text().strip())))
 
@@ -166,6 +169,6 @@ os._exit(0)
         ranks = []
         for rank in "01":
             own = environment(**job, RANK=rank, WORLD_SIZE="2")
-            ranks.append(subprocess.Popen([sys.executable, "-c", program], env=own))
+            ranks.append(subprocess.Popen([warm_python(), "-c", program], env=own))
             stack.callback(ranks[-1].kill)
         assert [rank.wait(120) for rank in ranks] == [0, 0]

@@ -13,8 +13,8 @@ import sonic
 from sonic import SonicError
 from sonic.runtime import partial_weights
 from tests.planner.problems import sparse_plan_with
-from tests.processes import python
 from tests.runtime.operands import error, mixed_weight, product, random, scattered_weight
+from tests.warm import warm
 
 pytestmark = pytest.mark.filterwarnings("ignore:The plan:sonic.SonicWarning")
 
@@ -73,7 +73,7 @@ def test_a_block_of_a_file_far_larger_than_memory_costs_only_its_own_bytes(tmp_p
 def test_the_command_hands_its_ranks_the_file(saved):
     file = saved(mixed_weight())
     command = "-m", "sonic", "run", f"{file.path}:{file.name}", "--shards=2", "--ranks=2", "--json"
-    assert 0 < json.loads(python(*command, CUDA_VISIBLE_DEVICES=""))["relative_error"] < 1e-3
+    assert 0 < json.loads(warm(*command))["relative_error"] < 1e-3
 
 
 def test_a_file_that_has_changed_or_gone_is_refused(saved):

@@ -10,7 +10,7 @@ import torch
 
 from sonic import SonicError
 from sonic.core.dtypes import DType
-from sonic.runtime.launcher import launch
+from tests.ranks import run_ranks
 from tests.runtime import each_rank
 from tests.runtime.cases import CASES, cases_for
 
@@ -43,7 +43,7 @@ def seen(tmp_path_factory):
 
     def run(device, ranks, folder):
         try:
-            launch(["-m", each_rank.__name__, str(folder), device], ranks, folder)
+            run_ranks(each_rank, ranks, folder, device, cold=ranks == 2)
             failure = None
         except SonicError as found:
             logs = (f"{log}:\n{log.read_text()[-3000:]}" for log in sorted(folder.glob("*.log")))

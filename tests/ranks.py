@@ -1,0 +1,35 @@
+"""Both ends of a job whose ranks run a module of the tests: `python -m MODULE FOLDER DEVICE`."""
+
+import faulthandler
+import os
+import sys
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import torch
+
+from sonic.runtime.launcher import launch
+from sonic.runtime.worker import join
+from tests.warm import starting_warm
+
+
+def run_ranks(module, ranks, folder, device, *, imports=(), cold=False):
+    """Ranks on the CPU start warm, with `imports` done, unless they are to be `cold`."""
+    with nullcontext() if cold or device != "cpu" else starting_warm(*imports):
+        launch(["-m", module.__name__, str(folder), device], ranks, folder)
+
+
+@contextmanager
+def as_rank(limit_s):
+    """Joins the job, and gives its folder and device. A failure or a hang ends the process."""
+    try:
+        folder, device = Path(sys.argv[1]), torch.device(sys.argv[2])
+        faulthandler.dump_traceback_later(limit_s, exit=True)
+        # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+        os.environ["NCCL_HOSTID"] = f"host-{os.environ['RANK']}"
+        os.environ |= {"NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "WARN"}
+        join(folder, device)
+        yield folder, device
+    except BaseException:  # noqa: BLE001 (a normal exit could wait for the other ranks)
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)

@@ -1,0 +1,61 @@
+"""A Python that starts with torch imported, since importing it is most of what a rank costs.
+
+It is a command that stands in for `python`, and has a server fork the process that does the work.
+Forks share a hash seed and have no GPU, so each kind of job also has a test that starts cold.
+"""
+
+import atexit
+import functools
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from tests.processes import environment, output_of
+
+_HERE = Path(__file__).parent
+_ALWAYS = ("sonic.planning", "sonic.runtime.builder", "sonic.runtime.trial")
+TRANSFORMERS = (
+    "sonic.models.optimizing",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+)
+
+
+@functools.cache
+def warm_python(*modules):
+    """The command, which has these modules imported too. Its server ends with this process."""
+    if sys.platform != "linux":
+        return sys.executable
+    folder = Path(tempfile.mkdtemp(prefix="warm-"))
+    atexit.register(shutil.rmtree, folder)
+    command, address = folder / "python", str(folder / "socket")
+    client = shlex.join([sys.executable, "-IS", str(_HERE / "client.py"), address])
+    command.write_text(f'#!/bin/sh\nexec {client} "$@"\n')
+    command.chmod(0o700)
+    with socket.create_server(address, family=socket.AF_UNIX) as listener:
+        descriptor = listener.fileno()
+        server = subprocess.Popen(
+            [sys.executable, "-P", _HERE / "server.py", str(descriptor), *_ALWAYS, *modules],
+            # A pool of threads does not survive a fork.
+            env=environment(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES=""),
+            stdin=subprocess.PIPE,
+            pass_fds=[descriptor],
+        )
+    atexit.register(server.communicate)
+    return str(command)
+
+
+def warm(*arguments, **variables):
+    """The standard output of a run on the CPU that must succeed."""
+    return output_of(warm_python(), *arguments, CUDA_VISIBLE_DEVICES="", **variables)
+
+
+def starting_warm(*modules):
+    """A context in which the ranks that Sonic launches start warm."""
+    return mock.patch.object(sys, "executable", warm_python(*modules))
