@@ -4,18 +4,26 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
 # The compile tests build the tuned kernels with each of these, and need no GPU to do it.
+TRITON_RELEASES := 3.6.0 3.8.0 3.9.0
 ifeq ($(shell uname -s),Linux)
-TRITONS := $(addprefix $(VENV)/tritons/,3.6.0 3.8.0 3.9.0)
+TRITONS := $(addprefix $(VENV)/tritons/,$(TRITON_RELEASES))
 endif
 
-.PHONY: demo test test-gpu lint memcheck
+# A file's tests stay in one process, since they share the ranks that they start, and conftest.py
+# puts the longest files first. Each process has one core, and its children reuse its bytecode.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+.PHONY: demo test test-all test-gpu lint memcheck
 
 demo: $(READY)
 	$(BIN)/python examples/plan_and_run.py
 
-# A file's tests stay in one process, since they share the ranks that they start.
 test: $(READY) $(TRITONS)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: $(READY) $(TRITONS)
+	$(PYTEST)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m gpu
@@ -26,17 +34,19 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# With no network, an environment that was once whole is used as it is.
 $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
-	touch $@
+	$(BIN)/python -m pip install --quiet --editable '.[dev]' && touch $@ \
+		|| { test -f $@ && echo "warning: $(VENV) could not be brought up to date" >&2; }
 
 # Installed aside and then renamed, so that an interrupted install is not taken for a whole one.
 $(VENV)/tritons/%: | $(READY)
 	rm -rf $(VENV)/.triton-$*
-	$(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/.triton-$* triton==$*
 	mkdir -p $(@D)
-	mv $(VENV)/.triton-$* $@
+	$(BIN)/python -m pip install --quiet --retries 2 --no-deps --target $(VENV)/.triton-$* triton==$* \
+		&& mv $(VENV)/.triton-$* $@ \
+		|| echo "warning: Triton $* could not be installed, so its tests will skip" >&2
 
 # Without the caching allocator, each tensor has its own bounds.
 memcheck: $(READY)

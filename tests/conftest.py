@@ -7,6 +7,10 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-all`")
+
+
 def pytest_collection_finish():
     """Modules and tests are never garbage, yet the collector would walk them again and again."""
     gc.freeze()

@@ -16,7 +16,7 @@ def python(*arguments, **variables):
     return output_of(sys.executable, *arguments, **variables)
 
 
-def output_of(*command, **variables):
+def output_of(*command, timeout_s=400, **variables):
     """The standard output of a run that must succeed."""
     done = subprocess.run(
         list(map(str, command)),
@@ -24,7 +24,7 @@ def output_of(*command, **variables):
         env=environment(**variables),
         capture_output=True,
         text=True,
-        timeout=400,
+        timeout=timeout_s,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -13,9 +13,9 @@ from sonic.runtime.worker import join
 from tests.warm import starting_warm
 
 
-def run_ranks(module, ranks, folder, device, *, imports=(), cold=False):
-    """Ranks on the CPU start warm, with `imports` done, unless they are to be `cold`."""
-    with nullcontext() if cold or device != "cpu" else starting_warm(*imports):
+def run_ranks(module, ranks, folder, device, *, cold=False):
+    """Ranks on the CPU start warm, unless they are to be `cold`."""
+    with nullcontext() if cold or device != "cpu" else starting_warm():
         launch(["-m", module.__name__, str(folder), device], ranks, folder)
 
 

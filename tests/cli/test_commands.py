@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 import sonic
 from tests.processes import python
 from tests.runtime.operands import mixed_weight
+from tests.warm import warm
 
 
 @pytest.mark.parametrize("machine", ["local", "h100-superpod"])
@@ -76,7 +77,7 @@ def test_run_emulates_a_machine_that_is_not_here_and_says_so(sonic_command):
 
 def test_run_starts_real_processes_when_asked():
     line = "run --shape 700x300 --sparsity 2:4 --shards 2 --ranks 3 --json"
-    result = json.loads(python("-m", "sonic", *line.split(), CUDA_VISIBLE_DEVICES=""))
+    result = json.loads(warm("-m", "sonic", *line.split()))
     assert (result["ranks"], result["emulated"], result["kernel"]) == (3, False, "torch")
     assert 0 < result["relative_error"] < 1e-3
     assert result["measured_seconds"] > 0

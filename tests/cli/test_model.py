@@ -1,12 +1,17 @@
 import json
 import resource
+from contextlib import nullcontext
 
 import pytest
+import torch
 
 import sonic
 from sonic.bench.model import fidelity
+from tests.hub import downloaded
+from tests.models.zoo import tiny
 from tests.planner.models import LLAMA_70B, folder_with
 from tests.processes import python
+from tests.warm import starting_warm
 
 
 def test_a_70b_config_is_planned_in_seconds_without_torch(tmp_path):
@@ -54,22 +59,36 @@ def test_a_bad_model_is_one_line_of_error(sonic_command, tmp_path, config, optio
     assert words in error
 
 
+@pytest.fixture
+def check_fidelity(sonic_command, tmp_path):
+    def check(folder, layers):
+        line = f"bench model --quick --only fidelity --model {folder} --json --out {tmp_path}"
+        with nullcontext() if torch.cuda.is_available() else starting_warm():
+            found = json.loads(sonic_command(line).out)["fidelity"]
+        assert {(one["pattern"], one["ranks"]) for one in found} == {
+            (pattern, ranks) for pattern in ("2:4", "2:4@50%", "70%") for ranks in (1, 2)
+        }
+        for one in found:
+            assert (one["dtype"], one["rewritten"]) == ("fp32", layers)
+            assert one["same_tokens"]
+            assert one["relative_error"] < 1e-5
+
+    return check
+
+
+def test_a_pruned_model_in_a_folder_keeps_its_logits_and_tokens_on_one_process_and_on_two(
+    check_fidelity, tmp_path
+):
+    tiny("gpt2", "dense", n_embd=256).save_pretrained(folder := tmp_path / "model")
+    letters = {letter: number for number, letter in enumerate("aeiou", 3)}
+    tokenizer = pytest.importorskip("transformers").GPT2Tokenizer(vocab=letters, merges=[])
+    tokenizer.save_pretrained(folder)
+    check_fidelity(folder, layers=8)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", fidelity.MODELS)
 def test_pruned_pretrained_models_keep_their_logits_and_tokens_on_one_process_and_on_two(
-    name, sonic_command, tmp_path
+    check_fidelity, name
 ):
-    try:
-        fidelity.load(name)
-    except sonic.SonicError as reason:
-        pytest.skip(str(reason))
-    line = f"bench model --quick --only fidelity --model {name} --json --out {tmp_path}"
-    found = [
-        one for one in json.loads(sonic_command(line).out)["fidelity"] if one["dtype"] == "fp32"
-    ]
-    assert {(one["pattern"], one["ranks"]) for one in found} == {
-        (pattern, ranks) for pattern in ("2:4", "2:4@50%", "70%") for ranks in (1, 2)
-    }
-    for one in found:
-        assert one["rewritten"] == (24 if "gpt2" in name else 210)
-        assert one["same_tokens"]
-        assert one["relative_error"] < 1e-5
+    check_fidelity(downloaded(name), layers=24 if "gpt2" in name else 210)

@@ -1,6 +1,4 @@
-import json
 import math
-import os
 
 import pytest
 import torch
@@ -9,12 +7,8 @@ from sonic import Codec, SonicError, SonicWarning
 from sonic.codec import paths
 from tests.codec import fused_cases
 from tests.codec.samples import distance, error, noise
-from tests.conftest import ROOT
 from tests.processes import python
-
-pytest.importorskip("triton")
-
-TRITONS = sorted((ROOT / ".venv" / "tritons").glob("*"))
+from tests.tritons import RELEASES, compiled_by
 
 pytestmark = pytest.mark.filterwarnings("error::sonic.SonicWarning")
 
@@ -23,12 +17,10 @@ def test_the_kernels_match_the_reference_in_the_interpreter():
     assert "16×16" in python("-m", fused_cases.__name__, TRITON_INTERPRET="1")
 
 
-@pytest.mark.parametrize("folder", TRITONS or [None], ids=lambda p: p.name if p else "installed")
-def test_the_kernels_compile_to_tensor_cores_and_wide_stores(folder):
-    path = {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"} if folder else {}
-    report = json.loads(python("-m", "tests.codec.compile_all", **path))
-    assert folder is None or report["triton"] == folder.name
-    kernels = {name: " ".join(found) for name, found in report["kernels"].items()}
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_kernels_compile_to_tensor_cores_and_wide_stores(release):
+    compiled = compiled_by(release, "tests.codec.compile_all")
+    kernels = {name: " ".join(found) for name, found in compiled.items()}
     assert all("wgmma.mma_async" in kernels[name] for name in ("encode", "decode"))
     assert all("st.global.v4" in kernels[name] for name in ("encode", "decode", "add"))
     assert "ld.global.v4" in kernels["moments"]

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from scipy.io import mmread
 
-from tests.models.zoo import pretrained
+from tests.hub import DISTILGPT2, SMOLLM2, downloaded
 from tests.processes import output_of, python
 from tests.runtime.jobs import free_port
+from tests.warm import warm, warm_python
 
 # Slurm's two commands, as they would act for a job on two nodes that are both this computer.
 SCONTROL = 'test "$*" = "show hostnames node[1-2]" && echo 127.0.0.1 && echo 127.0.0.2'
@@ -24,12 +25,7 @@ def test_the_demo_plans_for_two_machines_and_runs_here():
 
 
 def test_a_pruned_layer_of_a_real_model_runs():
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        path = hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
-    except Exception as error:  # noqa: BLE001 - each release has its own errors for being offline
-        pytest.skip(f"SmolLM2 cannot be downloaded: {type(error).__name__}")
-    printed = python("examples/smollm2_layer.py", path)
+    printed = warm("examples/smollm2_layer.py", downloaded(SMOLLM2) / "model.safetensors")
     assert "'2:4': 60, 'dense': 0" in printed
     assert "(correct" in printed
 
@@ -37,7 +33,7 @@ def test_a_pruned_layer_of_a_real_model_runs():
 @pytest.fixture
 def shell(tmp_path):
     """Runs a command line whose torchrun is this Python's, and gives what it printed."""
-    torchrun = f'exec "{sys.executable}" -m torch.distributed.run "$@"'
+    torchrun = f'exec "{warm_python()}" -m torch.distributed.run "$@"'
     for name, text in {"torchrun": torchrun, "scontrol": SCONTROL, "srun": SRUN}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
         (tmp_path / name).chmod(0o755)
@@ -96,7 +92,8 @@ def test_a_power_iteration_on_pubmed_keeps_step_with_scipy(shell, public_data):
 
 
 def test_a_language_model_is_split_under_torchrun(shell):
-    pretrained("distilbert/distilgpt2")
-    printed = shell("examples/one_host.sh examples/optimize_model.py", RANKS="2")
+    downloaded(DISTILGPT2)
+    cold = {"PYTHON_EXEC": sys.executable, "HF_HUB_OFFLINE": "1"}
+    printed = shell("examples/one_host.sh examples/optimize_model.py", RANKS="2", **cold)
     for part in ("12 all-reduces", "Outputs on the example differ by", "Text: 'A sparse matrix is"):
         assert part in printed

@@ -1,5 +1,7 @@
 """The portable kernel in Triton's interpreter. test_portable.py runs this in its own process."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from sonic.kernels.portable.launcher import PortableKernel
 from sonic.kernels.portable.scatter import PortableScatter
 from sonic.kernels.split import SplitKernel
 from tests.kernels.weights import assert_matches_float64, mixed, packed_as, ragged_rows, weight_of
+from tests.sampling import sampled
 
 CPU = torch.device("cpu")
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -47,8 +50,10 @@ def scattered(weight, bias=None):
     )
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("batch", [1, 5, 35])
+@pytest.mark.parametrize(
+    ("batch", "dtype"),
+    sampled(product([1, 5, 35], DTYPES), sample=zip([35, 1, 5, 1], DTYPES, strict=True)),
+)
 def test_scattered_rows_of_any_length_match_float64_either_way_round(batch, dtype):
     weight, bias = ragged_rows(40, 1100, dtype), torch.randn(40)
     kernel, x = scattered(weight, bias), torch.randn(batch, 1100).to(dtype)

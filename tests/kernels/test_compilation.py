@@ -1,30 +1,20 @@
 """The tuned kernels compile without a GPU, on every Triton that `make test` sets aside."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
-pytest.importorskip("triton")
+from tests.tritons import RELEASES, compiled_by
 
-ROOT = Path(__file__).parents[2]
-TRITONS = sorted((ROOT / ".venv" / "tritons").glob("*"))
 MOST_SHARED_KIB = {80: 163, 89: 99, 90: 227, 120: 99}
 
 
-@pytest.fixture(
-    scope="module", params=TRITONS or [None], ids=lambda p: p.name if p else "installed"
-)
-def kernels(request):
-    folder = request.param
-    environment = os.environ | ({"PYTHONPATH": str(folder)} if folder else {})
-    command = [sys.executable, "-m", "tests.kernels.compile_all"]
-    report = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
-    assert folder is None or report["triton"] == folder.name
-    return report["kernels"]
+@pytest.fixture(scope="module", params=["sample", pytest.param("all", marks=pytest.mark.slow)])
+def extent(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def kernels(request, extent):
+    return compiled_by(request.param, "tests.kernels.compile_all", extent)
 
 
 @pytest.mark.parametrize(

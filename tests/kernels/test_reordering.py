@@ -1,6 +1,8 @@
 """Orders of rows and columns are used where they pay, and the caller never sees them."""
 
 import copy
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -8,44 +10,61 @@ import torch
 import sonic
 from sonic.core.cost import Storage
 from tests.kernels.weights import assert_matches_float64
+from tests.sampling import sampled
 
 SIDE = 8192
 
 
-def shuffled(mask):
+def shuffled(keeps, side=SIDE):
+    """Random values where `keeps(rows, cols)` says, with the rows and columns then shuffled."""
     generator = torch.Generator().manual_seed(0)
-    rows, cols = (torch.randperm(length, generator=generator) for length in mask.shape)
-    return (torch.randn(mask.shape, generator=generator).half() * mask)[rows][:, cols]
+    rows, cols = (torch.randperm(side, generator=generator).short() for _ in range(2))
+    mask = keeps(rows[:, None], cols)
+    values = torch.randn(int(mask.count_nonzero()), generator=generator).half()
+    return torch.zeros(side, side, dtype=torch.float16).masked_scatter_(mask, values)
 
 
-def blocks(size=512, strays=0.0):
-    group = torch.arange(SIDE) // size
-    chance = torch.rand(SIDE, SIDE, generator=torch.Generator().manual_seed(1))
-    return (group[:, None] == group) | (chance < strays)
+def blocks(rows, cols, size=512):
+    return rows // size == cols // size
 
 
-def band(width=300):
-    return (torch.arange(SIDE)[:, None] - torch.arange(SIDE)).abs() < width
+def blocks_and_strays(rows, cols):
+    generator = torch.Generator().manual_seed(1)
+    strays = torch.randint(SIDE**2, (round(1e-5 * SIDE**2),), generator=generator)
+    return blocks(rows, cols).put_(strays, torch.ones_like(strays, dtype=torch.bool))
 
 
-def dead_lines():
-    alive = torch.arange(SIDE) < SIDE // 4
-    return alive[:, None] & alive
+def band(rows, cols, width=300):
+    return (rows - cols).abs_() < width
+
+
+def dead_lines(rows, cols):
+    return (rows < SIDE // 4) & (cols < SIDE // 4)
 
 
 @pytest.fixture(scope="module")
 def weight():
-    return shuffled(blocks())
+    return shuffled(blocks)
 
 
-@pytest.mark.parametrize("make", [blocks, lambda: blocks(strays=1e-5), band, dead_lines])
-def test_hidden_structure_is_gathered_into_few_tiles(make):
-    weight = shuffled(make())
-    for form in (weight, weight.to_sparse()):
-        mosaic = sonic.pack(form)
-        assert mosaic.orders is not None
-        assert mosaic.census.counts["dense"] > 0.6 * weight.count_nonzero() / 128**2
-        assert torch.equal(mosaic.to_dense(), weight)
+@pytest.fixture(scope="module")
+def mosaic(weight):
+    return sonic.pack(weight)
+
+
+@pytest.mark.parametrize(
+    ("structure", "is_sparse"),
+    sampled(
+        product([blocks, blocks_and_strays, band, dead_lines], [False, True]),
+        sample=[(blocks_and_strays, False), (band, True), (dead_lines, False)],
+    ),
+)
+def test_hidden_structure_is_gathered_into_few_tiles(structure, is_sparse):
+    weight = shuffled(structure)
+    mosaic = sonic.pack(weight.to_sparse() if is_sparse else weight)
+    assert mosaic.orders is not None
+    assert mosaic.census.counts["dense"] > 0.6 * weight.count_nonzero() / 128**2
+    assert torch.equal(mosaic.to_dense(), weight)
 
 
 @pytest.mark.parametrize("pattern", ["2:4", "90%", "99%"])
@@ -55,13 +74,13 @@ def test_a_weight_without_structure_is_not_even_tried(pattern, monkeypatch):
 
 
 def test_a_gain_smaller_than_the_permutations_cost_is_left():
-    assert sonic.pack(shuffled(blocks(128)[:1024, :1024])).orders is None
+    assert sonic.pack(shuffled(partial(blocks, size=128), side=1024)).orders is None
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("packs", [False, True])
-def test_a_reordered_layer_speaks_the_callers_numbering(weight, packs, device):
-    given, bias = sonic.pack(weight) if packs else weight, torch.randn(SIDE).half()
+def test_a_reordered_layer_speaks_the_callers_numbering(weight, mosaic, packs, device):
+    given, bias = mosaic if packs else weight, torch.randn(SIDE).half()
     plan = sonic.plan(given, "dgx-h100", batch=64, shards=1)
     assert plan.shards[0].storage is Storage.REORDERED
     layer = copy.deepcopy(sonic.build(plan, given, bias, device=device))
@@ -80,7 +99,7 @@ def test_a_reordered_layer_speaks_the_callers_numbering(weight, packs, device):
 
 @pytest.mark.filterwarnings("ignore::sonic.SonicWarning")
 @pytest.mark.parametrize("data", ["all", "one"])
-def test_a_reordered_mosaic_is_sharded_in_the_callers_numbering(weight, data):
-    mosaic, x = sonic.pack(weight), torch.randn(3, SIDE).half()
+def test_a_reordered_mosaic_is_sharded_in_the_callers_numbering(weight, mosaic, data):
+    x = torch.randn(3, SIDE).half()
     plan = sonic.plan(mosaic, "dgx-h100", batch=1, shards=2, data=data)
     assert_matches_float64(sonic.build(plan, mosaic, device="cpu")(x), x, weight)

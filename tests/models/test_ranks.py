@@ -9,7 +9,6 @@ from sonic import SonicError
 from tests.models import each_rank
 from tests.models.zoo import tiny
 from tests.ranks import run_ranks
-from tests.warm import TRANSFORMERS
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -19,7 +18,7 @@ def seen(request, tmp_path_factory):
         folder = tmp_path_factory.mktemp("ranks")
         tiny("qwen2").save_pretrained(folder / "plain")
         try:
-            run_ranks(each_rank, ranks, folder, request.param, imports=TRANSFORMERS)
+            run_ranks(each_rank, ranks, folder, request.param)
         except SonicError as failure:
             return str(failure)
         return [json.loads((folder / f"seen-{rank}.json").read_text()) for rank in range(ranks)]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import sonic
+from tests.hub import downloaded
 
 GPU = sonic.Machine.load("dgx-h100").select([0])
 ON_CPU = {"device": "cpu"}
@@ -95,8 +96,5 @@ def same_state(ours, theirs):
 
 
 def pretrained(name):
-    transformers = pytest.importorskip("transformers")
-    try:
-        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-    except OSError as reason:
-        pytest.skip(f"needs {name} from the Hugging Face hub: {str(reason)[:80]}")
+    auto = pytest.importorskip("transformers").AutoModelForCausalLM
+    return auto.from_pretrained(downloaded(name), dtype=torch.float32).eval()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import sonic
+from tests.hub import DISTILGPT2, SMOLLM2, downloaded
 from tests.planner.problems import two_nodes
 from tests.runtime.operands import error, product
 
@@ -14,20 +15,17 @@ TEXT = (
 )
 # Blocks with very large activations, and the first and last.
 BLOCKS = {
-    "distilbert/distilgpt2": (".0.", ".1.", ".5."),
-    "HuggingFaceTB/SmolLM2-135M-Instruct": (".0.", ".11.", ".12.", ".29."),
+    DISTILGPT2: (".0.", ".1.", ".5."),
+    SMOLLM2: (".0.", ".11.", ".12.", ".29."),
 }
 
 
 @pytest.fixture(scope="module", params=BLOCKS)
 def layers(request):
     """Each linear layer's name, and its weight, bias and input in fp16."""
-    transformers, found = pytest.importorskip("transformers"), {}
-    try:
-        model = transformers.AutoModel.from_pretrained(request.param, dtype=torch.float32)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(request.param)
-    except Exception as error:  # noqa: BLE001 - each release has its own errors for being offline
-        pytest.skip(f"{request.param} cannot be downloaded: {type(error).__name__}")
+    transformers, folder, found = pytest.importorskip("transformers"), downloaded(request.param), {}
+    model = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     for name, module in model.named_modules():
         is_linear, is_conv = isinstance(module, torch.nn.Linear), type(module).__name__ == "Conv1D"
         if (is_linear or is_conv) and any(block in name for block in BLOCKS[request.param]):

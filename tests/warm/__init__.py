@@ -18,18 +18,11 @@ from unittest import mock
 from tests.processes import environment, output_of
 
 _HERE = Path(__file__).parent
-_ALWAYS = ("sonic.planning", "sonic.runtime.builder", "sonic.runtime.trial")
-TRANSFORMERS = (
-    "sonic.models.optimizing",
-    "transformers.modeling_utils",
-    "transformers.models.auto.modeling_auto",
-    "transformers.models.auto.tokenization_auto",
-)
 
 
 @functools.cache
-def warm_python(*modules):
-    """The command, which has these modules imported too. Its server ends with this process."""
+def warm_python():
+    """The command. Its server ends with this process."""
     if sys.platform != "linux":
         return sys.executable
     folder = Path(tempfile.mkdtemp(prefix="warm-"))
@@ -41,7 +34,7 @@ def warm_python(*modules):
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
         descriptor = listener.fileno()
         server = subprocess.Popen(
-            [sys.executable, "-P", _HERE / "server.py", str(descriptor), *_ALWAYS, *modules],
+            [sys.executable, "-P", _HERE / "server.py", str(descriptor)],
             # A pool of threads does not survive a fork.
             env=environment(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES=""),
             stdin=subprocess.PIPE,
@@ -56,6 +49,6 @@ def warm(*arguments, **variables):
     return output_of(warm_python(), *arguments, CUDA_VISIBLE_DEVICES="", **variables)
 
 
-def starting_warm(*modules):
+def starting_warm():
     """A context in which the ranks that Sonic launches start warm."""
-    return mock.patch.object(sys, "executable", warm_python(*modules))
+    return mock.patch.object(sys, "executable", warm_python())

@@ -1,6 +1,6 @@
 """Imports modules once, and forks for each client. It ends when its standard input closes.
 
-Usage: server.py LISTENING_DESCRIPTOR MODULES...
+Usage: server.py LISTENING_DESCRIPTOR
 """
 
 import gc
@@ -16,6 +16,18 @@ import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
+
+MODULES = (
+    "sonic.planning",
+    "sonic.runtime.trial",
+    "sonic.models.optimizing",
+    # The first call of a custom operator imports it.
+    "torch._dynamo",
+    "torch.distributed.tensor",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+)
 
 
 def next_client(listener):
@@ -85,10 +97,11 @@ def run(arguments):
         runpy.run_path(first, run_name="__main__")
 
 
-def main(descriptor, *modules):
+def main(descriptor):
     gc.disable()
-    for module in modules:
-        importlib.import_module(module)
+    for module in MODULES:
+        with suppress(ModuleNotFoundError):
+            importlib.import_module(module)
     gc.freeze()
     gc.enable()
     listener = socket.socket(fileno=int(descriptor))
