@@ -5,6 +5,26 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+# These go first, in this order, so that no process is left alone with one of them at the end.
+LONGEST = (
+    "runtime/test_faults",
+    "runtime/test_ranks",
+    "examples/test_examples",
+    "kernels/test_compilation",
+    "kernels/test_reordering",
+    "planner/test_properties",
+    "codec/test_fused",
+    "models/test_propagation",
+    "models/test_ranks",
+    "cli/test_calibrate",
+    "cli/test_model",
+    "kernels/test_portable",
+    "kernels/test_cases",
+    "examples/test_whatif",
+    "planner/test_sparse_traffic",
+    "whatif/test_answers",
+    "whatif/test_sweeps",
+)
 
 
 def pytest_configure(config):
@@ -17,6 +37,9 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(items):
+    places = {ROOT / "tests" / f"{name}.py": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
+
     needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if not needing_gpu:
         return

@@ -14,8 +14,8 @@ from tests.warm import starting_warm
 
 
 def run_ranks(module, ranks, folder, device, *, cold=False):
-    """Ranks on the CPU start warm, unless they are to be `cold`."""
-    with nullcontext() if cold or device != "cpu" else starting_warm():
+    """They start warm where they can, unless they are to be `cold`."""
+    with nullcontext() if cold else starting_warm():
         launch(["-m", module.__name__, str(folder), device], ranks, folder)
 
 

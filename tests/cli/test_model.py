@@ -1,9 +1,7 @@
 import json
 import resource
-from contextlib import nullcontext
 
 import pytest
-import torch
 
 import sonic
 from sonic.bench.model import fidelity
@@ -63,7 +61,7 @@ def test_a_bad_model_is_one_line_of_error(sonic_command, tmp_path, config, optio
 def check_fidelity(sonic_command, tmp_path):
     def check(folder, layers):
         line = f"bench model --quick --only fidelity --model {folder} --json --out {tmp_path}"
-        with nullcontext() if torch.cuda.is_available() else starting_warm():
+        with starting_warm():
             found = json.loads(sonic_command(line).out)["fidelity"]
         assert {(one["pattern"], one["ranks"]) for one in found} == {
             (pattern, ranks) for pattern in ("2:4", "2:4@50%", "70%") for ranks in (1, 2)

@@ -107,11 +107,18 @@ def test_x_may_have_any_leading_dimensions(make, randn):
         assert_matches_float64(layer(x), x, weight, bias)
 
 
-@pytest.mark.parametrize(("programs", "pieces"), [(1, 1), (3, 1), (3, 2), (20, 4), (60, 16)])
-def test_every_output_is_written_whatever_a_row_of_tiles_holds(make, randn, programs, pieces):
+@pytest.fixture(scope="module")
+def uneven_rows():
     rows = ["", "s", "d", "", "", "", ".sd", "s" * 24, "d" * 24, "sd." * 8, "ds" * 12, "..s"]
     rows += ["b", "", "b" * 24, "dbse" * 6, "e", "bd." * 8]
-    weight, x = weight_of([row.ljust(24, ".") for row in [*rows, ""]]), randn(70, 24 * 128)
+    return weight_of([row.ljust(24, ".") for row in [*rows, ""]])
+
+
+@pytest.mark.parametrize(("programs", "pieces"), [(1, 1), (3, 1), (3, 2), (20, 4), (60, 16)])
+def test_every_output_is_written_whatever_a_row_of_tiles_holds(
+    make, randn, uneven_rows, programs, pieces
+):
+    weight, x = uneven_rows, randn(70, 24 * 128)
     layer = make(weight, programs=programs, pieces=pieces)
     first = layer(x)
     assert_matches_float64(first, x, weight)

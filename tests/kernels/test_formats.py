@@ -93,18 +93,18 @@ def test_the_storage_follows_the_batch(pattern, batch, storage):
     assert sonic.plan(work, "dgx-h100", batch=batch, shards=1).shards[0].storage is storage
 
 
-@pytest.mark.parametrize("packs", [False, True])
-def test_a_layer_has_the_tiles_that_its_saved_plan_priced(tmp_path, packs):
+def test_a_layer_has_the_tiles_that_its_saved_plan_priced(tmp_path):
     weight = pruned("1:4", (8192, 8192))
+    mosaic = sonic.pack(weight)
     for batch in (16, 4096):
         plan = sonic.plan(weight, "dgx-h100", batch=batch, shards=1)
         plan.save(tmp_path / "plan.json")
         loaded = sonic.Plan.load(tmp_path / "plan.json")
         assert loaded.seconds == plan.seconds
-        layer = sonic.build(loaded, sonic.pack(weight) if packs else weight, device="cpu")
-        census = layer.shard.product.kernel.weight.census
-        assert census.counts["bitmap" if batch == 16 else "2:4"] == 4096
-        assert {f: census.counts[f] for f in plan.shards[0].tiles} == plan.shards[0].tiles
+        for given in (weight, mosaic):
+            census = sonic.build(loaded, given, device="cpu").shard.product.kernel.weight.census
+            assert census.counts["bitmap" if batch == 16 else "2:4"] == 4096
+            assert {f: census.counts[f] for f in plan.shards[0].tiles} == plan.shards[0].tiles
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -11,6 +11,7 @@ import sonic
 from sonic import SonicError
 from tests.planner.problems import plan_with, sparse_plan_with
 from tests.runtime.operands import error, mixed_weight, product, random, scattered_weight
+from tests.warm import starting_warm
 
 pytestmark = pytest.mark.filterwarnings("ignore::sonic.SonicWarning")
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -100,5 +101,6 @@ def test_run_checks_a_sparse_weight_that_is_far_too_large_to_make_dense():
 
 def test_run_checks_a_reordered_plan_on_ranks():
     weight = scattered_weight(400, 400, torch.float32)
-    result = sonic.run(sparse_plan_with(weight, {"rows": 2}), weight.to_sparse(), ranks=3)
+    with starting_warm():
+        result = sonic.run(sparse_plan_with(weight, {"rows": 2}), weight.to_sparse(), ranks=3)
     assert 0 < result.relative_error < 1e-5

@@ -1,7 +1,7 @@
 """A Python that starts with torch imported, since importing it is most of what a rank costs.
 
 It is a command that stands in for `python`, and has a server fork the process that does the work.
-Forks share a hash seed and have no GPU, so each kind of job also has a test that starts cold.
+Forks share a hash seed, so one job of layers and one of a model still start cold.
 """
 
 import atexit
@@ -50,5 +50,8 @@ def warm(*arguments, **variables):
 
 
 def starting_warm():
-    """A context in which the ranks that Sonic launches start warm."""
-    return mock.patch.object(sys, "executable", warm_python())
+    """A context in which the ranks that Sonic launches start warm, unless they may want a GPU."""
+    import torch
+
+    command = sys.executable if torch.cuda.is_available() else warm_python()
+    return mock.patch.object(sys, "executable", command)
