@@ -49,7 +49,12 @@ $(VENV)/tritons/%: | $(READY)
 		|| echo "warning: Triton $* could not be installed, so its tests will skip" >&2
 
 # Without the caching allocator, each tensor has its own bounds.
+MEMCHECK := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+	$(addprefix --kernel-name kns=,_matmul restride encode decode moments) --kernel-name kne=add \
+	$(BIN)/python -m pytest -m gpu
+
 memcheck: $(READY)
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=_matmul \
-		$(BIN)/python -m pytest -m gpu tests/kernels/test_cases.py \
+	$(MEMCHECK) tests/kernels/test_cases.py \
 		-k "(hopper- or ampere- or portable-) and (20-4 or 147 or 131 or strides4 or 5-8)"
+	$(MEMCHECK) tests/alignment/test_layers.py -k "bit_for_bit or strides"
+	$(MEMCHECK) tests/codec/test_fused.py

@@ -8,6 +8,7 @@ import threading
 import traceback
 import warnings
 from dataclasses import asdict
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -53,6 +54,9 @@ def join(folder: Path, device: torch.device) -> None:
 
 def _end_with_parent(folder: Path) -> None:
     os.read(sys.stdin.fileno(), 1)
+    # Renamed first, since a rank that polls the store would make its file again.
+    with suppress(OSError):
+        folder = folder.rename(folder.with_name(f"{folder.name}-ended"))
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 

@@ -80,6 +80,17 @@ def traced(device, ranks):
     return {"error": max(errors), "kinds": sorted({phase.kind for phase in report.plan.phases})}
 
 
+def widened(device, ranks):
+    """Of three layers with irregular sizes between them: in the MLP's call, and outside it."""
+    model, other = (mlp(256, 203, 307, 104, sparsity=kept).half() for kept in ("dense", "70%"))
+    before, report = forced(model, "dgx-h100", shards=ranks, device=device, batch=65536)
+    x = torch.randn(4, 256).half()
+    errors = [error(call(x.to(device)), before(x)) for call in (model, model.forward)]
+    model.load_state_dict(other.state_dict())
+    errors.append(error(model(x.to(device)), other(x)))
+    return {"error": max(errors), "shapes": [layer.way.shape for layer in report.layers]}
+
+
 def refusals(device, rank, ranks):
     cases = {
         "one fails": {"exclude": "missing" if rank == 1 else (), "shards": ranks},
@@ -105,6 +116,7 @@ def main(folder, device):
     seen["checkpoint"] = from_checkpoint(folder, device, ranks)
     if ranks == 2:
         seen |= {"refusals": refusals(device, rank, ranks), "traced": traced(device, ranks)}
+        seen["widened"] = widened(device, ranks)
     else:
         seen["copies"] = split("gpt2", device, 2, calls)
     (folder / f"seen-{rank}.json").write_text(json.dumps(seen))

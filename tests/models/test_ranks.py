@@ -59,6 +59,12 @@ def test_one_rank_inspects_a_weight_and_each_loads_only_its_slice(seen, ranks):
     assert all(one["error"] < 1e-5 and one["saved_whole"] for one in found)
 
 
+def test_ranks_share_a_widened_mlp(seen):
+    for found in seen(2, "widened"):
+        assert found["error"] < 2e-3
+        assert found["shapes"] == [[208, 256], [320, 208], [104, 320]]
+
+
 def test_collectives_compile_into_one_graph(seen):
     for found in seen(2, "traced"):
         assert found["error"] < 1e-5
