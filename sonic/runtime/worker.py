@@ -7,8 +7,8 @@ import sys
 import threading
 import traceback
 import warnings
-from dataclasses import asdict
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
