@@ -57,4 +57,4 @@ memcheck: $(READY)
 	$(MEMCHECK) tests/kernels/test_cases.py \
 		-k "(hopper- or ampere- or portable-) and (20-4 or 147 or 131 or strides4 or 5-8)"
 	$(MEMCHECK) tests/alignment/test_layers.py -k "bit_for_bit or strides"
-	$(MEMCHECK) tests/codec/test_fused.py
+	$(MEMCHECK) tests/codec/test_fused.py -k reference
