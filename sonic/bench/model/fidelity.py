@@ -69,7 +69,7 @@ def in_this_process(trial: Trial, ranks: int = 1) -> Iterator[Fidelity]:
     for name in trial.models:
         original, ids = load(name)
         ids = ids.to(trial.device)
-        prunable = sum(site.is_prunable for site in find_sites(original)[0])
+        prunable = {site.name for site in find_sites(original)[0] if site.is_prunable}
         for pattern in PATTERNS:
             model = prune_(copy.deepcopy(original).to(trial.device, dtype), pattern)
             with torch.no_grad():
@@ -79,8 +79,10 @@ def in_this_process(trial: Trial, ranks: int = 1) -> Iterator[Fidelity]:
             error, found = _observe(model, ids, exact, trial)
             yield Fidelity(
                 *(name, pattern, trial.dtype, ranks),
-                rewritten=sum(layer.decision is Decision.REWRITTEN for layer in report.layers),
-                prunable=prunable,
+                rewritten=len(
+                    prunable & {o.name for o in report.layers if o.decision is Decision.REWRITTEN}
+                ),
+                prunable=len(prunable),
                 kernels="+".join(sorted(set(report.kernels.values()))),
                 relative_error=error,
                 dense_error=dense_error,
