@@ -2,12 +2,10 @@
 
 import json
 import os
-import shutil
 import sys
 import threading
 import traceback
 import warnings
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -54,11 +52,10 @@ def join(folder: Path, device: torch.device) -> None:
 
 def _end_with_parent(folder: Path) -> None:
     os.read(sys.stdin.fileno(), 1)
-    # Renamed first, since a rank that polls the store would make its file again.
-    with suppress(OSError):
-        folder = folder.rename(folder.with_name(f"{folder.name}-ended"))
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(1)
+    # Another program must do the removing. The main thread would make the store's file again, or
+    # wait minutes for it to come back, holding the interpreter's lock.
+    removal = "import shutil, sys; shutil.rmtree(sys.argv[1], ignore_errors=True); sys.exit(1)"
+    os.execv(sys.executable, [sys.executable, "-P", "-c", removal, folder])
 
 
 def _work(folder: Path, device_type: str, kernel: str | None) -> None:

@@ -69,6 +69,9 @@ def take_over(streams, variables, folder):
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
+    # The old objects remember whether the server's streams could seek.
+    sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
+    sys.stderr = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(folder)
