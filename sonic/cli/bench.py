@@ -135,7 +135,7 @@ def links(
 ) -> None:
     """Time every plan, DTensor and compression, on two nodes made of network namespaces.
 
-    It needs root, and takes about 40 minutes. Its groups are decisions and compression.
+    It needs root, and takes about 30 minutes. Its groups are decisions and compression.
     """
     from sonic.bench.links import hosts
 
