@@ -55,7 +55,7 @@ def _end_with_parent(folder: Path) -> None:
     # Another program must do the removing. The main thread would make the store's file again, or
     # wait minutes for it to come back, holding the interpreter's lock.
     removal = "import shutil, sys; shutil.rmtree(sys.argv[1], ignore_errors=True); sys.exit(1)"
-    os.execv(sys.executable, [sys.executable, "-P", "-c", removal, folder])
+    os.execv(sys.executable, [sys.executable, "-P", "-c", removal, str(folder)])
 
 
 def _work(folder: Path, device_type: str, kernel: str | None) -> None:
