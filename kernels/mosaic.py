@@ -12,7 +12,7 @@ from sonic.core.census import Ints, TileCensus
 from sonic.core.pattern import Orders
 from sonic.core.tiles import TILE, Format, tiles_along
 from sonic.kernels.entries import Entries, as_matrix, entries_of, is_nearly_empty
-from sonic.kernels.formats import FORMATS, Payload
+from sonic.kernels.formats import FORMATS, Payload, array_kinds
 from sonic.kernels.formats.scattered import Scattered, index_dtype
 from sonic.kernels.inspector import take_census
 from sonic.kernels.reordering import Reordering, find_reordering
@@ -31,7 +31,7 @@ class Mosaic:
     """If it was reordered, the census and the payloads are of `weight[rows][:, cols]`."""
 
     def __repr__(self) -> str:
-        return f"Mosaic(shape={self.shape}, dtype={self.dtype}, tiles={self.census.counts})"
+        return f"Mosaic(shape={self.shape}, dtype={self.dtype}, census={self.census.counts})"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -40,8 +40,11 @@ class Mosaic:
     @property
     def nbytes(self) -> int:
         """Bytes of values, positions and orders. A ragged tile at an edge is stored whole."""
-        orders = sum(order.nbytes for order in self.orders or ())
-        return orders + sum(array.nbytes for payload in self.payloads.values() for array in payload)
+        return sum(array.nbytes for array in (*self.tensors, *(self.orders or ())))
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(array for payload in self.payloads.values() for array in payload)
 
     def to_dense(self) -> Tensor:
         return restored(to_dense(self, self.device), self.orders)
@@ -114,15 +117,12 @@ def restored(matrix: Tensor, orders: Orders | None) -> Tensor:
 
 def collect(weight: Tiled, device: torch.device) -> Mosaic:
     """Copies any form of a weight into a new mosaic on `device`."""
-    census, no_tiles = weight.census, torch.empty(0, TILE, TILE, dtype=weight.dtype, device=device)
     payloads: dict[Format, Payload] = {Format.SCATTERED: tuple(weight.scattered(device))}
-    for format, module in FORMATS.items():
-        nonzeros = census.nonzeros[census.stored_as(format)]
-        payloads[format] = tuple(
-            a.new_empty(int(nonzeros.sum()) if a.ndim == 1 else len(nonzeros), *a.shape[1:])
-            for a in module.pack(no_tiles)
-        )
-    mosaic = Mosaic(census, weight.dtype, no_tiles.device, payloads)
+    for format in FORMATS:
+        kinds = array_kinds(format, weight.census, weight.dtype)
+        payloads[format] = tuple(torch.empty(size, dtype=of, device=device) for of, size in kinds)
+    # A tensor's device has its index, which the one given may lack.
+    mosaic = Mosaic(weight.census, weight.dtype, payloads[Format.DENSE][0].device, payloads)
     cursor = _Cursor(mosaic)
     for chunk in weight.chunks(device):
         for room, part in zip(cursor.take(chunk.format, chunk.index), chunk.payload, strict=True):

@@ -17,7 +17,7 @@ from sonic.core.pattern import Orders, Pattern
 from sonic.core.tiles import FULLEST_BITMAP, TILE, Format, tiles_along
 from sonic.core.validation import Section
 from sonic.kernels.array_file import ArrayFile, Arrays, Header
-from sonic.kernels.formats import FORMATS, Payload
+from sonic.kernels.formats import FORMATS, Payload, array_kinds
 from sonic.kernels.formats.bitmap import count_bits
 from sonic.kernels.formats.scattered import index_dtype
 from sonic.kernels.kernel import torch_dtype
@@ -84,15 +84,9 @@ def _mosaic(data: Header, arrays: Arrays) -> Mosaic:
     _require(np.isin(census.formats, [f.code for f in FORMATS]).all(), "a format is unknown")
 
     payloads: dict[Format, Payload] = {}
-    for format, module in FORMATS.items():
-        nonzeros = census.nonzeros[census.stored_as(format)]
-        empty = module.pack(torch.empty(0, TILE, TILE, dtype=dtype, device="cpu"))
-        payloads[format] = tuple(
-            array(
-                name, a.dtype, int(nonzeros.sum()) if a.ndim == 1 else len(nonzeros), *a.shape[1:]
-            )
-            for name, a in zip(_ARRAYS[format], empty, strict=True)
-        )
+    for format in FORMATS:
+        named = zip(_ARRAYS[format], array_kinds(format, census, dtype), strict=True)
+        payloads[format] = tuple(array(name, like, *lengths) for name, (like, lengths) in named)
     _check_tiles(census, payloads)
 
     *places, values = _ARRAYS[Format.SCATTERED]

@@ -18,7 +18,7 @@ class TorchKernel:
 
     def __init__(self, weight: Tiled, target: Target) -> None:
         self.weight = collect(weight, target.device)
-        self.tensors = tuple(a for payload in self.weight.payloads.values() for a in payload)
+        self.tensors = self.weight.tensors
         self._target = target
 
     def __call__(self, x: Tensor) -> Tensor:

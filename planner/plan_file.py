@@ -1,7 +1,4 @@
-"""The plan file: JSON. It embeds its machine, so it needs no other file.
-
-A plan with a tolerance has version 2. Any other has version 1, and none of the keys that 2 adds.
-"""
+"""The plan file: JSON, version 1. It embeds its machine, so it needs no other file."""
 
 import os
 from dataclasses import asdict
@@ -39,7 +36,6 @@ from sonic.planner.usage import Data, Ends, Goal
 from sonic.planner.wire import stages
 
 _VERSION = 1
-_VERSION_WITH_TOLERANCE = 2
 
 
 class _Split(Section):
@@ -54,7 +50,7 @@ class _Shard(Section):
     batch: Range
     storage: Storage
     tiles: Tally
-    nonzeros: Tally = Field(default_factory=dict)
+    nonzeros: Tally
     x_part: Range | None = None
     y_part: Range | None = None
     touched: Indices | None = None
@@ -71,7 +67,7 @@ class _Alternative(Section):
     moving_seconds: Amount
     memory_bytes: Bytes
     missing_bytes: Bytes
-    chunks: Length = 1
+    chunks: Length
     compressed: bool = False
 
 
@@ -92,7 +88,7 @@ class _PlanFile(Header):
     shards: list[_Shard]
     row_order: Indices | None
     col_order: Indices | None
-    chunk_rows: Length | None = None
+    chunk_rows: Length | None
     tolerance: Annotated[Amount, Field(gt=0, lt=1)] | None = None
     expected_error: Amount | None = None
     compression: list[_Format | None] = Field(default_factory=list)
@@ -123,20 +119,15 @@ def plan_to_data(plan: Plan) -> dict[str, Any]:
         "steps": [_step_data(step) for step in plan.steps],
         "alternatives": list(map(_outcome_data, plan.alternatives)),
     }
-    return with_header(plan, _VERSION_WITH_TOLERANCE if plan.tolerance else _VERSION, own)
+    return with_header(plan, _VERSION, own)
 
 
 def read_plan(path: str | os.PathLike[str]) -> Plan:
     """Refuses a file whose shards or steps would not give the whole product exactly once."""
-    document = open_plan(path, of_a_model=False, newest=_VERSION_WITH_TOLERANCE)
+    document = open_plan(path, of_a_model=False, newest=_VERSION)
     file = _PlanFile.read(document.data, document.source)
-    if (file.version > _VERSION) != bool(file.tolerance) or (
-        file.compression and not file.tolerance
-    ):
-        rule = "a plan has version 2 if it has a tolerance, and is compressed only then"
-        raise document.error(
-            ("version",), f"is {file.version}, and {rule}. Upgrade Sonic, or make the plan again."
-        )
+    if file.compression and not file.tolerance:
+        raise document.error(("compression",), f"needs a tolerance, and there is none. {REPLAN}")
     machine, batch = file.machine_and_batch(document)
     layout = Layout(
         shape=file.shape,

@@ -46,6 +46,8 @@ class Header(Section):
     version: int
     seconds: Amount
     seconds_range: tuple[Amount, Amount]
+    compute_seconds: Amount
+    communication_seconds: Amount
     calibrated: bool
     dtype: DType
     batch: Annotated[list[_BatchEntry], Field(min_length=1)]
@@ -69,6 +71,8 @@ def with_header(plan: "Plan | ModelPlan", version: int, own: Mapping[str, Any]) 
         "version": version,
         "seconds": plan.seconds,
         "seconds_range": list(plan.seconds_range),
+        "compute_seconds": plan.compute_seconds,
+        "communication_seconds": plan.communication_seconds,
         "calibrated": plan.calibrated,
         "dtype": plan.dtype.value,
         "batch": [{"size": size, "calls": calls} for size, calls in plan.batch.calls],

@@ -57,9 +57,13 @@ class Inspection:
         return int(self.census.nonzeros.sum())
 
     @property
-    def nbytes(self) -> dict[str, int]:
-        """Of the tiles of each format."""
+    def tile_bytes(self) -> dict[str, int]:
+        """Of all the tiles of each format."""
         return {f.value: self.census.nbytes(f, self.dtype) for f in Format}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.tile_bytes.values())
 
     @property
     def dense_bytes(self) -> int:
@@ -93,8 +97,9 @@ class Inspection:
             "nonzeros": self.nonzeros,
             "patterns": crowding.patterns,
             "reordered": self.is_reordered,
-            "tiles": self.census.counts,
-            "bytes": self.nbytes,
+            "census": self.census.counts,
+            "tile_bytes": self.tile_bytes,
+            "nbytes": self.nbytes,
             "dense_bytes": self.dense_bytes,
             "pe": self.device.name,
             "batch": self.batch,
@@ -123,14 +128,14 @@ class Inspection:
                 name,
                 f"{n:,}",
                 f"{n / sum(counts.values()):.1%}",
-                format_bytes(self.nbytes.get(name, 0)),
+                format_bytes(self.tile_bytes.get(name, 0)),
             )
             for name, n in counts.items()
         ]
         return format_table([("format", f"{TILE}×{TILE} tiles", "share", "bytes"), *rows])
 
     def _remarks(self) -> list[str]:
-        stored, mosaic_s = sum(self.nbytes.values()), self.seconds
+        stored, mosaic_s = self.nbytes, self.seconds
         dense_s, crowding = self.dense_seconds, self.crowding
         found = [
             f"A mosaic takes {format_bytes(stored)}, {stored / self.dense_bytes:.0%} of dense.",

@@ -11,7 +11,7 @@ from sonic.planner.options import Options, best_plan
 from sonic.planner.plan import Plan
 from sonic.planner.usage import Ends
 from sonic.planner.workload import Workload
-from sonic.topologies.machine import Machine
+from sonic.topologies.machine import LOCAL, Machine
 
 if TYPE_CHECKING:
     from sonic.planner.models.plan import ModelPlan
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @overload
 def plan(
     weight: ModelWorkload,
-    machine: Machine | str | os.PathLike[str],
+    machine: Machine | str | os.PathLike[str] = LOCAL,
     *,
     batch: int | Mapping[int, float] = 16,
     shards: int | None = None,
@@ -32,7 +32,7 @@ def plan(
 @overload
 def plan(
     weight: "WeightLike | Workload",
-    machine: Machine | str | os.PathLike[str],
+    machine: Machine | str | os.PathLike[str] = LOCAL,
     *,
     batch: int | Mapping[int, float] = 16,
     data: str | tuple[str, str] = "all",
@@ -44,7 +44,7 @@ def plan(
 ) -> Plan: ...
 def plan(
     weight: "WeightLike | Workload | ModelWorkload",
-    machine: Machine | str | os.PathLike[str],
+    machine: Machine | str | os.PathLike[str] = LOCAL,
     *,
     batch: int | Mapping[int, float] = 16,
     data: str | tuple[str, str] = "all",

@@ -19,7 +19,7 @@ from sonic.planner.whatif.workloads import AnyWorkload
 from sonic.planning import as_workload
 from sonic.reports.progress import progress_bar
 from sonic.reports.sweep import Sweep
-from sonic.topologies.machine import Machine
+from sonic.topologies.machine import LOCAL, Machine
 
 if TYPE_CHECKING:
     from sonic.runtime.weights import WeightLike
@@ -29,7 +29,7 @@ MachineLike = Machine | str | os.PathLike[str]
 
 def whatif(
     weight: "WeightLike | AnyWorkload",
-    machines: MachineLike | Iterable[MachineLike],
+    machines: MachineLike | Iterable[MachineLike] = LOCAL,
     *,
     vary: Mapping[str, object] | None = None,
     batch: int | Mapping[int, float] = 16,

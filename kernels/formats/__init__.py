@@ -5,9 +5,11 @@ Scattered tiles are never filled in, so their entries travel as one list.
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
-from sonic.core.tiles import Format
+from sonic.core.census import TileCensus
+from sonic.core.tiles import TILE, Format
 from sonic.kernels.formats import bitmap, dense, two_four
 
 Payload = tuple[Tensor, ...]
@@ -25,3 +27,15 @@ FORMATS: dict[Format, TileFormat] = {
     Format.DENSE: dense,
     Format.BITMAP: bitmap,
 }
+
+
+def array_kinds(
+    format: Format, census: TileCensus, dtype: torch.dtype
+) -> list[tuple[torch.dtype, tuple[int, ...]]]:
+    """The type and shape of each array that holds a weight's tiles of this format."""
+    nonzeros = census.nonzeros[census.stored_as(format)]
+    empty = FORMATS[format].pack(torch.empty(0, TILE, TILE, dtype=dtype, device="cpu"))
+    return [
+        (array.dtype, (int(nonzeros.sum()) if array.ndim == 1 else len(nonzeros), *array.shape[1:]))
+        for array in empty
+    ]

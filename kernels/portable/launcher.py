@@ -23,7 +23,7 @@ class PortableKernel:
 
     def __init__(self, weight: Tiled, target: Target) -> None:
         self.weight, self._target = collect(weight, target.device), target
-        self.tensors = tuple(a for payload in self.weight.payloads.values() for a in payload)
+        self.tensors = self.weight.tensors
         census = weight.census
         self._arrays: list[Tensor] = []
         for format in FORMATS:

@@ -66,7 +66,7 @@ class _Layer(Section):
     dead_outputs: Index
     seconds: Amount
     dense_seconds: Amount
-    bytes: Bytes
+    nbytes: Bytes
     dense_bytes: Bytes
     calls: Length
     launch: str | None
@@ -91,8 +91,6 @@ class _Alternative(Section):
 class _File(Header):
     kind: Literal["model"]
     name: str
-    compute_seconds: Amount
-    communication_seconds: Amount
     dense_seconds: Amount
     covers: str
     shards: list[dict[str, Any]]
@@ -108,8 +106,6 @@ def plan_to_data(plan: ModelPlan) -> dict[str, Any]:
     own = {
         "kind": MODEL,
         "name": plan.name,
-        "compute_seconds": plan.compute_seconds,
-        "communication_seconds": plan.communication_seconds,
         "dense_seconds": plan.dense_seconds,
         "covers": "the linear layers and their communication",
         "shards": [{"pe": pe, "rows": None, "cols": None, "batch": batch} for pe in plan.pes],
@@ -156,7 +152,7 @@ def _faults(plan: ModelPlan) -> Iterator[str]:
 
 
 def _layer_data(layer: LayerPlan) -> dict[str, Any]:
-    data = {"bytes" if key == "nbytes" else key: value for key, value in vars(layer).items()}
+    data = dict(vars(layer))
     data |= {"decision": layer.decision.value, "census": dict(layer.census)}
     if (broken := layer.violation) is not None:
         data["violation"] = asdict(broken) | {"position": broken.position and [*broken.position]}
@@ -197,4 +193,4 @@ def _layer(entry: _Layer) -> LayerPlan:
         way = Way(entry.shape, entry.dtype, entry.split, pieces, *forms)
     fields = {key: value for key, value in entry if key in LayerPlan.__dataclass_fields__}
     fields["violation"] = entry.violation and Violation(**dict(entry.violation))
-    return LayerPlan(**fields, nbytes=entry.bytes, way=way)
+    return LayerPlan(**fields, way=way)

@@ -67,7 +67,7 @@ def _of_sweep(findings: Findings) -> str:
         return _first_flip(findings)
     ranked = Contest.of(points).ranked
     best, worst, joined = ranked[0], ranked[-1], "It"
-    if len({point.pes for point in ranked}) == 1:
+    if len({point.pe_count for point in ranked}) == 1:
         extent = "throughout" if len(ranked) == len(points) else "wherever it fits"
         joined = f"It stays on {pes_text(best)} {extent}, and"
     if time_text(best) == time_text(worst):
@@ -148,7 +148,7 @@ def _of_deadline(findings: Findings) -> str | None:
     if findings.flips and findings.flips[0].decision is Decision.DEADLINE:
         return _first_flip(findings).replace("he deadline", f"he deadline of {deadline}", 1)
     on_time = [point for point in points if point.meets_deadline]
-    best = min(on_time, key=lambda p: (p.pes, p.seconds), default=Contest.of(points).ranked[0])
+    best = min(on_time, key=lambda p: (p.pe_count, p.seconds), default=Contest.of(points).ranked[0])
     where = f" ({name_text(best, findings)})" if len(points) > 1 else ""
     if not on_time:
         return (

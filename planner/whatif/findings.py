@@ -65,7 +65,7 @@ class Findings:
         if paths and (self.bottlenecks or self.failures):
             yield "Bottlenecks and failures are those before anything is varied."
         if any(
-            (p.cost or p.energy) and p.plan and p.pes != len(p.plan.machine.pes)
+            (p.cost or p.energy) and p.plan and p.pe_count != len(p.plan.machine.pes)
             for p in self.points
         ):
             yield "Cost and energy are those of the whole machine, however few PEs a plan uses."

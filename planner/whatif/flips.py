@@ -30,7 +30,7 @@ class Decision(StrEnum):
     SHARDING = "sharding"
     FIT = "fit"
     MACHINE = "machine"
-    PES = "pes"
+    PE_COUNT = "pe_count"
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Flip:
     below: Hashable
     """The decision at `low`: yes or no, a machine's name, or a number of PEs."""
     above: Hashable
-    is_narrowed: bool = False
+    narrowed: bool = False
     """Whether nothing of three digits, or no whole number, lies between `low` and `high`."""
 
     @property
@@ -68,7 +68,7 @@ class Flip:
             "between": [self.low.data, self.high.data],
             "below": self.below,
             "above": self.above,
-            "narrowed": self.is_narrowed,
+            "narrowed": self.narrowed,
         }
 
 
@@ -109,7 +109,7 @@ class FlipFinder:
                 for name in names:
                     own = [f for d in decisions for f in self._along(d, name, variable, others)]
                     if is_free and not own:
-                        own = list(self._along(Decision.PES, name, variable, others))
+                        own = list(self._along(Decision.PE_COUNT, name, variable, others))
                     yield from own
                 if len(names) > 1 and self._question.deadline is None:
                     yield from self._along(Decision.MACHINE, None, variable, others)
@@ -128,7 +128,7 @@ class FlipFinder:
     def _narrowed(self, flip: Flip) -> Flip:
         for _ in range(_MOST_STEPS):
             if (middle := _between(flip.low, flip.high, flip.variable)) is None:
-                return replace(flip, is_narrowed=True)
+                return replace(flip, narrowed=True)
             setting = {**flip.others, flip.variable.path: middle}
             if not self._exists(flip.machine, setting):
                 break
@@ -164,7 +164,11 @@ class FlipFinder:
             return point.meets_deadline
         if decision is Decision.FIT:
             return point.plan is not None if self._exists_at(point) else None
-        return point.pes if decision is Decision.PES or point.pes is None else point.pes > 1
+        return (
+            point.pe_count
+            if decision is Decision.PE_COUNT or point.pe_count is None
+            else point.pe_count > 1
+        )
 
     def _exists_at(self, point: Point) -> bool:
         return point.plan is not None or self._exists(point.machine, point.setting)

@@ -22,7 +22,7 @@ def flip_sentence(flip: Flip, findings: Findings, back: Flip | None = None) -> s
         where += f"{', and again' if flip.below is True else ', but only'} {_where(back)}"
     if flip.decision is Decision.MACHINE:
         claim = f"the lowest predicted time passes from {flip.below} to {flip.above}"
-    elif flip.decision is Decision.PES:
+    elif flip.decision is Decision.PE_COUNT:
         claim = f"the best plan goes from {flip.below} to {flip.above} PEs"
     elif flip.decision is Decision.SHARDING and findings.question.deadline is not None:
         # One PE may be chosen because it is enough, and not because it is faster.
@@ -37,7 +37,7 @@ def flip_sentence(flip: Flip, findings: Findings, back: Flip | None = None) -> s
 def _where(flip: Flip) -> str:
     path, low, high = flip.variable.path, flip.low.label, flip.high.label
     rises = flip.below is not True
-    if not flip.is_narrowed:
+    if not flip.narrowed:
         side = "" if flip.decision not in _CLAIMS else "from " if rises else "up to "
         return f"{side}somewhere between {path} {low} and {high}"
     if flip.decision not in _CLAIMS:
@@ -58,13 +58,13 @@ def values_text(point: Point, variables: Sequence[Variable]) -> str:
 
 def outcome_text(point: Point) -> str:
     assert point.plan is not None
-    split = f" ({strategy_of(point.plan, brief=True)})" if point.pes != 1 else ""
+    split = f" ({strategy_of(point.plan, brief=True)})" if point.pe_count != 1 else ""
     return f"{time_text(point)} on {pes_text(point)}{split}"
 
 
 def pes_text(point: Point) -> str:
     assert point.plan is not None
-    return counted(point.pes or 0, noun_of(point.plan))
+    return counted(point.pe_count or 0, noun_of(point.plan))
 
 
 def time_text(point: Point) -> str:

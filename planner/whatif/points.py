@@ -44,7 +44,7 @@ class Point:
         return self.plan.seconds if self.plan else None
 
     @property
-    def pes(self) -> int | None:
+    def pe_count(self) -> int | None:
         return len(pes_of(self.plan)) if self.plan else None
 
     @property
@@ -66,19 +66,17 @@ class Point:
         }
 
     def figures(self) -> dict[str, Any]:
-        """All that can be said of it in one cell each."""
-        low, high = self.plan.seconds_range if self.plan else (None, None)
+        """What its plan is worth."""
         return {
             "seconds": self.seconds,
-            "seconds_low": low,
-            "seconds_high": high,
+            "seconds_range": self.plan and list(self.plan.seconds_range),
             "calibrated": self.plan and self.plan.calibrated,
             "strategy": self.plan and strategy_of(self.plan),
-            "pes": self.pes,
+            "pe_count": self.pe_count,
             "efficiency": self.efficiency,
             "dense_seconds": self.dense_seconds,
-            "cost_usd": self.cost,
-            "energy_joules": self.energy,
+            "cost": self.cost,
+            "energy": self.energy,
             "pareto": list(self.pareto),
             "meets_deadline": self.meets_deadline,
             "reason": self.reason,

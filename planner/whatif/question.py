@@ -96,7 +96,7 @@ class Question:
         name, setting = point.machine, point.setting
         options = self.options_at(setting).without_deadline()
         if point.meets_deadline:
-            options = replace(options, shards=point.pes)
+            options = replace(options, shards=point.pe_count)
         own = {path: value for path, value in setting.items() if path != "sparsity"}
         if (key := (name, key_of(own), options.shards)) not in self._dense:
             workload = self.workload_at(setting, dense=True)

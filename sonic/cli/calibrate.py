@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from sonic.cli import options
 from sonic.core.errors import warn
-from sonic.core.files import check_writable, write_atomically
+from sonic.core.files import write_atomically
 from sonic.core.formatting import format_table
 from sonic.topologies.machine import LOCAL, Machine
 
@@ -37,7 +37,8 @@ def command(
     from sonic.readers.nccl_tests import Logs, read_logs
 
     described = Machine.load(machine)
-    _check_target(out, described, paths or [])
+    if not _is_later_rank():
+        options.check_outputs([out], [described], paths or [])
     logs = read_logs(paths, described.root) if paths else Logs()
     measured: Sequence[Times] = logs.measured
     if not paths:
@@ -60,15 +61,6 @@ def command(
 
 def _is_later_rank() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0"
-
-
-def _check_target(out: Path, machine: Machine, logs: Sequence[Path]) -> None:
-    """Before anything is measured, which takes a minute."""
-    if _is_later_rank():
-        return
-    source = machine.definition.source
-    documents = source.document, *source.files.read.values()
-    check_writable(out, inputs=[*logs, *(one.path for one in documents if one.path)])
 
 
 def _data(result: "Calibration", out: Path) -> dict[str, object]:

@@ -95,8 +95,8 @@ def _row(op: Op, members: int, nbytes: int, method: Method | None) -> tuple[str,
     if method is None:
         return format_bytes(nbytes), "0", "-", "nothing moves", ""
     rate = format_rate(nbytes * bus_factor(op, members) / method.seconds)
-    protocol = method.protocol.replace("_", "-")
-    return format_bytes(nbytes), format_seconds(method.seconds), rate, method.algorithm, protocol
+    time = format_seconds(method.seconds)
+    return format_bytes(nbytes), time, rate, method.algorithm, method.protocol
 
 
 def _grounds(route: Route, methods: Iterable[Method]) -> Iterable[str]:

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from sonic.cli import options
-from sonic.core.files import check_writable, write_atomically
+from sonic.core.files import write_atomically
 from sonic.core.formatting import format_table
 from sonic.topologies import catalog
 from sonic.topologies.machine import LOCAL, Machine
@@ -32,7 +32,7 @@ def list_machines(as_json: options.Json = False) -> None:
     entries = [
         {
             "name": machine.name,
-            "pes": len(machine.pes),
+            "pe_count": len(machine.pes),
             "pe_types": [device.name for device in machine.root.devices],
             "description": machine.definition.description,
         }
@@ -66,7 +66,7 @@ def show(
     rates = [[machine.bandwidth(source, target) for target in pes] for source in pes]
     options.print_json(
         {
-            "pes": len(machine.pes),
+            "pe_count": len(machine.pes),
             "bandwidths": {"pes": pes, "bandwidth": rates},
             "bisection_bandwidth": bisection_bytes_per_s(machine.root) if len(pes) > 1 else None,
             **machine.definition.to_data(),
@@ -86,11 +86,11 @@ def import_file(
     text = import_machine(file, pe=pe)
     machine = Machine(define(parse_document(text, str(file))))
     if out is not None:
-        check_writable(out, inputs=[file])
+        options.check_outputs([out], [], [file])
         write_atomically(out, text)
     assumptions = machine.definition.assumptions
     if as_json:
-        about = {"file": out and str(out), "pes": len(machine.pes), "assumptions": assumptions}
+        about = {"file": out and str(out), "pe_count": len(machine.pes), "assumptions": assumptions}
         options.print_json(about | {"yaml": text})
     elif out is None:
         print(text, end="")

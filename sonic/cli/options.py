@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +10,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from sonic.core.errors import SonicError
+from sonic.core.files import check_writable
+from sonic.readers.naming import split_name
 from sonic.topologies.language.units import Quantity, parse_quantity
 from sonic.topologies.machine import Machine
 
@@ -73,6 +75,18 @@ def adjusted(machine: Machine, settings: Sequence[str] | None, select: str | Non
     if select is not None:
         machine = machine.select(chain.from_iterable(map(_parse_range, select.split(","))))
     return machine
+
+
+def check_outputs(
+    outputs: Iterable[Path | None], machines: Iterable[Machine], files: Iterable[str | Path | None]
+) -> None:
+    """Before the work: each can be written, and is neither a machine's file nor one of `files`."""
+    inputs = [split_name(file, ())[0] for file in files if file is not None]
+    for source in (machine.definition.source for machine in machines):
+        inputs += [one.path for one in (source.document, *source.files.read.values()) if one.path]
+    for path in outputs:
+        if path is not None:
+            check_writable(path, inputs=inputs)
 
 
 def parse_shape(text: str) -> tuple[int, int]:

@@ -1,6 +1,9 @@
 """`sonic plan`."""
 
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
 
 import sonic
 from sonic.cli import options
@@ -9,6 +12,8 @@ from sonic.core.alignment import MAX_PADDING
 from sonic.planner.usage import Ends
 from sonic.planning import as_workload, plan
 from sonic.topologies.machine import LOCAL, Machine
+
+Out = Annotated[Path | None, Option("--out", "-o", metavar="FILE", help="Also save the plan.")]
 
 
 def command(
@@ -31,13 +36,15 @@ def command(
     settings: options.Set = None,
     html: options.Html = None,
     trace: options.Trace = None,
+    out: Out = None,
     as_json: options.Json = False,
 ) -> None:
     """Decide whether and how to split a weight or a model, and say why.
 
-    The output of --json is a plan file, which sonic.Plan.load or sonic.ModelPlan.load reads.
+    Both -o and --json give a plan file, which sonic.Plan.load or sonic.ModelPlan.load reads.
     """
     where = options.adjusted(Machine.load(machine), settings, select)
+    options.check_outputs([html, trace, out], [where], [file])
     mix, ends = options.parse_batch(batch), options.parse_data(data)
     within = options.parse_deadline(deadline)
     weight: Any = read_weight(file, shape, model, sparsity, op, dtype)
@@ -50,6 +57,8 @@ def command(
         sonic.save_html(chosen, html, weight=weight)
     if trace is not None:
         sonic.save_trace(chosen, trace)
+    if out is not None:
+        chosen.save(out)
     if as_json:
         options.print_json(chosen.to_dict())
     else:

@@ -85,6 +85,7 @@ def command(
     asked = [(html, "html"), (csv, "csv"), *((path, None) for path in out or ())]
     files = [(path, format_of(path, format)) for path, format in asked if path is not None]
     where = [options.adjusted(Machine.load(one), settings, select) for one in machines or [LOCAL]]
+    options.check_outputs([path for path, _ in files], where, [file])
     varied = _parse_vary(vary or ())
     pes = _parse_faults(slow_pe, _PE, "--slow-pe", "3=2")
     links = _parse_faults(slow_link, f"{_PE}-{_PE}", "--slow-link", "0-1=4")

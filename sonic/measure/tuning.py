@@ -20,17 +20,17 @@ if TYPE_CHECKING:
 _CANDIDATES = 12
 
 
-def tune(module: nn.Module, *, batch: int) -> None:
-    """Searches for the fastest way to launch each Sonic layer in `module` at this batch.
+def tune(model: nn.Module, *, batch: int = 16) -> None:
+    """Searches for the fastest way to launch each Sonic layer in `model` at this batch.
 
     The result is kept on disk. It serves every layer with the same pattern of tiles on the same
     model of GPU, in this process and in later ones.
     """
-    if not isinstance(module, nn.Module):
-        raise SonicError(f"tune was given a {type(module).__name__}. Give it a built layer.")
+    if not isinstance(model, nn.Module):
+        raise SonicError(f"tune was given a {type(model).__name__}. Give it a built layer.")
     if not isinstance(batch, int) or isinstance(batch, bool) or batch < 1:
         raise SonicError(f"batch {batch!r} is not a number of rows. Give 1 or more.")
-    shards = [m for m in module.modules() if isinstance(m, ShardLinear) and m.kernel in CONFIGS]
+    shards = [m for m in model.modules() if isinstance(m, ShardLinear) and m.kernel in CONFIGS]
     if not shards:
         warn(f"Nothing to tune: only the {' and '.join(CONFIGS)} kernels have choices.")
     searched = set()

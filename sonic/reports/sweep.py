@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from sonic.core.errors import SonicError
-from sonic.core.files import as_path, check_writable, write_atomically
+from sonic.core.files import as_path, write_atomically
 from sonic.core.formatting import counted, printable
 from sonic.planner.whatif.bottlenecks import Gain
 from sonic.planner.whatif.conclusions import conclusion
@@ -92,12 +92,11 @@ class Sweep:
 
 
 def format_of(path: str | os.PathLike[str], format: str | None = None) -> str:
-    """Refuses a file that could not be saved."""
+    """Refuses a format that a sweep has not."""
     suffix = as_path(path).suffix
     if (found := format or suffix.lower().removeprefix(".")) not in _FORMATS:
         raise SonicError(
             f'{path}: a sweep cannot be saved as "{found}". '
             f"End the file's name with one of .{', .'.join(_FORMATS)}."
         )
-    check_writable(path)
     return found

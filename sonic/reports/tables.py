@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from sonic.core.formatting import (
@@ -95,7 +95,7 @@ def as_text(findings: Findings) -> str:
 def as_csv(findings: Findings) -> str:
     """A row for each point, in the JSON's units."""
     rows = [
-        [("machine", point.machine), *point.values.items(), *point.figures().items()]
+        [("machine", point.machine), *point.values.items(), *_figure_cells(point)]
         for point in findings.points
     ]
     buffer = io.StringIO()
@@ -103,6 +103,15 @@ def as_csv(findings: Findings) -> str:
     writer.writerow(_cell(name) for name, _ in rows[0])
     writer.writerows([_cell(value) for _, value in row] for row in rows)
     return buffer.getvalue()
+
+
+def _figure_cells(point: Point) -> Iterator[tuple[str, object]]:
+    """A range takes a column for each end."""
+    for name, value in point.figures().items():
+        if name == "seconds_range":
+            yield from zip((f"{name}_low", f"{name}_high"), value or (None, None), strict=True)
+        else:
+            yield name, value
 
 
 def _cell(value: object) -> object:
@@ -136,7 +145,7 @@ def _point_row(
         ("error range", " to ".join(map(format_seconds, plan.seconds_range)) if plan else ""),
         ("deadline", _DEADLINE[point.meets_deadline]),
         ("plan", _strategy(point)),
-        ("PEs", f"{point.pes:,}" if point.pes else ""),
+        ("PEs", f"{point.pe_count:,}" if point.pe_count else ""),
         ("efficiency", f"{point.efficiency:.0%}" if point.efficiency else ""),
         ("if dense", dense * is_sparse),
         ("USD/M calls", f"{cost * MILLION:,.3g}" if cost else ""),

@@ -21,7 +21,7 @@ def test_json_gives_the_bytes_and_seconds_of_each_size(collective):
 def test_text_names_the_method_and_what_it_rests_on(collective):
     text = collective("all_reduce --machine h100-superpod --pes 16 --bytes 8,16GiB").out
     small, large = (line.split() for line in text.splitlines()[3:5])
-    assert (small[-2:], large[-3:]) == (["tree", "low-latency"], ["GB/s", "hierarchical", "bulk"])
+    assert (small[-2:], large[-3:]) == (["tree", "low_latency"], ["GB/s", "hierarchical", "bulk"])
     assert "cluster.link rests on datasheet figures" in text
 
 

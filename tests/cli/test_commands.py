@@ -45,6 +45,22 @@ def test_the_json_of_plan_is_a_plan_file_that_holds_every_option(sonic_command, 
     assert sonic.Plan.load(tmp_path / "plan.json") == expected
 
 
+def test_a_plan_for_this_computer_is_saved_with_o(sonic_command, tmp_path):
+    assert "Keep it" in sonic_command(f"plan --shape 64x64 -o {tmp_path}/plan.json").out
+    assert sonic.Plan.load(tmp_path / "plan.json") == sonic.plan(sonic.Workload.matmul((64, 64)))
+
+
+@pytest.mark.parametrize("asked", ["plan -o", "plan --html", "plan --trace", "whatif --csv"])
+@pytest.mark.parametrize("name", ["w.safetensors", "m.yaml"])
+def test_no_output_overwrites_an_input(asked, name, sonic_command, tmp_path):
+    save_file({"up": torch.ones(8, 8)}, tmp_path / "w.safetensors")
+    (tmp_path / "m.yaml").write_text("version: 1\nname: m\nmodules: {node: {of: l40s, count: 1}}")
+    before = (tmp_path / name).read_bytes()
+    line = f"{asked} {tmp_path}/{name} {tmp_path}/w.safetensors:up --machine {tmp_path}/m.yaml"
+    assert "being read" in sonic_command(line, status=2).err
+    assert (tmp_path / name).read_bytes() == before
+
+
 def test_an_addition_is_planned_from_a_length(sonic_command):
     line = "plan --op add --shape 100000000 --machine dgx-h100 --json --data"
     plans = [json.loads(sonic_command(f"{line} {data}").out) for data in ("one", "sharded")]
@@ -108,12 +124,12 @@ def test_help_and_version_need_no_command(sonic_command):
 
 def test_machines_are_listed_and_shown(sonic_command):
     listed = {one["name"]: one for one in json.loads(sonic_command("machine list --json").out)}
-    assert listed["h100-superpod"]["pes"] == 256
+    assert listed["h100-superpod"]["pe_count"] == 256
     for name in listed:
         assert name in sonic_command("machine list").out
         assert listed[name]["pe_types"][0] in sonic_command(f"machine show {name}").out
     shown = json.loads(sonic_command("machine show dgx-h100 --set node.count=4 --json").out)
-    assert (shown["pes"], shown["modules"]["node"]["link"]["bandwidth"]) == (4, 450e9)
+    assert (shown["pe_count"], shown["modules"]["node"]["link"]["bandwidth"]) == (4, 450e9)
     assert (shown["bisection_bandwidth"], shown["bandwidths"]["bandwidth"][0][3]) == (
         900e9,
         450e9,
@@ -131,7 +147,7 @@ def test_an_import_can_be_planned_on_and_a_failed_one_leaves_the_old_file(sonic_
     dump, out = tmp_path / "topo.txt", tmp_path / "host.yaml"
     dump.write_text("GPU0 X NV18\nGPU1 NV18 X\n")
     report = json.loads(sonic_command(f"machine import {dump} --pe h200-sxm -o {out} --json").out)
-    assert (report["pes"], report["yaml"]) == (2, out.read_text())
+    assert (report["pe_count"], report["yaml"]) == (2, out.read_text())
     assert "2 × h200-sxm" in sonic_command(f"plan --shape 64x64 --machine {out}").out
 
     dump.write_text("GPU0 X NV18\nGPU1 SYS X\n")

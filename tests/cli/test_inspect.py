@@ -37,7 +37,8 @@ def test_every_pattern_that_a_weight_keeps_is_found(inspect, pruned, kept):
 def test_the_census_and_bytes_are_those_of_the_packed_weight(inspect):
     weight = sonic.prune(random(1024, 1024), "2:4@75%")
     found, mosaic = inspect(weight), sonic.pack(weight)
-    assert (found["tiles"], sum(found["bytes"].values())) == (mosaic.census.counts, mosaic.nbytes)
+    assert (found["census"], found["nbytes"]) == (mosaic.census.counts, mosaic.nbytes)
+    assert found["tile_bytes"]["dense"] == 16 * 128 * 128 * 2
     assert found["dense_seconds"] == sonic.plan(weight + 9, "dgx-h100", shards=1).seconds
 
 

@@ -126,10 +126,10 @@ def test_the_command_takes_a_tolerance_without_importing_torch():
     assert has_torch == "False"
 
 
-@pytest.mark.parametrize(("tolerance", "version"), [(None, 1), (1e-4, 2), (2e-2, 2)])
-def test_a_plan_has_a_newer_version_only_if_it_has_a_tolerance(tolerance, version, tmp_path):
+@pytest.mark.parametrize("tolerance", [None, 1e-4, 2e-2])
+def test_a_saved_plan_keeps_its_tolerance(tolerance, tmp_path):
     (found := plan(tolerance, data="one", batch=1024)).save(tmp_path / "plan.json")
-    assert found.to_dict()["version"] == version
+    assert found.to_dict().get("tolerance") == tolerance
     loaded = Plan.load(tmp_path / "plan.json")
     assert (loaded, loaded.explain()) == (found, found.explain())
 
@@ -137,9 +137,7 @@ def test_a_plan_has_a_newer_version_only_if_it_has_a_tolerance(tolerance, versio
 @pytest.mark.parametrize(
     ("keys", "value", "message"),
     [
-        (["version"], 3, "Upgrade Sonic"),
-        (["version"], 1, "version 2 if it has a tolerance"),
-        (["tolerance"], None, "version 2 if it has a tolerance"),
+        (["tolerance"], None, "needs a tolerance"),
         (["tolerance"], 1e-2, "too coarse"),
         (["compression"], [], "steps: are not those"),
         (["compression"], [None, None, None], "an entry for each"),

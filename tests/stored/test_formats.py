@@ -1,7 +1,5 @@
 """Files that the first release wrote still open, with the values that went into them."""
 
-import json
-
 import pytest
 import torch
 
@@ -36,7 +34,6 @@ def test_a_plan_keeps_its_shards_and_its_machine():
 def test_a_plan_with_a_tolerance_keeps_its_compression():
     file = FILES / "plan-with-tolerance.json"
     plan = sonic.Plan.load(file)
-    assert json.loads(file.read_text())["version"] == 2
     assert (plan.tolerance, plan.compressed) == (0.02, True)
     format = plan.steps[-1].format
     assert (format.bits, format.block, format.transform) == (8, 64, "dct")

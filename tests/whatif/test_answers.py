@@ -113,7 +113,7 @@ def test_a_slow_pe_holds_up_the_old_plan_and_gets_less_of_the_new_one(tmp_path):
 def test_a_new_plan_keeps_clear_of_a_slow_link(tmp_path):
     sweep = sonic.whatif(LARGE, "hgx-h100x4", data="sharded", batch=256, slow_link={(1, 2): 100})
     [failure] = sweep.failures
-    assert failure.healthy.pes == 4
+    assert failure.healthy.pe_count == 4
     assert not {1, 2} <= {shard.pe for shard in failure.replanned.plan.shards}
     assert failure.new_seconds < failure.old_seconds / 3
     failure.replanned.plan.save(tmp_path / "plan.json")
@@ -170,7 +170,7 @@ def test_a_deadline_does_not_make_dense_look_faster_by_giving_it_more_pes():
     [point] = sonic.whatif(LARGE, "dgx-h100", deadline=240e-6, bottleneck=False).points
     dense = sonic.Workload.matmul(LARGE.shape)
     assert point.dense_seconds == pytest.approx(planned(dense, "dgx-h100", shards=1).seconds)
-    assert point.pes == 1
+    assert point.pe_count == 1
     assert point.seconds < point.dense_seconds
 
 

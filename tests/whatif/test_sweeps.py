@@ -92,7 +92,7 @@ def test_a_clear_lead_names_a_winner_and_overlapping_ranges_name_none(tmp_path):
 def test_efficiency_is_the_speed_up_over_one_pe_for_each_pe():
     [point] = sonic.whatif(LARGE, "dgx-h100", bottleneck=False).points
     alone = sonic.plan(LARGE, "dgx-h100", shards=1)
-    assert point.pes == 8
+    assert point.pe_count == 8
     assert point.efficiency == pytest.approx(alone.seconds / point.seconds / 8)
 
 

@@ -83,7 +83,8 @@ def _draw_times(points: Sequence[Point], figure: SubFigure) -> None:
             axes,
             high,
             row,
-            f"{_time(point.plan.seconds)}, {point.pes:,} of {len(point.plan.machine.pes):,} PEs",
+            f"{_time(point.plan.seconds)}, "
+            f"{point.pe_count:,} of {len(point.plan.machine.pes):,} PEs",
         )
     _rows(axes, [point.machine for point in points], f"time per call ({unit.name})", room=0.4)
 

@@ -33,7 +33,7 @@ _FLIPS = {
     Decision.SHARDING: ("sharding flips", "D"),
     Decision.FIT: ("just fits", "s"),
     Decision.MACHINE: ("times cross", "P"),
-    Decision.PES: ("PEs change", "^"),
+    Decision.PE_COUNT: ("PEs change", "^"),
 }
 
 
@@ -113,9 +113,7 @@ class _Chart:
             found.append((Line2D([], [], color=GREY, marker="x", ls=""), "nothing fits"))
         for flip, curve in self._flips:
             name, marker = _FLIPS[flip.decision]
-            where = (
-                flip.edge.label if flip.is_narrowed else f"{flip.low.label} to {flip.high.label}"
-            )
+            where = flip.edge.label if flip.narrowed else f"{flip.low.label} to {flip.high.label}"
             handle = Line2D([], [], color=curve.colour, marker=marker, ls=":", mec="black")
             found.append((handle, f"{name}: {where}"))
         return found
@@ -180,11 +178,11 @@ class _Chart:
 
     def _use(self, point: Point) -> float:
         """Its PEs; or where those are what is varied, how well it uses them."""
-        use = 100 * (point.efficiency or 0) if self._along.path == "shards" else point.pes
+        use = 100 * (point.efficiency or 0) if self._along.path == "shards" else point.pe_count
         return use or math.nan
 
     def _mark_use(self, axes: Axes) -> None:
-        pes = [point.pes for point in self._points if point.pes]
+        pes = [point.pe_count for point in self._points if point.pe_count]
         axes.set_ylabel("PEs used")
         if self._along.path == "shards":
             most = max(100 * (point.efficiency or 1) for point in self._points)

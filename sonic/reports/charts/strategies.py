@@ -41,7 +41,7 @@ def strategy_maps(findings: Findings) -> list[Panel]:
         if point.machine in names and all(point.setting[p] == value for p, value in fixed.items())
     ]
     commonest = Counter(strategy_of(p.plan, brief=True) for p in points if p.plan)
-    pes = {strategy_of(p.plan, brief=True): p.pes for p in points if p.plan}
+    pes = {strategy_of(p.plan, brief=True): p.pe_count for p in points if p.plan}
     kept = sorted(
         (name for name, _ in commonest.most_common(len(_FILLS))), key=lambda n: pes[n] or 0
     )

@@ -84,7 +84,9 @@ def _telling_points(findings: Findings) -> list[tuple[str, Point]]:
     others = [
         point for point in kinds.values() if (point.machine, key_of(point.setting)) not in firsts
     ]
-    return [*found, *map(titled, sorted(others, key=lambda point: point.pes or 0))][:_MOST_PLANS]
+    return [*found, *map(titled, sorted(others, key=lambda point: point.pe_count or 0))][
+        :_MOST_PLANS
+    ]
 
 
 def _view(title: str, plan: AnyPlan, workload: AnyWorkload | None) -> PlanView:
