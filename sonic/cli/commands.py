@@ -4,19 +4,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from sonic.cli import (
-    bench,
-    bench_alignment,
-    bench_model,
-    calibrate,
-    collective,
-    doctor,
-    inspect,
-    machine,
-    plan,
-    run,
-    whatif,
-)
+from sonic.cli import bench, calibrate, collective, doctor, inspect, machine, plan, run, whatif
 
 app = Typer(
     no_args_is_help=True,
@@ -33,8 +21,6 @@ app.command("collective")(collective.command)
 app.command("calibrate")(calibrate.command)
 app.command("doctor")(doctor.command)
 app.add_typer(machine.app, name="machine")
-bench.app.command("alignment")(bench_alignment.command)
-bench.app.command("model")(bench_model.command)
 app.add_typer(bench.app, name="bench")
 
 

@@ -5,10 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Option
 
 from sonic.cli import options
-from sonic.cli.bench import Only, Out, chosen_groups
+from sonic.cli.bench.common import Only, Out, chosen_groups, exit_if_any
 from sonic.core.errors import SonicError
 
 _GROUPS = ("fidelity", "decode")
@@ -64,7 +64,4 @@ def command(
         shown += [f"{torch.cuda.get_device_name(0)}\n{tables.decode_table(timed)}"] if timed else []
         shown += [f"Skipped {name}: {reason}" for name, reason in skipped.items()]
         print(*shown, f"Results are in {results.folder}.", sep="\n\n")
-    for one in wrong:
-        print(f"error: outside the error bound: {one}", file=sys.stderr)
-    if wrong:
-        raise Exit(1)
+    exit_if_any(wrong)

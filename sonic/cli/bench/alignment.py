@@ -5,10 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Option
 
 from sonic.cli import options
-from sonic.cli.bench import Only, Out, chosen_groups
+from sonic.cli.bench.common import Only, Out, chosen_groups, exit_if_any
 from sonic.core.errors import SonicError
 from sonic.core.files import write_atomically
 
@@ -50,10 +50,7 @@ def command(
         )
     else:
         print(f"{summary.text(found)}\n\nResults are in {folder}.")
-    for one in found.wrong:
-        print(f"error: outside the error bound: {one}", file=sys.stderr)
-    if found.wrong:
-        raise Exit(1)
+    exit_if_any(found.wrong)
 
 
 def _measure(groups: list[str], out: Path, *, smoke: bool) -> Path:
