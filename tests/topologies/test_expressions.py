@@ -49,6 +49,7 @@ def test_arithmetic_follows_python_and_keeps_units(text, value, quantity):
         ("$rate * $rate", "Check its units"),
         ("1 / $rate", "Check its units"),
         ("2 * 450 gb/s", "bytes or bits"),
+        ("2 * 40 Gb", "bytes or bits"),
         ("1 / 0", "no finite value"),
         ("0 ** -1", "no finite value"),
         ("9 ** 9 ** 9", "no finite value"),

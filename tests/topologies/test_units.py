@@ -25,6 +25,8 @@ def test_every_spelling_of_a_rate_is_the_same_rate(text):
         ("2 mSec", TIME, 2e-3),
         ("80 GIB", SIZE, 80 * 2**30),
         ("400 GBIT/S", RATE, 50e9),
+        ("450 GiB/S", RATE, 450 * 2**30),
+        ("400 Gb/S", RATE, 50e9),
         ("0", TIME, 0),
         ("80 GB", SIZE, 80e9),
         ("80\N{NO-BREAK SPACE}GiB", SIZE, 80 * 2**30),
@@ -44,6 +46,8 @@ def test_figures_are_read_as_written(text, quantity, value):
     [
         ("450 gb/s", RATE, '"450 GB/s" for bytes or "450 Gbit/s" for bits'),
         ("400 GBPS", RATE, '"400 GB/s" for bytes or "400 Gbit/s" for bits'),
+        ("450 GB/S", RATE, "is all in capitals, so it may be bytes or bits"),
+        ("80 gb", SIZE, "is in lower case, so it may be bytes or bits"),
         ("700 mW", POWER, "unknown unit"),
         ("450", RATE, '"450 GB/s" or "450 Gb/s"'),
         ("450 GB", RATE, 'a size, not a rate. Did you mean "450 GB/s"'),

@@ -126,18 +126,30 @@ def read_unit(unit: str, digits: str, wanted: Quantity | None) -> tuple[Quantity
     if not (data := _DATA.fullmatch(unit)):
         return None
     prefix, base, per_second = data[1] or "", data[2], "/s" if data[3] else ""
-    # Whoever writes "gb" is not minding case, and a size in "Gb" is far more often a slip.
-    # The same goes for "GBPS", which is how "Gbps" looks in capitals.
-    is_shouted = base == "B" and (data[3] or "").isupper()
-    if is_shouted or (base == "b" and (prefix.islower() or wanted is Quantity.SIZE)):
+    quantity = Quantity.RATE if per_second else Quantity.SIZE
+    if doubt := _doubt_of_case(unit, prefix, base, quantity, wanted):
         start = f"{digits} {prefix.capitalize()}"
         raise SonicError(
-            f'"{digits} {unit}" may be bytes or bits. '
+            f'"{digits} {unit}" {doubt}, so it may be bytes or bits. '
             f'Write "{start}B{per_second}" for bytes or "{start}bit{per_second}" for bits.'
         )
     in_bits = base == "b" or base.lower().startswith("bit")
-    quantity = Quantity.RATE if per_second else Quantity.SIZE
     return quantity, _multiplier(prefix.lower()) / (8 if in_bits else 1)
+
+
+def _doubt_of_case(
+    unit: str, prefix: str, base: str, found: Quantity, wanted: Quantity | None
+) -> str | None:
+    """Why the case of a "b" cannot be relied on to tell bits from bytes."""
+    # "GB/S" and "GBPS" are also how a network's "Gb/s" and "Gbps" look in capitals.
+    if base == "B" and found is Quantity.RATE and unit.isupper():
+        return "is all in capitals"
+    if base == "b" and prefix.islower():
+        return "is in lower case"
+    # A size in "Gb" is far more often a slip than a count of bits.
+    if base == "b" and (wanted or found) is Quantity.SIZE:
+        return 'has a small "b" for a size'
+    return None
 
 
 def _multiplier(prefix: str) -> Decimal:
