@@ -25,6 +25,7 @@ TAKERS = {
     "calls": lambda value: planned(batch={16: value}),
     "shards": lambda value: planned(shards=value),
     "deadline": lambda value: planned(deadline=value),
+    "max_padding": lambda value: planned(max_padding=value),
     "slowdown": lambda value: sonic.whatif(WORK, "hgx-h100x4", slow_pe={1: value}),
     "block_shape": lambda value: sonic.Codec((value, 8)),
     "factor": lambda value: compressed() * value,

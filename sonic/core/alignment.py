@@ -1,6 +1,5 @@
 """Which sizes a device multiplies at full speed, and what the others are padded to."""
 
-from numbers import Real
 from typing import TypeVar
 
 import numpy as np
@@ -9,6 +8,7 @@ from sonic.core.census import Flags, Floats, Ints
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
+from sonic.core.scalars import as_real
 
 Sizes = TypeVar("Sizes", int, Ints)
 
@@ -26,12 +26,12 @@ _COPY = 0.5, 0.86
 
 
 def parse_max_padding(share: object) -> float:
-    if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= float(share) <= 100:
+    if not 0 <= (number := as_real(share)) <= 100:
         raise SonicError(
             f"max_padding is {share!r}, and must be a share of the weight's memory from 0 to 100. "
             "Give 0.1 for a tenth, or 0 to pad nothing."
         )
-    return float(share)
+    return number
 
 
 def has_cliffs(device: Device, dtype: DType) -> bool:
