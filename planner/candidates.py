@@ -10,7 +10,7 @@ from sonic.core.operations import Operation
 from sonic.core.tiles import tiles_along
 from sonic.planner.estimates import Candidate, Estimates
 from sonic.planner.grid import Grid, divisors, grids_of
-from sonic.planner.placement import Placement
+from sonic.planner.placement import MOST_TAKING_PART, Placement
 from sonic.planner.problem import Problem
 from sonic.planner.usage import Ends, Rank
 from sonic.topologies.tree import Module, size_of
@@ -135,7 +135,7 @@ def _counts(problem: Problem) -> list[int]:
         counts |= set(divisors(available))
     if not problem.ends.repeats or available <= _EVERY_COUNT_UP_TO:
         counts |= set(range(1, _EVERY_COUNT_UP_TO))
-    return sorted(count for count in counts if count <= available)
+    return sorted(count for count in counts if count <= min(available, MOST_TAKING_PART))
 
 
 def _within(grids: Iterable[Grid], limits: tuple[int, int, int]) -> list[Grid]:

@@ -14,6 +14,9 @@ from sonic.topologies.machine import Machine
 from sonic.topologies.network.routes import Route, routes
 from sonic.topologies.tree import Module, Topology, size_of
 
+MOST_TAKING_PART = 1 << 17
+"""Each PE that has a shard, or is sent `y` or the weight, costs the search time and memory."""
+
 _SAMPLED_PES = 512
 """Copies of a grid along a run of alike members are taken to fare like those on so many PEs."""
 _MOST_COMPARED = 8

@@ -7,7 +7,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 
-from sonic.core.errors import SonicError
 from sonic.planner import refusals
 from sonic.planner.candidates import near, on_first_pes, on_pes
 from sonic.planner.compression import with_compression
@@ -45,8 +44,7 @@ class _Priced:
 
 def search(problem: Problem, *, shards: int | None = None) -> Plan:
     """The best plan that fits in memory, with exactly so many `shards` if that is given."""
-    if shards is not None:
-        _check_count(problem, shards)
+    refusals.check_size(problem, shards)
     forced, estimates = shards is not None, Estimates(problem)
     priced: list[_Priced] = []
     seen: set[Candidate] = set()
@@ -94,17 +92,9 @@ def without_runners_up() -> Iterator[None]:
 
 def plan_on(problem: Problem, grid: Grid, pes: Sequence[int] | None = None) -> Plan:
     """The plan for one given grid, however slow, on the first PEs or on ascending `pes`."""
-    _check_count(problem, grid.size)
+    refusals.check_size(problem, grid.size)
     candidate = Candidate(grid, problem.on(range(grid.size) if pes is None else pes))
     return _choose(problem, [_price(problem, candidate, forced=True)], forced=True)
-
-
-def _check_count(problem: Problem, shards: int) -> None:
-    if shards > (available := len(problem.machine.pes)):
-        raise SonicError(
-            f"{shards} shards need as many PEs, and {problem.machine.name} has {available}. "
-            "Ask for fewer shards, or plan on a larger machine."
-        )
 
 
 def _best(priced: Sequence[_Priced]) -> _Priced:

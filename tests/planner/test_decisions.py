@@ -76,6 +76,29 @@ def test_pes_beyond_those_that_help_change_nothing():
     assert sonic.plan(LARGE, huge).shards == sonic.plan(LARGE, pod).shards
 
 
+@pytest.mark.parametrize(
+    ("options", "refusal"),
+    [
+        ({"shards": 1_000_000}, "shards is 1,000,000"),
+        ({"data": ("one", "all")}, "y would be sent to all 16,777,216 PEs"),
+        ({"uses": 100}, "the weight would be sent to all 16,777,216 PEs"),
+    ],
+)
+def test_a_plan_in_which_millions_of_pes_take_part_is_refused(options, refusal):
+    largest = Machine.load("h100-superpod").with_values({"nodes": 1 << 21})
+    with pytest.raises(SonicError, match=f"{refusal}.* the limit is 131,072"):
+        sonic.plan(LARGE, largest, **options)
+
+
+def test_the_search_tries_no_grid_of_more_shards_than_the_limit(monkeypatch):
+    options = {"machine": with_memory("200 MB"), "data": "one"}
+    assert len(sonic.plan(LARGE, **options).shards) > 2
+    for module in ("candidates", "refusals"):
+        monkeypatch.setattr(f"sonic.planner.{module}.MOST_TAKING_PART", 2)
+    with pytest.raises(SonicError, match=r"on 2 PEs.* at most 2 shards"):
+        sonic.plan(LARGE, **options)
+
+
 def test_a_mix_of_batches_costs_its_weighted_mean():
     plan = sonic.plan(LARGE, "dgx-h100", batch={4096: 1, 32: 255})
     assert plan.seconds == pytest.approx((plan.seconds_at(4096) + 255 * plan.seconds_at(32)) / 256)
