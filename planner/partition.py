@@ -14,10 +14,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-from sonic.core.census import Floats, Ints
+from sonic.core.census import Flags, Floats, Ints
 from sonic.core.pattern import Pattern
-
-Sides = NDArray[np.bool_]
 
 _COARSEST = 96
 _IMBALANCE = 0.012
@@ -53,7 +51,7 @@ class Partitioner:
 
     def __init__(self, pattern: Pattern) -> None:
         self._pattern = pattern
-        self._bisections: dict[tuple[float, ...], Sides] = {}
+        self._bisections: dict[tuple[float, ...], Flags] = {}
 
     def parts(self, shares: Floats) -> tuple[Ints, Ints]:
         """The part of each row and of each column, for parts of these relative sizes."""
@@ -99,7 +97,7 @@ class Partitioner:
         return labels
 
 
-def _bisect(graph: _Graph, share: float, random: np.random.Generator) -> Sides:
+def _bisect(graph: _Graph, share: float, random: np.random.Generator) -> Flags:
     """True for vertices that hold `share` of the weight."""
     if len(graph) <= _COARSEST:
         tries = (_refined(graph, start, share, random) for start in _sweeps(graph, share))
@@ -149,7 +147,7 @@ def _choices(rows: Ints, cols: NDArray[np.integer], closeness: Floats, count: in
     return chosen
 
 
-def _sweeps(graph: _Graph, share: float) -> list[Sides]:
+def _sweeps(graph: _Graph, share: float) -> list[Flags]:
     """Cuts along the smoothest eigenvectors of a small graph, from either end."""
     edges = graph.edges.toarray()
     # A faint edge between all pairs keeps the components of a graph in a useful order.
@@ -167,7 +165,7 @@ def _sweeps(graph: _Graph, share: float) -> list[Sides]:
     return found
 
 
-def _refined(graph: _Graph, sides: Sides, share: float, random: np.random.Generator) -> Sides:
+def _refined(graph: _Graph, sides: Flags, share: float, random: np.random.Generator) -> Flags:
     """Moves vertices from one side at a time, so that no two moves undo each other's gain.
 
     Early passes also make some moves that lose a little, to get out of a shallow minimum.
@@ -203,7 +201,7 @@ def _slack(graph: _Graph, share: float) -> float:
 
 
 def _badness(
-    graph: _Graph, sides: Sides, share: float, pull: Floats | None = None
+    graph: _Graph, sides: Flags, share: float, pull: Floats | None = None
 ) -> tuple[float, float]:
     """The imbalance beyond what is allowed, and the weight of the edges that are cut."""
     pull = graph.edges @ sides.astype(np.float64) if pull is None else pull

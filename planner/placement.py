@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from sonic.core.census import Ints
+from sonic.core.census import Flags, Ints
 from sonic.core.device import Device
 from sonic.planner.copies import copy_offsets
 from sonic.topologies.machine import Machine
 from sonic.topologies.network.routes import Route, routes
-from sonic.topologies.tree import Module, Topology, size_of
+from sonic.topologies.tree import Member, Module, Topology, size_of
 
 MOST_TAKING_PART = 1 << 17
 """Each PE that has a shard, or is sent `y` or the weight, costs the search time and memory."""
@@ -59,7 +59,7 @@ class Placement:
         return len(copies) <= _MOST_COMPARED and all(are_peers(self.machine.root, *e) for e in ends)
 
     @cached_property
-    def devices(self) -> list[tuple[Device, NDArray[np.bool_]]]:
+    def devices(self) -> list[tuple[Device, Flags]]:
         """Each type of PE that is used, and the shards that it runs in some copy."""
         root = self.machine.root
         if len(root.devices) == 1:
@@ -130,10 +130,8 @@ def _remembered(request: _Request) -> Placement:
 
 def are_peers(root: Module, first: int, second: int) -> bool:
     """Whether two positions are members of one module whose links favour no pair."""
-    module, symmetric = (
-        _enclosure(root, first, second),
-        (Topology.SWITCH, Topology.FULL, Topology.BUS),
-    )
+    module = _enclosure(root, first, second)
+    symmetric = Topology.SWITCH, Topology.FULL, Topology.BUS
     is_even = all(link.topology in symmetric and not link.slow for link in module.links)
     return is_even and not module.inner
 
@@ -147,7 +145,7 @@ def _enclosure(root: Module, first: int, second: int) -> Module:
     return found
 
 
-def _edges(member: Module | Device) -> set[int]:
+def _edges(member: Member) -> set[int]:
     """Where something changes in a member that is too large to sample whole."""
     if not isinstance(member, Module) or member.size <= _SAMPLED_PES:
         return {0}

@@ -10,7 +10,7 @@ from sonic.planner.copies import spare_pes
 from sonic.planner.orders import orders
 from sonic.planner.placement import Placement, are_peers
 from sonic.planner.problem import Problem
-from sonic.topologies.tree import Module
+from sonic.topologies.tree import Member, Module
 
 _EVERY_SUBSET_OF = 8
 
@@ -57,7 +57,7 @@ def _tiles(pes: Sequence[int], few: int) -> bool:
     return not (few % len(pes) or len(spare_pes(np.array(pes), few, repeats=True)))
 
 
-def _form(member: Module | Device, pes: Sequence[int]) -> Hashable:
+def _form(member: Member, pes: Sequence[int]) -> Hashable:
     """Equal for ascending positions in a member that no link and no kernel can tell apart."""
     if isinstance(member, Device):
         return member.name

@@ -12,9 +12,7 @@ from sonic.topologies.language.flatten import flatten
 from sonic.topologies.machine import Machine
 from sonic.topologies.network import lattice
 from sonic.topologies.network.routes import pair_route
-from sonic.topologies.tree import FAULTY, Link, Module, Run, Slowdown, Topology
-
-Member = Module | Device
+from sonic.topologies.tree import FAULTY, Link, Member, Module, Run, Slowdown, Topology
 
 
 def without_pe(machine: Machine, pe: int) -> Machine:
@@ -82,8 +80,7 @@ def _position(machine: Machine, pe: int) -> int:
 
 def _changed(machine: Machine, position: int, change: Callable[[Member], Member]) -> Machine:
     """Members that hold the position become kinds of their own, so that alike ones stay sound."""
-    members: tuple[Member, ...] = (*machine.root.modules, *machine.root.devices)
-    taken = {member.name for member in members}
+    taken = {part.name for part in machine.root.parts}
 
     def apart(member: Member, inside: int) -> Member:
         changed = change(member)

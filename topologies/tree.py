@@ -41,6 +41,11 @@ class Topology(StrEnum):
     def is_lattice(self) -> bool:
         return self not in (Topology.SWITCH, Topology.FULL, Topology.BUS)
 
+    @property
+    def folds_count(self) -> bool:
+        """Whether a plain count of members is laid out on two axes, as squarely as it can be."""
+        return self in (Topology.MESH, Topology.TORUS)
+
 
 class LinkKind(StrEnum):
     """The technology, which decides how much of its nominal rate a collective gets."""
@@ -105,7 +110,7 @@ class Link:
 class Run(NamedTuple):
     """Alike members, side by side."""
 
-    member: "Module | Device"
+    member: "Member"
     copies: int
 
 
@@ -115,7 +120,7 @@ class Seat(NamedTuple):
     number: int
     start: int
     """Its first PE, counted from the module's."""
-    member: "Module | Device"
+    member: "Member"
 
 
 class Seats(NamedTuple):
@@ -181,6 +186,11 @@ class Module:
         found = (m.devices if isinstance(m, Module) else (m,) for m, _ in self.runs)
         return tuple(dict.fromkeys(device for devices in found for device in devices))
 
+    @property
+    def parts(self) -> "tuple[Member, ...]":
+        """Its `devices`, and then its `modules`."""
+        return (*self.devices, *self.modules)
+
     @cached_property
     def exits(self) -> tuple[str, ...]:
         """Switches that are wired to just one other end, and so can only lead out of the module."""
@@ -190,7 +200,7 @@ class Module:
     @cached_property
     def run_kinds(self) -> Ints:
         """Where in `inner` the member of each run is, or -1 for a PE."""
-        places: dict[Module | Device, int] = {module: n for n, module in enumerate(self.inner)}
+        places: dict[Member, int] = {module: n for n, module in enumerate(self.inner)}
         return np.array([places.get(member, -1) for member, _ in self.runs])
 
     @cached_property
@@ -227,7 +237,7 @@ class Module:
 
     def descent(self, pe: int) -> Iterator[Seat]:
         """The members that hold a PE, from the outermost to itself. Starts count from here."""
-        member: Module | Device = self
+        member: Member = self
         start = 0
         while isinstance(member, Module):
             number, inside, member = member.seat_of(pe - start)
@@ -255,6 +265,9 @@ class Module:
         return found
 
 
+Member = Module | Device
+
+
 def wired_neighbours(links: Iterable[Link]) -> dict[End, set[End]]:
     neighbours: dict[End, set[End]] = {}
     for first, second, _ in (wire for link in links for wire in link.wires):
@@ -263,5 +276,5 @@ def wired_neighbours(links: Iterable[Link]) -> dict[End, set[End]]:
     return neighbours
 
 
-def size_of(member: Module | Device) -> int:
+def size_of(member: Member) -> int:
     return member.size if isinstance(member, Module) else 1

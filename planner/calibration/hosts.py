@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sonic.core.device import Device
 from sonic.core.errors import SonicError
 from sonic.core.formatting import counted
-from sonic.topologies.tree import LinkKind, Module, size_of
+from sonic.topologies.tree import LinkKind, Member, Module, size_of
 
 _MOST_GPUS_IN_A_HOST = 16
 """A larger fabric, such as an NVL72 rack, joins several hosts."""
@@ -50,7 +50,7 @@ def place(ranks: Sequence[Rank], root: Module) -> tuple[tuple[int, ...], ...]:
     return tuple(map(tuple, groups.values()))
 
 
-def _nodes(member: Module | Device, start: int) -> Iterator[range]:
+def _nodes(member: Member, start: int) -> Iterator[range]:
     """The PEs of each largest part that has no network inside."""
     if isinstance(member, Device) or not any(map(_is_network, member.modules)):
         yield range(start, start + size_of(member))

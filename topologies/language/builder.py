@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
-from sonic.core.device import Device
 from sonic.core.errors import suggest, warn
 from sonic.topologies import catalog
 from sonic.topologies.language.calibration import calibrated
@@ -16,11 +15,9 @@ from sonic.topologies.language.links import check_tier
 from sonic.topologies.language.modules import DEEPEST, read_module
 from sonic.topologies.language.parameters import Parameters, bind, instance_name, passed
 from sonic.topologies.language.pes import read_pe
-from sonic.topologies.tree import Module
+from sonic.topologies.tree import Member, Module
 
 _MOST_DEFINITIONS = 1024
-
-Member = Module | Device
 
 
 @dataclass

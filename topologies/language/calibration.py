@@ -16,9 +16,7 @@ from sonic.topologies.calibration import LinkCalibration, Protocol, Protocols
 from sonic.topologies.inside import WiredDevice
 from sonic.topologies.language.cursor import Cursor
 from sonic.topologies.language.units import Quantity
-from sonic.topologies.tree import Link, Module, Run
-
-Member = Module | Device
+from sonic.topologies.tree import Link, Member, Module, Run
 
 _LINK_KEYS = (*Protocols._fields, "in_switch_reduction")
 _PE_KEYS = ("compute_scale", "launch_scale")
@@ -56,8 +54,7 @@ def calibrated(
 
 def entry_name(root: Module, name: str) -> str:
     """What an entry should call a module or PE: without its arguments, which `--set` may change."""
-    members: tuple[Member, ...] = (*root.devices, *root.modules)
-    return _bare(name) if sum(_bare(m.name) == _bare(name) for m in members) == 1 else name
+    return _bare(name) if sum(_bare(m.name) == _bare(name) for m in root.parts) == 1 else name
 
 
 def _named(key: str, parts: list[tuple[str, str]], own_names: Mapping[str, str]) -> list[str]:
@@ -136,9 +133,8 @@ def _number(place: Cursor, least: float = _LEAST, most: float = _MOST) -> float:
 
 def _with_distinct_names(root: Module) -> Module:
     """Two files may calibrate the same member differently, which makes two of it."""
-    members: tuple[Member, ...] = (*root.devices, *root.modules)
-    taken, seen = {member.name for member in members}, set[str]()
-    if len(taken) == len(members):
+    taken, seen = {part.name for part in root.parts}, set[str]()
+    if len(taken) == len(root.parts):
         return root
 
     def rename(member: Member) -> Member:

@@ -5,6 +5,7 @@ from typing import Any
 
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
+from sonic.topologies.calibration import LinkCalibration
 from sonic.topologies.inside import Units, WiredDevice
 from sonic.topologies.tree import Link, Module
 
@@ -30,15 +31,14 @@ def _calibrations(root: Module) -> Iterator[tuple[str, Data]]:
     for module in root.modules:
         for link in module.links:
             if link.calibration:
-                protocols = {
-                    name: {"start": start_s, "hop_latencies": hops, "efficiency": efficiency}
-                    for name, (
-                        start_s,
-                        hops,
-                        efficiency,
-                    ) in link.calibration.protocols._asdict().items()
-                }
-                yield f"{module.name}.{link.path}", {"error": link.calibration.error, **protocols}
+                yield f"{module.name}.{link.path}", _link_calibration(link.calibration)
+
+
+def _link_calibration(calibration: LinkCalibration) -> Data:
+    data: Data = {"error": calibration.error}
+    for name, (start_s, hops, efficiency) in calibration.protocols._asdict().items():
+        data[name] = {"start": start_s, "hop_latencies": hops, "efficiency": efficiency}
+    return data
 
 
 def _device(device: Device) -> Data:
@@ -84,8 +84,7 @@ def _module(module: Module) -> Data:
         members = {"of": module.runs[0].member.name}
     links = {link.name: _link(link) for link in module.links}
     ends = (end for link in module.links for wire in link.wires for end in wire[:2])
-    # A plain count would be folded into a square by a mesh or a torus.
-    folds = any(link.topology in ("mesh", "torus") for link in module.links)
+    folds = any(link.topology and link.topology.folds_count for link in module.links)
     return members | _filled(
         count=list(module.shape) if folds or len(module.shape) > 1 else module.count,
         switches=list(dict.fromkeys(end for end in ends if isinstance(end, str))),

@@ -5,22 +5,21 @@ import re
 from collections.abc import Callable, Mapping
 from itertools import groupby
 
-from sonic.core.device import Device
 from sonic.core.errors import SonicError
 from sonic.topologies.language.cursor import Cursor
 from sonic.topologies.language.links import read_links
 from sonic.topologies.language.units import Quantity
-from sonic.topologies.tree import LinkKind, Module, Run, Topology
+from sonic.topologies.tree import LinkKind, Member, Module, Run
 
 DEEPEST = 64
 _MOST_PES = 1 << 24
 _MOST_AXES = 24
 
-FindMember = Callable[[Cursor, Cursor], Module | Device]
+_FindMember = Callable[[Cursor, Cursor], Member]
 """From an `of` and its `with`."""
 
 
-def read_module(name: str, place: Cursor, find: FindMember, tiers: Mapping[str, Cursor]) -> Module:
+def read_module(name: str, place: Cursor, find: _FindMember, tiers: Mapping[str, Cursor]) -> Module:
     if place["members"].entries():
         runs, shape = _listed_runs(place, find)
     else:
@@ -39,15 +38,15 @@ def read_module(name: str, place: Cursor, find: FindMember, tiers: Mapping[str, 
     links = read_links(
         place, tiers, bare.count, LinkKind.NETWORK if bare.inner else LinkKind.NVLINK
     )
-    planar = any(link.topology in (Topology.MESH, Topology.TORUS) for link in links)
-    if planar and not (place["count"].given and _sides(place["count"].value())):
+    folds = any(link.topology and link.topology.folds_count for link in links)
+    if folds and not (place["count"].given and _sides(place["count"].value())):
         rows = max(n for n in range(1, math.isqrt(bare.count) + 1) if bare.count % n == 0)
         shape = rows, bare.count // rows
     watts = place["power"].figure(Quantity.POWER, default=0)
     return Module(name, runs, shape, links, watts, place["price"].figure(Quantity.PRICE, default=0))
 
 
-def _listed_runs(place: Cursor, find: FindMember) -> tuple[tuple[Run, ...], tuple[int, ...]]:
+def _listed_runs(place: Cursor, find: _FindMember) -> tuple[tuple[Run, ...], tuple[int, ...]]:
     for key in ("of", "with"):
         if place[key].layers[0].data is not None:
             raise place[key].error('cannot stand beside "members". Move it into one of them.')

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from sonic.core.device import Device
 from sonic.core.errors import SonicError
 from sonic.topologies.network import lattice
-from sonic.topologies.tree import End, Link, Module, Seat, Topology, size_of
+from sonic.topologies.tree import End, Link, Member, Module, Seat, Topology, size_of
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -36,7 +36,7 @@ class _Expansion:
         self._positions = sorted(positions)
         self._copies: Counter[str] = Counter()
 
-    def add(self, member: Module | Device, start: int) -> Hashable:
+    def add(self, member: Member, start: int) -> Hashable:
         """Adds a member that holds some PEs, and returns the node where outer links reach it."""
         if isinstance(member, Device):
             self.graph.nodes[self._pe_at[start]]["device"] = member

@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from sonic.core.census import Ints
+from sonic.core.census import Flags, Ints
 from sonic.topologies.network import regular, wired
-from sonic.topologies.network.traffic import Crossing, Mask, Traffic, run_lengths, run_starts
+from sonic.topologies.network.traffic import Crossing, Traffic, run_lengths, run_starts
 from sonic.topologies.tree import Link, LinkKind, Module
 
 Route = tuple[Crossing, ...]
@@ -93,7 +93,7 @@ def _delayed(route: list[Crossing]) -> Route:
 
 
 def _descend(
-    module: Module, size: int, group: Ints, position: Ints, home: Ints, leaves: Mask
+    module: Module, size: int, group: Ints, position: Ints, home: Ints, leaves: Flags
 ) -> Iterator[tuple[Crossing, Ints]]:
     """The crossings in all copies of a module, each with the groups that make it.
 

@@ -4,12 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sonic.core.census import Floats, Ints
+from sonic.core.census import Flags, Floats, Ints
 from sonic.topologies.tree import Link, Module
-
-Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,7 @@ class Traffic:
     offset: Ints
     """Of the PE in its member."""
     member_size: Ints
-    leaves: Mask
+    leaves: Flags
     """Whether its data goes on beyond the module, through these links."""
 
     @cached_property
