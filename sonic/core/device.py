@@ -1,5 +1,6 @@
 """What one processing element can do."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -40,3 +41,9 @@ class Device:
     def stores(self, dtype: DType, *, two_four: bool = False) -> tuple[Store, ...]:
         """Where the units that do such a product can read from. The first is the largest."""
         return (Store("memory", self.memory_bytes, self.bytes_per_s, 0.0),)
+
+
+def compute_capability(architecture: str | None) -> int:
+    """90 for "sm_90" or "sm_90a", and 0 for any architecture that is not NVIDIA's."""
+    match = re.fullmatch(r"sm_(\d{1,4})[af]?", architecture or "")
+    return int(match[1]) if match else 0

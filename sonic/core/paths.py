@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sonic.core.device import Device
+from sonic.core.device import Device, compute_capability
 from sonic.core.dtypes import DType
 
 
@@ -45,8 +45,7 @@ def mosaic_paths(kind: str, architecture: str | None, dtype: DType) -> tuple[str
     """The code paths that can multiply a mosaic on such a device, best first."""
     if kind != "gpu":
         return ("torch",)
-    digits = (architecture or "").removeprefix("sm_").rstrip("af")
-    capability = int(digits) if digits.isdecimal() and dtype.nbytes == 2 else 0
+    capability = compute_capability(architecture) if dtype.nbytes == 2 else 0
     tuned = ("hopper", "ampere") if capability == 90 else ("ampere",) if capability >= 80 else ()
     return (*tuned, "portable", "torch")
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sonic.core.device import compute_capability
 from sonic.topologies import catalog
 
 UNKNOWN = "a100-pcie"
@@ -101,7 +102,6 @@ def nearest(architecture: str | None) -> str:
         return _GENERATIONS[architecture].pe
     if architecture and architecture.startswith("gfx"):
         return "mi300x" if architecture >= "gfx94" else "mi250x"
-    if not (digits := re.fullmatch(r"sm_(\d{1,4})", architecture or "")):
+    if not (capability := compute_capability(architecture)):
         return UNKNOWN
-    capability = int(digits[1])
     return "v100-sxm" if capability < 80 else "b200" if 100 <= capability < 110 else "rtx-4090"

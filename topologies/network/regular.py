@@ -1,10 +1,9 @@
 """What a link with a topology carries. Nothing is expanded: the work grows with the traffic."""
 
-import re
-
 import numpy as np
 
 from sonic.core.census import Floats, Ints
+from sonic.core.device import compute_capability
 from sonic.topologies.network import lattice
 from sonic.topologies.network.traffic import (
     Crossing,
@@ -15,7 +14,7 @@ from sonic.topologies.network.traffic import (
 )
 from sonic.topologies.tree import Link, LinkKind, Module, Topology
 
-_FIRST_REDUCING_ARCHITECTURE = 90
+_FIRST_REDUCING_CAPABILITY = 90
 """NVSwitch has summed since the generation that came with Hopper."""
 
 
@@ -61,10 +60,8 @@ def _reduces(link: Link, module: Module) -> bool:
         return False
     if link.in_switch_reduction is not None:
         return link.in_switch_reduction
-    numbers = (re.match(r"sm_(\d{1,9})", device.architecture or "") for device in module.devices)
-    return link.kind is LinkKind.NVLINK and all(
-        number and int(number[1]) >= _FIRST_REDUCING_ARCHITECTURE for number in numbers
-    )
+    oldest = min(compute_capability(device.architecture) for device in module.devices)
+    return link.kind is LinkKind.NVLINK and oldest >= _FIRST_REDUCING_CAPABILITY
 
 
 def _shares(link: Link, traffic: Traffic) -> tuple[Floats, Floats, bool]:
