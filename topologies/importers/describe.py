@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from itertools import count, groupby
 
 from sonic.core.formatting import counted
-from sonic.topologies.importers.draft import Draft, Noted, assumed, rate
+from sonic.topologies.importers.draft import Draft, assumed, rate
 from sonic.topologies.importers.hierarchy import nested, simplified
 from sonic.topologies.importers.host import Branch, Host, Level
 from sonic.topologies.importers.models import Model
+from sonic.topologies.language.writing import Noted
 
 Keys = dict[str, object]
 

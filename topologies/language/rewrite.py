@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from sonic.core.files import readable
-from sonic.topologies.importers.draft import inline
+from sonic.topologies.language.writing import inline
 
 Entry = Mapping[str, object]
 
