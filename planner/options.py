@@ -54,13 +54,12 @@ class Options:
     def with_values(self, values: Mapping[str, Any]) -> "Options":
         """With another "batch", "data", "shards" or "uses", as a sweep varies them."""
         counts = {key: whole_number(values[key], key) for key in values.keys() & {"shards", "uses"}}
-        return Options(
-            BatchMix.parse(values["batch"]) if "batch" in values else self.batch,
-            Ends.parse(values["data"]) if "data" in values else self.ends,
-            replace(self.goal, uses=counts.get("uses", self.goal.uses)),
-            counts.get("shards", self.shards),
-            self.reserve_bytes,
-            self.max_padding,
+        return replace(
+            self,
+            batch=BatchMix.parse(values["batch"]) if "batch" in values else self.batch,
+            ends=Ends.parse(values["data"]) if "data" in values else self.ends,
+            goal=replace(self.goal, uses=counts.get("uses", self.goal.uses)),
+            shards=counts.get("shards", self.shards),
         )
 
     def without_deadline(self) -> "Options":

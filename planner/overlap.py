@@ -12,20 +12,20 @@ from sonic.core.paths import priced_path
 from sonic.core.tiles import TILE
 from sonic.planner.steps import Span
 
-MOST_CHUNKS = 8
+_MOST_CHUNKS = 8
 _NCCL_SHARE = 0.25
 """The share of a PE that a collective takes while it runs: NCCL uses up to 32 of 132 SMs."""
 
 
 def chunk_sizes(batch: int, chunk_rows: int | None) -> list[int]:
     """As many even chunks as have at least `chunk_rows` each."""
-    count = 1 if chunk_rows is None else max(1, min(batch // chunk_rows, MOST_CHUNKS))
+    count = 1 if chunk_rows is None else max(1, min(batch // chunk_rows, _MOST_CHUNKS))
     return [Span(0, batch).piece(index, count).length for index in range(count)]
 
 
 def chunk_rows_to_try(batch: int) -> list[int]:
     """Each chunk reads the whole weight again, and under a tile of rows does little else."""
-    counts = (1 << power for power in range(1, MOST_CHUNKS.bit_length()))
+    counts = (1 << power for power in range(1, _MOST_CHUNKS.bit_length()))
     return [batch // count for count in counts if batch // count >= TILE]
 
 
@@ -51,5 +51,9 @@ def added_seconds(chunks: Sequence[Sequence[float]], compute: int, contention: f
 
 
 def turn_seconds(compute_s: float, communication_s: float, contention: float) -> float:
+    return max(communication_s, slowed_seconds(compute_s, communication_s, contention))
+
+
+def slowed_seconds(compute_s: float, communication_s: float, contention: float) -> float:
     """A kernel loses the share `contention` of its speed for as long as it has company."""
-    return max(communication_s, compute_s + contention * min(compute_s, communication_s))
+    return compute_s + contention * min(compute_s, communication_s)

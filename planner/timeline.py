@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from sonic.planner.models.plan import COMPUTE, ModelPlan
-from sonic.planner.overlap import turn_seconds, turns
+from sonic.planner.overlap import slowed_seconds, turn_seconds, turns
 from sonic.planner.plan import Plan
 from sonic.planner.pricing import contention_of, price
 from sonic.planner.steps import Collective, Compute, Step, groups_of
@@ -77,7 +77,7 @@ def _events(plan: Plan, shown: Sequence[int]) -> Iterator[Event]:
             suffix = f", chunk {chunk + 1}" * (len(chunks) > 1)
             if isinstance(step, Compute):
                 for pe, own_s in busy[chunks[chunk]].items():
-                    slowed_s = own_s + contention * min(own_s, sent_s)
+                    slowed_s = slowed_seconds(own_s, sent_s, contention)
                     yield Event(pe, COMPUTE, COMPUTE + suffix, start_s, slowed_s)
                 continue
             kind = step.op.value if isinstance(step, Collective) else "exchange"

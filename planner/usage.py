@@ -122,7 +122,7 @@ class Goal:
     """The relative L2 error that `y` may have. Without one, nothing is compressed."""
 
     @classmethod
-    def parse(cls, uses: object, deadline: object, tolerance: object = None) -> "Goal":
+    def parse(cls, uses: object, deadline: object, tolerance: object) -> "Goal":
         calls = None if uses is None else whole_number(uses, "uses")
         allowed = None if tolerance is None else parse_tolerance(tolerance)
         if deadline is None:

@@ -54,10 +54,15 @@ class Definition:
     def __hash__(self) -> int:
         return hash((self.name, self.root.size))
 
+    @property
+    def heading(self) -> dict[str, Any]:
+        """The keys of its file that say nothing of the tree."""
+        about = {"description": self.description, "assumptions": list(self.assumptions)}
+        return {"version": VERSION, "name": self.name, **about}
+
     def to_data(self) -> dict[str, Any]:
         """The keys of a machine file that stands alone, with figures in bytes and seconds."""
-        about = {"description": self.description, "assumptions": list(self.assumptions)}
-        return {"version": VERSION, "name": self.name, **about, **flatten(self.root)}
+        return self.heading | flatten(self.root)
 
     def with_values(self, values: Mapping[str, object]) -> "Definition":
         """Reads the file again with these values, and checks them as if they were written there."""

@@ -11,7 +11,6 @@ from sonic.core.dtypes import DType
 from sonic.topologies.definition import define
 from sonic.topologies.language.document import Document
 from sonic.topologies.language.flatten import Data, flatten
-from sonic.topologies.language.schema import VERSION
 from sonic.topologies.language.units import Quantity
 from sonic.topologies.machine import Machine
 
@@ -89,9 +88,7 @@ def with_boundless_memory(machine: Machine) -> Machine:
 
 def rewritten(machine: Machine, data: Data) -> Machine:
     """With other flattened keys, and the same name and selection."""
-    definition = machine.definition
-    about = {"description": definition.description, "assumptions": list(definition.assumptions)}
-    document = Document(machine.name, {"version": VERSION, "name": machine.name, **about, **data})
+    document = Document(machine.name, machine.definition.heading | data)
     return Machine(define(document), machine.selection)
 
 

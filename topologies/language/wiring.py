@@ -8,8 +8,8 @@ from sonic.core.errors import SonicError, suggest
 from sonic.topologies.language.cursor import Cursor
 from sonic.topologies.tree import End, Link, Wire, wired_neighbours
 
-MOST_MEMBERS = 64
-MOST_WIRES = 512
+_MOST_MEMBERS = 64
+_MOST_WIRES = 512
 
 _SWITCH = re.compile(r"[A-Za-z_][\w.-]*")
 
@@ -28,9 +28,9 @@ class Wiring:
                 raise entry.error(f'"{name}" could be an index. Use a name such as "cpu0".')
 
     def read(self, wires: Cursor) -> tuple[Wire, ...]:
-        if self.count > MOST_MEMBERS:
+        if self.count > _MOST_MEMBERS:
             raise wires.error(
-                f"join {self.count:,} members, and the limit is {MOST_MEMBERS}. "
+                f"join {self.count:,} members, and the limit is {_MOST_MEMBERS}. "
                 "Use a topology, or group the members into modules."
             )
         found: list[Wire] = []
@@ -39,8 +39,8 @@ class Wiring:
                 if wire.first == wire.second:
                     raise entry.error(f"wires {wire.first} to itself. Leave it out of one side.")
                 self._wires += 1
-                if self._wires > MOST_WIRES:
-                    raise entry.error(f"makes over {MOST_WIRES} wires. Use a topology, or ports.")
+                if self._wires > _MOST_WIRES:
+                    raise entry.error(f"makes over {_MOST_WIRES} wires. Use a topology, or ports.")
                 found.append(wire)
         return tuple(found)
 
@@ -50,7 +50,7 @@ class Wiring:
         if any(place["wires"].entries() for place in self._link_places()) and not neighbours:
             return  # A topology was set in their place.
         regular = not neighbours or any(link.topology for link in links)
-        reached: set[End] = set(range(min(self.count, MOST_MEMBERS))) if regular else {0}
+        reached: set[End] = set(range(min(self.count, _MOST_MEMBERS))) if regular else {0}
         while more := {far for near in reached for far in neighbours.get(near, ())} - reached:
             reached |= more
         if not regular and (lost := [n for n in range(self.count) if n not in reached]):

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator, Set
 from itertools import combinations
+from typing import TYPE_CHECKING
 
 from sonic.topologies.network import lattice
 from sonic.topologies.network.wired import wire_graph
 from sonic.topologies.tree import End, Link, Module, Topology, size_of
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 _MOST_MEMBERS_ENUMERATED = 10
 
@@ -62,18 +66,16 @@ def _wired(module: Module, half: int) -> float:
         joined.add_edges_from((m, "/near" if m in side else "/far") for m in range(module.count))
         return float(nx.maximum_flow_value(joined, "/near", "/far"))
 
-    return min(map(cut, _halves(module, half)))
+    return min(map(cut, _halves(module, graph, half)))
 
 
-def _halves(module: Module, half: int) -> Iterator[Set[End]]:
+def _halves(module: Module, graph: "nx.Graph[End]", half: int) -> Iterator[Set[End]]:
     """Every half of a small module. Of a larger one, the members nearest to each member."""
     import networkx as nx
 
     if module.count <= _MOST_MEMBERS_ENUMERATED:
         yield from map(set, combinations(range(module.count), half))
         return
-    graph = wire_graph(module.links)
-    graph.add_nodes_from(range(module.count))
     yield set(range(half))
     for member in range(module.count):
         hops = nx.single_source_shortest_path_length(graph, member)
