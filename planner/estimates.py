@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,21 +39,43 @@ class Candidate:
     placement: Placement
 
 
+class _Mean(NamedTuple):
+    """The mean shard of a grid, on one type of PE."""
+
+    over_bytes: float
+    """Beyond the PE's memory. Below zero if it fits."""
+    seconds: float
+    contention: float
+
+
+class _Compute(NamedTuple):
+    missing_bytes: float
+    seconds: float
+
+
+class _Buffer(NamedTuple):
+    """Of one collective at one size of the batch."""
+
+    phase: Phase
+    nbytes: float
+    share: float
+    """Of the calls."""
+
+
 class Estimates:
     """Optimistic ranks: first one that needs no route, and then, where it matters, a closer one."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._means: dict[tuple[Device, _Shape], tuple[float, float]] = {}
+        self._means: dict[tuple[Device, _Shape], _Mean] = {}
         self._handovers: dict[tuple[Placement, int], _Sides] = {}
         self._close: dict[Candidate, Rank] = {}
-        self._sent: dict[_Shape, list[tuple[Phase, float, float]]] = {}
+        self._sent: dict[_Shape, list[_Buffer]] = {}
         self._floor = cache(Floor.of)
         self._ratio = cache(partial(best_ratio, problem))
         self._chunks = [
             problem.batch.largest // n for n in chunk_rows_to_try(problem.batch.largest)
         ]
-        self._contentions: dict[tuple[Device, _Shape], float] = {}
 
     def ranked(
         self, candidates: Sequence[Candidate], promising: Callable[[Rank], bool]
@@ -85,7 +108,7 @@ class Estimates:
             seconds = sum(map(sum, self._sides(candidate, 1)))
             # Of a mix only the mean time to compute is known, and not how it falls on the turns.
             is_mix = len(self._problem.batch.calls) > 1
-            busy_s = self._compute(candidate)[1]
+            busy_s = self._compute(candidate).seconds
             may_gain = turn_seconds(busy_s, seconds, self._contention(candidate)) < busy_s + seconds
             for chunks in self._chunks if may_gain and not is_mix else ():
                 if (finer_s := self._added_seconds(candidate, chunks)) >= seconds:
@@ -109,13 +132,12 @@ class Estimates:
     def _added_seconds(self, candidate: Candidate, chunks: int) -> float:
         """As if a chunk took just its share of the time to compute."""
         before, after = self._sides(candidate, chunks)
-        steps = [*before, self._compute(candidate)[1] / chunks, *after]
+        steps = [*before, self._compute(candidate).seconds / chunks, *after]
         return added_seconds([steps] * chunks, len(before), self._contention(candidate))
 
     def _contention(self, candidate: Candidate) -> float:
-        return min(
-            self._contentions[d, candidate.grid.shape] for d, _ in candidate.placement.devices
-        )
+        devices, shape = candidate.placement.devices, candidate.grid.shape
+        return min(self._means[device, shape].contention for device, _ in devices)
 
     def _rank(self, candidate: Candidate, traffic_s: float, *, may_overlap: bool) -> Rank:
         missing_bytes, compute_s = self._compute(candidate)
@@ -124,21 +146,20 @@ class Estimates:
             seconds = turn_seconds(compute_s, traffic_s, self._contention(candidate))
         return self._problem.goal.rank(missing_bytes, _SLACK * seconds, candidate.grid.size)
 
-    def _compute(self, candidate: Candidate) -> tuple[float, float]:
-        """The bytes that are missing, and the seconds."""
+    def _compute(self, candidate: Candidate) -> _Compute:
         devices, shape = candidate.placement.devices, candidate.grid.shape
         if len(devices) == 1:
-            over_bytes, seconds = self._means[devices[0][0], shape]
-            return max(0.0, over_bytes), seconds
+            mean = self._means[devices[0][0], shape]
+            return _Compute(max(0.0, mean.over_bytes), mean.seconds)
         # Unequal PEs get shares that suit their speeds, or failing that their memories.
         launch_s = min(device.launch_s for device, _ in devices)
         means = np.array([self._means[device, shape] for device, _ in devices])
         runs = np.array([shards for _, shards in devices])
-        over, times = np.where(runs, means.T[:, :, None], -math.inf).max(axis=1)
+        over, times, _ = np.where(runs, means.T[:, :, None], -math.inf).max(axis=1)
         # The batch is cut evenly, so a block takes as long as the slowest PE that has it.
         times = times[candidate.grid.pes].max(axis=0)
         busy_s = 1 / np.mean(1 / np.maximum(times - launch_s, 1e-12))
-        return max(0.0, float(over.mean())), launch_s + float(busy_s)
+        return _Compute(max(0.0, float(over.mean())), launch_s + float(busy_s))
 
     def _fit_means(self, candidates: Sequence[Candidate]) -> None:
         """All shapes at once, since each call of the cost model has a large fixed cost."""
@@ -147,16 +168,14 @@ class Estimates:
         for device in {device for placement in placements for device, _ in placement.devices}:
             if new := [shape for shape in shapes if (device, shape) not in self._means]:
                 means = fit_means(self._problem, np.array(new), device)
-                over = (means.needed_bytes - means.capacity_bytes).ravel().tolist()
-                for shape, *pair in zip(new, over, means.seconds.ravel().tolist(), strict=True):
-                    self._means[device, shape] = pair[0], pair[1]
                 dtype = self._problem.workload.dtype
-                either = [contention_on(device, dtype, has_mosaic=m) for m in (True, False)]
-                for shape, is_dense in zip(new, means.is_dense.ravel().tolist(), strict=True):
-                    self._contentions[device, shape] = either[is_dense]
+                dense, mosaic = (contention_on(device, dtype, has_mosaic=m) for m in (False, True))
+                over = means.needed_bytes - means.capacity_bytes
+                columns = over, means.seconds, np.where(means.is_dense, dense, mosaic)
+                for shape, *row in zip(new, *(c.ravel().tolist() for c in columns), strict=True):
+                    self._means[device, shape] = _Mean(*row)
 
-    def _buffers(self, grid: Grid) -> list[tuple[Phase, float, float]]:
-        """Each collective at each batch: its bytes, and its share of the calls."""
+    def _buffers(self, grid: Grid) -> list[_Buffer]:
         if grid.shape in self._sent:
             return self._sent[grid.shape]
         workload, found = self._problem.workload, self._sent.setdefault(grid.shape, [])
@@ -164,7 +183,8 @@ class Estimates:
             pieces = grid.parts(phase.across)
             width = token_width(workload.shape, workload.op, phase.tensor)
             token_bytes = width * phase.travels_as(workload.dtype).nbytes / pieces
-            found += [(phase, n * token_bytes, share) for n, share in self._problem.batch.shares]
+            for size, share in self._problem.batch.shares:
+                found.append(_Buffer(phase, size * token_bytes, share))
         return found
 
     def _handovers_of(self, placement: Placement, chunks: int) -> _Sides:
