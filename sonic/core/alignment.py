@@ -21,8 +21,9 @@ MAX_PADDING = 0.1
 LEAST_GAIN_S = 3e-6
 """What padding a dense weight must save, to be worth a launch more and the host's time for it."""
 
-_COPY = 0.5, 0.86
-"""Of the kernel that pads or strips rows: its share of a launch's latency, and of bandwidth."""
+_COPY_LAUNCH = 0.5
+"""Of the kernel that pads or strips rows: its share of a launch's latency."""
+_COPY_BANDWIDTH = 0.86
 
 
 def parse_max_padding(share: object) -> float:
@@ -68,5 +69,5 @@ def padding_share(rows: Sizes, cols: Sizes) -> Floats:
 def repadding_seconds(tokens: Floats, width: Ints, dtype: DType, device: Device) -> Floats:
     """Of padding the rows of `x`, or stripping those of `y`. Nothing for a regular `width`."""
     moved = tokens * (width + padded_size(width)) * dtype.nbytes
-    seconds = _COPY[0] * device.launch_s + moved / (_COPY[1] * device.bytes_per_s)
+    seconds = _COPY_LAUNCH * device.launch_s + moved / (_COPY_BANDWIDTH * device.bytes_per_s)
     return np.where(is_irregular(width), seconds, 0.0)

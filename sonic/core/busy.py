@@ -16,18 +16,21 @@ from sonic.core.tiles import TILE, Format
 _LOADED_PER_FLOP = 0.008
 _LOADED_PER_BYTE = 2.36
 """The rate at which SMs load from L2 is the larger of these shares of the device's rates."""
-_STEP = 17900.0, 0.74
-"""The wait in each step of a band of one; and the share of it in a band of two."""
-_EXPANDING = 19200.0, 1.35
-"""Of a bitmap: for the tile, and for each nonzero."""
+_STEP = 17900.0
+"""The wait in each step of a band of one."""
+_BANDED_STEP = 0.74
+"""The share of that in a band of two."""
+_BITMAP_TILE = 19200.0
+_BITMAP_NONZERO = 1.35
 _SHARED = 0.75
 """What is left of the cost of loading the weight, when two SMs share each load."""
 _STRADDLING = 0.19
 """What rows of `x` that straddle sectors add to loading them."""
 _STORING = 31000.0
 """Of 128×128 sums."""
-_JOINING = 41000.0, 56300.0
-"""Of a unit that is cut: for the flags, and for each piece of 128×128 sums."""
+_JOINING_FLAGS = 41000.0
+_JOINING_PIECE = 56300.0
+"""Of a unit that is cut, for each piece of 128×128 sums."""
 
 
 def busy_seconds(
@@ -46,7 +49,7 @@ def busy_seconds(
     )
     per_token = 2 * TILE * TILE * ((dense + bitmap) / dense_rate + sparse / sparse_rate)
     expanding = (
-        _EXPANDING[0] * bitmap + _EXPANDING[1] * blocks.nonzeros.get(Format.BITMAP, 0) / down
+        _BITMAP_TILE * bitmap + _BITMAP_NONZERO * blocks.nonzeros.get(Format.BITMAP, 0) / down
     )
 
     # A leading axis for the configurations.
@@ -58,15 +61,15 @@ def busy_seconds(
         across * (1 - np.maximum(1 - count / across, 0) ** band)
         for count in (sparse + dense + bitmap, dense)
     )
-    waiting = (places + halved) * _STEP[0] * _STEP[1] ** (band - 1) + band * expanding
+    waiting = (places + halved) * _STEP * _BANDED_STEP ** (band - 1) + band * expanding
     straddles = straddles_sectors(padded_size(blocks.cols), dtype)
     x_bytes = width * TILE * dtype.nbytes * (1 + _STRADDLING * straddles)
     loading = band * stored / down * _SHARED ** (cluster - 1) + places * x_bytes
     walk = np.maximum(band * width * per_token * load_rate + waiting, loading) + _STORING * sums
 
     turns = np.ceil(down / band) * np.maximum(np.ceil(tokens / width / cluster), 1) * cluster / sms
-    piece = _JOINING[1] * sums
+    piece = _JOINING_PIECE * sums
     pieces = np.maximum(np.minimum(1 / turns, np.sqrt(walk / piece)), 1)
-    cut = walk * np.maximum(turns, 1 / pieces) + _JOINING[0] + piece * np.maximum(pieces, 2)
+    cut = walk * np.maximum(turns, 1 / pieces) + _JOINING_FLAGS + piece * np.maximum(pieces, 2)
     seconds: Floats = np.minimum(walk * np.ceil(turns), cut).min(0) / load_rate
     return seconds

@@ -12,9 +12,10 @@ from sonic.core.tiles import FULLEST_BITMAP, TILE, Format
 
 Codes = NDArray[np.uint8]
 
-_EXPANDING = 13500, 10800, 1.6
-"""Of a 16-bit bitmap: the least, for issuing its loads; and the line along which their bank
-conflicts grow with the nonzeros."""
+_BITMAP_LEAST = 13500
+"""Of a 16-bit bitmap, for issuing its loads."""
+_BITMAP_TILE, _BITMAP_NONZERO = 10800, 1.6
+"""The line along which their bank conflicts grow with the nonzeros."""
 _GATHERING = {2: 28.0, 4: 27.0, 8: 40.0}
 """Of a scattered entry, by the bytes of a value."""
 _SECOND_LAUNCH = 20e6
@@ -33,7 +34,7 @@ def tile_effort(format: Format, nonzeros: ArrayLike, dtype: DType) -> NDArray[np
         # Without tensor cores, every kind of tile is expanded and multiplied in full.
         return stored + 2 * TILE * TILE * dtype.nbytes
     if format is Format.BITMAP:
-        return np.maximum(_EXPANDING[0], _EXPANDING[1] + _EXPANDING[2] * count)
+        return np.maximum(_BITMAP_LEAST, _BITMAP_TILE + _BITMAP_NONZERO * count)
     return stored
 
 

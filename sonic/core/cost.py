@@ -38,8 +38,10 @@ class Storage(StrEnum):
         return self in (Storage.DENSE, Storage.PADDED)
 
 
-_TUNED = 2.23, 1.34
-"""How sharp the corner of the roofline is, and what a byte of `x` or `y` counts for."""
+_TILE_SHARPNESS = 2.23
+"""Of the corner of the roofline."""
+_PASSING = 1.34
+"""What a byte of `x` or `y` counts for."""
 _STORING_SINGLY = 6.2
 """The bytes that an output counts for besides, in rows that are too ragged for vector stores."""
 _CACHE_BYTES = 25e6
@@ -132,8 +134,8 @@ def _tile_seconds(blocks: Blocks, tokens: Floats, dtype: DType, device: Device) 
     passing = tokens * (blocks.rows + blocks.cols) * dtype.nbytes
 
     def through(stores: tuple[Store, ...]) -> Floats:
-        sizes = stored + _TUNED[1] * passing, stored + passing
-        return roofline(compute_s, *sizes, stores, path.bandwidth, _TUNED[0])
+        sizes = stored + _PASSING * passing, stored + passing
+        return roofline(compute_s, *sizes, stores, path.bandwidth, _TILE_SHARPNESS)
 
     stores, sparse_stores = device.stores(dtype), device.stores(dtype, two_four=path.is_sparse)
     roofline_s = through(stores)

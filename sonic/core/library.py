@@ -1,5 +1,7 @@
 """How long the device's own library takes over a plain matrix, as it is or padded."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from sonic.core.alignment import (
@@ -20,21 +22,33 @@ SHARPNESS = 7.0
 """Of the corner of the roofline."""
 _PASSING = 1.28
 """What a byte of `x` or `y` counts for."""
-_RAMP = 0.045, 31.0, 165.0, 0.27
-"""cuBLAS's launch latencies for each step along `in`, and the most steps that count; the columns
-that its epilogue is worth; and how much of a ragged last wave it loses."""
-_WIDE_RAMP = 0.3, 4.0
-"""The same first two, for what types without tensor cores add."""
-_STRADDLING = 0.05, 0.25
+_STEP, _MOST_STEPS = 0.045, 31.0
+"""cuBLAS's launch latencies for each step along `in`, and the most steps that count."""
+_WIDE_STEP, _MOST_WIDE_STEPS = 0.3, 4.0
+"""The same, for what types without tensor cores add."""
+_EPILOGUE = 165.0
+"""The columns that it is worth."""
+_RAGGEDNESS = 0.27
+"""How much of a ragged last wave is lost."""
+_STRADDLING, _STRADDLING_ONE_WAVE = 0.05, 0.25
 """What rows that straddle sectors add to all products, and to those of a single wave."""
+
+
+class _Fallback(NamedTuple):
+    sm_flops: float
+    epilogue: float
+    bandwidth: float
+    """The share of the memory's that it reaches."""
+    step: float
+    early_step: float
+    """What each of the first two steps adds to `step`."""
+
 
 # At an irregular size cuBLAS falls back on kernels that load one element at a time, or two if both
 # sizes are even. Issuing those loads is the limit, so their rate goes by the number of SMs. These
 # were fitted on an H100, to 2,764 random products.
-_ODD = 0.807e12, 41.0, 0.376, 0.039, 0.85
-_EVEN = 1.528e12, 100.0, 0.722, 0.053, 0.46
-"""FLOP/s of an SM; the columns that the epilogue is worth; the share of bandwidth; and the launch
-latencies for each step along `in`, and what each of the first two adds to that."""
+_ODD = _Fallback(sm_flops=0.807e12, epilogue=41.0, bandwidth=0.376, step=0.039, early_step=0.85)
+_EVEN = _Fallback(sm_flops=1.528e12, epilogue=100.0, bandwidth=0.722, step=0.053, early_step=0.46)
 _FALLBACK_SHARPNESS = 3.0
 _LEAST_FALLBACK = 0.05
 """Of the nominal rate, for a design with few and very large SMs."""
@@ -62,23 +76,23 @@ def padded_seconds(rows: Ints, cols: Ints, tokens: Floats, dtype: DType, device:
 def _regular_seconds(
     rows: Ints, cols: Ints, tokens: Floats, dtype: DType, device: Device
 ) -> Floats:
-    path, (step, most_steps, epilogue, raggedness) = PATHS["dense"], _RAMP
+    path = PATHS["dense"]
     is_gpu, rate = device.kind == "gpu", device.dense_flops[dtype] * path.dense_flops
     unpadded = 8 if dtype is DType.FP32 else 64
     padded = np.where(is_gpu & (tokens > unpadded), np.ceil(tokens / 64) * 64, tokens)
-    compute_s = 2 * padded * rows * (cols + is_gpu * epilogue) / rate
+    compute_s = 2 * padded * rows * (cols + is_gpu * _EPILOGUE) / rate
     turns = np.maximum(np.ceil(rows / TILE) * np.ceil(tokens / TILE), 1) / device.sm_count
-    compute_s = compute_s * (np.ceil(turns) / turns) ** raggedness
-    straddling = _STRADDLING[0] + _STRADDLING[1] / np.maximum(turns, 1)
+    compute_s = compute_s * (np.ceil(turns) / turns) ** _RAGGEDNESS
+    straddling = _STRADDLING + _STRADDLING_ONE_WAVE / np.maximum(turns, 1)
     compute_s = compute_s * (1 + is_gpu * straddling * straddles_sectors(cols, dtype))
     stored, passing = _bytes(rows, cols, tokens, dtype)
     # The first row of tiles streams `x` as it would a weight, and only the others read it again.
     streamed = tokens * cols * dtype.nbytes * TILE / np.maximum(rows, TILE)
     sizes = stored + streamed + _PASSING * (passing - streamed), stored + passing
     steps = cols / TILE
-    ramp = step * np.minimum(steps, most_steps)
+    ramp = _STEP * np.minimum(steps, _MOST_STEPS)
     if dtype.nbytes > 2:
-        ramp = ramp + _WIDE_RAMP[0] * np.minimum(steps, _WIDE_RAMP[1])
+        ramp = ramp + _WIDE_STEP * np.minimum(steps, _MOST_WIDE_STEPS)
     roofline_s = roofline(compute_s, *sizes, device.stores(dtype), path.bandwidth, SHARPNESS)
     seconds: Floats = device.launch_s * (1 + is_gpu * ramp) + path.start_s + roofline_s
     return seconds
@@ -89,18 +103,18 @@ def _fallback_seconds(
 ) -> Floats:
     moved, stores = np.add(*_bytes(rows, cols, tokens, dtype)), device.stores(dtype)
     outputs = np.ceil(tokens / 64) * np.ceil(rows / 64) * 64**2
-    steps = np.minimum(cols / TILE, _RAMP[1])
+    steps = np.minimum(cols / TILE, _MOST_STEPS)
 
-    def seconds(
-        sm_flops: float, epilogue: float, share: float, step: float, early: float
-    ) -> Floats:
-        rate = max(sm_flops * device.sm_count, _LEAST_FALLBACK * device.dense_flops[dtype])
-        compute_s = 2 * outputs * (cols + epilogue) / rate
-        roofline_s = roofline(compute_s, moved, moved, stores, share, _FALLBACK_SHARPNESS)
-        ramp: Floats = 1 + step * steps + early * np.minimum(steps, 2)
+    def seconds(kernel: _Fallback) -> Floats:
+        rate = max(kernel.sm_flops * device.sm_count, _LEAST_FALLBACK * device.dense_flops[dtype])
+        compute_s = 2 * outputs * (cols + kernel.epilogue) / rate
+        roofline_s = roofline(
+            compute_s, moved, moved, stores, kernel.bandwidth, _FALLBACK_SHARPNESS
+        )
+        ramp: Floats = 1 + kernel.step * steps + kernel.early_step * np.minimum(steps, 2)
         return device.launch_s * ramp + roofline_s
 
-    return np.where((rows | cols) % 2, seconds(*_ODD), seconds(*_EVEN))
+    return np.where((rows | cols) % 2, seconds(_ODD), seconds(_EVEN))
 
 
 def _bytes(rows: Ints, cols: Ints, tokens: Floats, dtype: DType) -> tuple[Floats, Floats]:
