@@ -35,10 +35,13 @@ error of its rates.
 
 class CompressedCost(NamedTuple):
     links_s: float
-    seconds: float
-    """With the codec's."""
+    codec_s: float
     wary_s: float
     """What the exact collective must take, for its links to count as the bottleneck."""
+
+    @property
+    def seconds(self) -> float:
+        return self.links_s + self.codec_s
 
 
 def price(steps: Sequence[Step], placement: Placement, dtype: DType) -> list[float]:
@@ -94,7 +97,7 @@ def compressed_seconds(
     times = [(d.kind, *codec_seconds(work, format, dtype, d)) for d, _ in placement.devices]
     codec_s = max(launches_s + passes_s for _, launches_s, passes_s in times)
     wary_s = max(start_s + _CODEC_WARINESS[kind] * passes_s for kind, start_s, passes_s in times)
-    return CompressedCost(links_s, links_s + codec_s, links_s + wary_s)
+    return CompressedCost(links_s, codec_s, links_s + wary_s)
 
 
 def packing_seconds(op: Op, nbytes: float, placement: Placement) -> float:

@@ -78,7 +78,7 @@ def test_the_codecs_time_is_priced_and_can_outweigh_the_link():
     found = plan()
     cost = price_compressed(found.steps[-1], found.placement)
     assert found.outcome.communication_seconds == pytest.approx(cost.seconds)
-    assert cost.seconds - cost.links_s > 2 * 128 * 8192 / found.machine.pes[0].bytes_per_s
+    assert cost.codec_s > 2 * 128 * 8192 / found.machine.pes[0].bytes_per_s
     assert not plan(batch=1, work=Workload.matmul((1024, 1024))).compressed
 
 
