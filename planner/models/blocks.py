@@ -53,6 +53,11 @@ class Block:
     def group(self) -> int:
         return max(section.group for section in self.sections)
 
+    @property
+    def stacked(self) -> int:
+        """The projections that each layer of the first stage holds."""
+        return sum(section.layer == 0 for section in self.sections)
+
     def rows(self, layer: int, units: Span) -> tuple[Span, ...]:
         return tuple(
             Span(start + units.start // group * width, start - -units.stop // group * width)

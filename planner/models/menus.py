@@ -59,6 +59,10 @@ class Menus:
             self._known[key] = list(self._paired(first, second.layers[0], pes))
         return self._known[key]
 
+    def allows_padding(self, layer: Layer, share: float = 0.0) -> bool:
+        """Whether it stays within the cap, if this `share` is added to any widening."""
+        return (1 + layer.padding) * (1 + share) <= 1 + self._max_padding
+
     def _alone(self, layers: Sequence[Layer], pes: int) -> Iterator[Option]:
         for split in [Split.WHOLE] if pes == 1 else [Split.ROWS, Split.COLS]:
             forms = [self._lone_forms(layer, split, pes) for layer in layers]
@@ -109,17 +113,18 @@ class Menus:
             return packed
         if layer.packed is False:
             others = [one for one in others if one.ways[0].storage.is_dense]
-        # A mosaic that saves no bytes could win only by its launch, after another of Sonic's.
         padded = [one for one in others if one.ways[0].storage is Storage.PADDED]
-        return [dense, *padded, *(one for one in others if one.nbytes < dense.nbytes)]
+        # A mosaic that saves no bytes could win only by its launch, after another of Sonic's.
+        smaller = [one for one in others if one.nbytes < dense.nbytes and one not in padded]
+        return [dense, *padded, *smaller]
 
     def _allows(self, layer: Layer, way: Way) -> bool:
         if way.storage is not Storage.PADDED:
             return True
         if layer.untouchable:
             return self._max_padding > 0
-        growth = (1 + layer.padding) * (1 + padding_share(way.blocks.rows, way.blocks.cols).max())
-        return bool(growth <= 1 + self._max_padding)
+        shares = padding_share(way.blocks.rows, way.blocks.cols)
+        return self.allows_padding(layer, float(shares.max()))
 
     def _best(self, layers: Sequence[Layer], forms: list[list[Option]], merit: _Merit) -> Option:
         """Each layer in its best form, or those that can be packed alike in one launch."""

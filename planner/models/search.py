@@ -101,7 +101,7 @@ class _Search:
         for device, _ in self.costs.on(1).devices:
             for dtype in {layer.dtype for layer in model.layers} - device.dense_flops.keys():
                 raise missing_rate(device, dtype)
-        self.model = widened(model, self._menus, request.max_padding)
+        self.model = widened(model, self._menus)
         self._stages = self.model.stages
 
     def on(self, span: int) -> _Found:

@@ -8,7 +8,7 @@ from sonic.planner.models.menus import Menus, Option
 from sonic.planner.models.workload import Layer, ModelWorkload, Stage, Widening
 
 
-def widened(model: ModelWorkload, menus: Menus, max_padding: float) -> ModelWorkload:
+def widened(model: ModelWorkload, menus: Menus) -> ModelWorkload:
     """Wherever that is faster on one PE. The search then takes the wider layers as they come."""
     stages = list(model.stages)
 
@@ -24,7 +24,7 @@ def widened(model: ModelWorkload, menus: Menus, max_padding: float) -> ModelWork
         pair = stages[index : index + 2]
         wider = _wider(pair[0], pair[1], stage.block)
         is_allowed = all(
-            not layer.untouchable and layer.padding <= max_padding
+            not layer.untouchable and menus.allows_padding(layer)
             for one in wider
             for layer in one.layers
         )
@@ -36,12 +36,11 @@ def widened(model: ModelWorkload, menus: Menus, max_padding: float) -> ModelWork
 
 
 def _wider(first: Stage, last: Stage, block: Block) -> list[Stage]:
-    hidden, count = padded_size(block.units), len(first.layers)
-    stacked = len(block.sections) // count
+    hidden, stacked = padded_size(block.units), block.stacked
     firsts = (_resized(one, (stacked * hidden, one.shape[1]), stacked) for one in first.layers)
     lasts = (_resized(one, (one.shape[0], hidden), 1) for one in last.layers)
     return [
-        Stage(tuple(firsts), Block.mlp(hidden, layers=count, stacked=stacked)),
+        Stage(tuple(firsts), Block.mlp(hidden, layers=len(first.layers), stacked=stacked)),
         replace(last, layers=tuple(lasts)),
     ]
 

@@ -220,6 +220,12 @@ def test_nothing_grows_beyond_the_cap(options):
     assert "max_padding=0.03" in report.layers[0].reason
 
 
+def test_an_mlp_may_be_widened_by_exactly_the_cap():
+    model = nn.Sequential(nn.Linear(WIDTH, 100), nn.ReLU(), nn.Linear(100, WIDTH))
+    _, report = optimised(model, max_padding=0.04)
+    assert [layer.way.shape for layer in report.layers] == [(104, WIDTH), (WIDTH, 104)]
+
+
 def test_a_regular_dense_model_is_left_alone():
     model = nn.Sequential(nn.Linear(64, 200), nn.ReLU(), nn.Linear(200, 104))
     assert rewritten(optimised(model)[1]) == []

@@ -146,8 +146,8 @@ class _Trial:
 
     def holds_wider(self, block: Block) -> bool:
         """Of an MLP whose hidden size is padded."""
-        hidden, stacked = padded_size(block.units), len(block.sections) // len(self._first)
-        rows = dict.fromkeys(self._first, repeating_last(block.units, hidden, stacked))
+        hidden = padded_size(block.units)
+        rows = dict.fromkeys(self._first, repeating_last(block.units, hidden, block.stacked))
         features = repeating_last(block.units, hidden, 1)
         return self._agrees(Cut(rows, {}, True), features, block, Span(0, block.units))
 
