@@ -54,6 +54,9 @@ class Costs:
             if len(launch) > 1 < batch:
                 # Each layer's part of the result is copied out; at batch 1 it is a view.
                 seconds += 2 * batch * blocks.rows * first.dtype.nbytes / device.bytes_per_s
+            if first.is_in_runs and batch:
+                # Its last rows take a product and a copy of their own.
+                seconds += 2 * device.launch_s
             if first.reduction is Reduction.COMPACT:
                 for full, kept in zip(first.shape, first.pieces[0].shape, strict=True):
                     seconds += (kept < full) * copy_seconds(batch * full, first.dtype, device)

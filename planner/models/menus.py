@@ -154,9 +154,6 @@ class Menus:
             sent_s += share * sum(self._costs.collective_seconds(way, size) for way in launch)
         if launch[0].storage is not Storage.DENSE or launch[0].reduction:
             compute_s = float(at_worst(compute_s, self._batch.largest, launch[0].storage))
-        if layer.untouchable and launch[0].storage is Storage.PADDED:
-            # Its last rows take a product and a copy of their own.
-            compute_s += 2 * self._costs.machine.pes[0].launch_s
         nbytes = 0 if layer.untouchable and len(launch) == 1 else sum(map(stored_bytes, launch))
         members = tuple(range(len(launch)))
         return Option(tuple(launch), (members,), layer.calls * (compute_s + sent_s), nbytes)

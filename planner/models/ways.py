@@ -7,6 +7,7 @@ from functools import cached_property, partial, reduce
 
 import numpy as np
 
+from sonic.core.alignment import SECTOR
 from sonic.core.census import Blocks, Census, stacked
 from sonic.core.cost import Storage
 from sonic.core.dtypes import DType
@@ -62,6 +63,11 @@ class Way:
         is_changed = self.reduction or self.widening or self.storage is not Storage.DENSE
         return self.split is Split.WHOLE and not is_changed
 
+    @property
+    def is_in_runs(self) -> bool:
+        """Whether it is a tied weight that cannot be padded, and is multiplied in two runs."""
+        return self.split is Split.WHOLE and len(self.pieces[0].rows) > 1
+
     @cached_property
     def blocks(self) -> Blocks:
         rows, cols = np.array([piece.shape for piece in self.pieces]).T
@@ -89,7 +95,8 @@ def ways(layer: Layer, split: Split, regions: Sequence[Region], *, paired: bool)
             if blocks.nonzeros:
                 stored[Storage.EXPANDED] = blocks.expanded()
         for storage, kept in stored.items():
-            pieces = tuple(_pieces(kept, regions))
+            is_in_runs = layer.untouchable and storage is Storage.PADDED
+            pieces = tuple(_pieces(kept, [_in_runs(layer)] if is_in_runs else regions))
             form = storage, reduction, paired, layer.widening
             yield Way(layer.shape, layer.dtype, split, pieces, *form)
 
@@ -102,6 +109,13 @@ def together(launch: Sequence[Way]) -> Blocks:
     tallies = ([one.tallies[index] for one in each] for index in range(2))
     tiles, nonzeros = (stacked(own, partial(reduce, np.add)) for own in tallies)
     return Blocks(np.sum([one.rows for one in each], axis=0), each[0].cols, tiles, nonzeros)
+
+
+def _in_runs(layer: Layer) -> Region:
+    """The rows that fill whole sectors, and the last few."""
+    rows, cols = layer.shape
+    most = rows - rows % SECTOR
+    return (Span(0, most), Span(most, rows)), Span(0, cols)
 
 
 def _counted(census: Census, split: Split, regions: Sequence[Region]) -> Blocks:

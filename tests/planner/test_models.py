@@ -11,7 +11,7 @@ from sonic.kernels.inspector import take_census
 from sonic.planner.models.blocks import Block
 from sonic.planner.models.chain import Link, cheapest
 from sonic.planner.models.menus import Option
-from sonic.planner.models.workload import Layer, ModelWorkload, Stage
+from sonic.planner.models.workload import TIED, Layer, ModelWorkload, Stage
 from tests.planner.models import llama
 
 
@@ -58,6 +58,21 @@ def test_one_layer_costs_what_the_plan_of_that_matrix_costs():
     for shards in (1, 2):
         alone = sonic.plan(work, machine, batch=16, shards=shards).seconds
         assert sonic.plan(model, machine, batch=16, shards=shards).seconds == pytest.approx(alone)
+
+
+def test_a_tied_head_takes_two_launches_more_than_a_padded_one(tmp_path):
+    work, machine = sonic.Workload.matmul((50257, 768)), sonic.Machine.load("dgx-h100").select([0])
+
+    def planned(**facts):
+        stage = Stage((Layer("head", work.census, work.dtype, **facts),))
+        return sonic.plan(ModelWorkload("one", (stage,), work.dtype), machine, batch=2048)
+
+    tied, padded = planned(untouchable=TIED), planned()
+    assert tied.layers[0].way.pieces[0].rows == ((0, 50256), (50256, 50257))
+    assert tied.seconds == pytest.approx(padded.seconds + 2 * machine.pes[0].launch_s)
+    assert (tied.layers[0].seconds, tied.seconds_at(0)) == (tied.seconds, 0)
+    tied.save(tmp_path / "plan.json")
+    assert sonic.ModelPlan.load(tmp_path / "plan.json").seconds == tied.seconds
 
 
 def test_a_launch_is_shared_at_a_narrow_batch_and_not_where_copies_cost_more(tmp_path):
