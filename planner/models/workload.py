@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import NamedTuple
 
 from sonic.core.alignment import SECTOR, is_irregular
 from sonic.core.census import AnalyticCensus, Census, TileCensus
 from sonic.core.dtypes import DType
-from sonic.core.sparsity import parse_sparsity
+from sonic.core.sparsity import Unstructured, parse_sparsity
 from sonic.planner.models.blocks import Block
 
 TIED = "its weight is tied to another"
@@ -70,6 +71,11 @@ class Layer:
     """Whether it is tied and no mere `nn.Linear`, so that not even its forward may change."""
     widening: Widening | None = None
 
+    @classmethod
+    def dense(cls, name: str, shape: tuple[int, int], dtype: DType) -> "Layer":
+        """One whose values have not been seen."""
+        return cls(name, AnalyticCensus(shape, Unstructured(0.0), dtype), dtype)
+
     @property
     def shape(self) -> tuple[int, int]:
         return self.census.shape
@@ -97,6 +103,16 @@ class Layer:
         return self.untouchable == TIED and is_suited and bool(is_irregular(rows))
 
 
+class Skipped(NamedTuple):
+    """A layer that cannot even be priced."""
+
+    name: str
+    reason: str
+
+    def as_the_first(self) -> str:
+        return f"The first, {self.name}, {self.reason}."
+
+
 @dataclass(frozen=True)
 class Stage:
     """Layers that read the same tensor."""
@@ -116,8 +132,7 @@ class ModelWorkload:
     """That of most of its weights."""
     other_bytes: int = 0
     """What every PE holds whole: embeddings, norms, biases and untouchable weights."""
-    skipped: tuple[tuple[str, str], ...] = ()
-    """The name of each layer that cannot even be priced, and why."""
+    skipped: tuple[Skipped, ...] = ()
     notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:

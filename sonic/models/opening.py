@@ -14,13 +14,14 @@ from sonic.models.stored.archive import Archive
 from sonic.models.stored.loading import load_all_but, load_generation_config, slots, tie_again
 from sonic.models.stored.renaming import renamer_of
 from sonic.models.stored.values import Values
+from sonic.planner.models.workload import Skipped
 from sonic.readers.model_folder import find_model
 
 
 @dataclass(frozen=True)
 class Opened:
     sites: list[Site]
-    skipped: list[tuple[str, str]]
+    skipped: list[Skipped]
     values: Values
     declared: dict[str, Sparsity]
 
@@ -37,7 +38,7 @@ def open_model(
     sites, skipped = find_sites(model)
     names = [site.name for site in sites]
     globs = exclude if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
-    every = names + [name for name, _ in skipped]
+    every = names + [one.name for one in skipped]
     excluded = {name for g in globs if g is not None for name in matching(g, every, "exclude")}
     sites = [replace(s, untouchable="excluded") if s.name in excluded else s for s in sites]
     prunable = [site.name for site in sites if site.is_prunable]

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from sonic.core.alignment import MAX_PADDING, has_cliffs, is_irregular, parse_max_padding
-from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError, warn
 from sonic.core.formatting import counted
 from sonic.models.layers.peers import Peers
@@ -140,8 +139,7 @@ def _rewrite(
     team, machine = asked.team, asked.machine
     may_split = len(machine.pes) > 1 and asked.request.shards != 1
     may_widen = any(
-        is_irregular(site.shape[1]) and has_cliffs(machine.pes[0], DType.parse(site.stored.dtype))
-        for site in sites
+        is_irregular(site.shape[1]) and has_cliffs(machine.pes[0], site.dtype) for site in sites
     )
     structure = find_structure(
         type(model).__name__, model, sites, skipped, asked.inputs, pairs=may_split or may_widen

@@ -23,14 +23,14 @@ def prune_(weight: Pruned, sparsity: str) -> Pruned:
     parse_sparsity(sparsity)
     sites, skipped = find_sites(unwrapped(weight))
     if not (sites := [site for site in sites if site.is_prunable]):
-        first = " The first, {}, {}.".format(*skipped[0]) if skipped else ""
+        first = f" {skipped[0].as_the_first()}" if skipped else ""
         raise SonicError(f"the model has no linear layer to prune.{first} Pass each weight.")
     if empty := next((site for site in sites if site.stored.is_meta), None):
         raise SonicError(f"{empty.name} is on the meta device and has no values. Load it first.")
     for site in sites:
         _prune_layer(site, sparsity)
     if skipped:
-        warn("{} layers were not pruned. The first, {}, {}.".format(len(skipped), *skipped[0]))
+        warn(f"{len(skipped)} layers were not pruned. {skipped[0].as_the_first()}")
     return weight
 
 

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 
-from sonic.core.census import AnalyticCensus
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
-from sonic.core.sparsity import Unstructured
 from sonic.kernels.kernel import torch_dtype
-from sonic.planner.models.workload import READ_DIRECTLY, TIED, Layer
+from sonic.planner.models.workload import READ_DIRECTLY, TIED, Layer, Skipped
 
 _FLOATS = {torch_dtype(dtype) for dtype in DType}
 _READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
@@ -50,6 +48,10 @@ class Site:
         return (cols, rows) if self.transposed else (rows, cols)
 
     @property
+    def dtype(self) -> DType:
+        return DType.parse(self.stored.dtype)
+
+    @property
     def is_prunable(self) -> bool:
         return not (self.is_head or self.is_tied)
 
@@ -65,10 +67,12 @@ class Site:
         return None if getattr(self.module, "bias", None) is None else self._effective("bias")
 
     def as_dense_layer(self) -> Layer:
-        dtype = DType.parse(self.stored.dtype)
-        census = AnalyticCensus(self.shape, Unstructured(0.0), dtype)
-        layer = Layer(self.name, census, dtype, untouchable=self.untouchable, is_head=self.is_head)
-        return replace(layer, keeps_its_class=self.is_tied and type(self.module) is not nn.Linear)
+        return replace(
+            Layer.dense(self.name, self.shape, self.dtype),
+            untouchable=self.untouchable,
+            is_head=self.is_head,
+            keeps_its_class=self.is_tied and type(self.module) is not nn.Linear,
+        )
 
     def _effective(self, name: str) -> Tensor:
         values = _own(self.module, name).detach()
@@ -89,8 +93,8 @@ def unwrapped(model: object) -> nn.Module:
     return model if inner is None else inner
 
 
-def find_sites(model: nn.Module) -> tuple[list[Site], list[tuple[str, str]]]:
-    """The layers that can be read, and the name of each other one with the reason."""
+def find_sites(model: nn.Module) -> tuple[list[Site], list[Skipped]]:
+    """The layers that can be read, and the others."""
     owners = Counter(place for module in model.modules() for place in set(_places(module)))
     read = {id(child) for m in model.modules() if isinstance(m, _READERS) for child in m.children()}
     getter = getattr(model, "get_output_embeddings", None)
@@ -100,7 +104,7 @@ def find_sites(model: nn.Module) -> tuple[list[Site], list[tuple[str, str]]]:
         if module in inside or not _seems_linear(module):
             continue
         if fault := _fault(module):
-            skipped.append((name, fault))
+            skipped.append(Skipped(name, fault))
             inside.update(module.modules())
             continue
         is_tied = owners[_place(_own(module, "weight"))] > 1

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from sonic.core.dtypes import DType
 from sonic.core.sparsity import Sparsity
 from sonic.models.findings import Findings, inspect_layer, violation_of
 from sonic.models.layers.shedding import census_after, worthwhile
@@ -48,7 +47,7 @@ class Survey:
             if saved is None:
                 findings = inspect_layer(weight := values.whole(site).to(device))
             else:
-                findings = saved.findings.in_dtype(DType.parse(site.stored.dtype))
+                findings = saved.findings.in_dtype(site.dtype)
                 weight = torch.empty(0) if pattern is None else values.whole(site).to(device)
             found = findings, violation_of(weight, pattern)
             survey.findings[site.name], survey.violations[site.name] = found

@@ -39,7 +39,7 @@ def describe_model(source: object, sparsity: str | None, dtype: object) -> Model
         note = "It has no weights here and no sparsity was given, so it is planned as dense."
         workload = replace(workload, notes=(*workload.notes, note))
     if not workload.stages:
-        first = " The first, {}, {}.".format(*workload.skipped[0]) if workload.skipped else ""
+        first = f" {workload.skipped[0].as_the_first()}" if workload.skipped else ""
         raise SonicError(
             f"{folder.name} has no linear layer that can be planned.{first} "
             "Give a model with floating-point weights."

@@ -1,14 +1,12 @@
 """The linear layers of common architectures, from config.json alone. Nothing here needs torch."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from sonic.core.census import AnalyticCensus
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
-from sonic.core.sparsity import Unstructured
 from sonic.planner.models.blocks import Block
 from sonic.planner.models.workload import TIED, Layer, ModelWorkload, Stage
 from sonic.planner.workload import whole_number
@@ -42,9 +40,8 @@ class _Config:
             )
         return whole // parts
 
-    def layer(self, name: str, rows: int, cols: int, **facts: Any) -> Layer:
-        census = AnalyticCensus((rows, cols), Unstructured(0.0), self.dtype)
-        return Layer(name, census, self.dtype, **facts)
+    def layer(self, name: str, rows: int, cols: int) -> Layer:
+        return Layer.dense(name, (rows, cols), self.dtype)
 
     def pair(
         self, prefix: str, block: Block, hidden: int, rows: Mapping[str, int], last: str
@@ -54,8 +51,8 @@ class _Config:
 
     def head(self, name: str, hidden: int, *, tied_by_default: bool) -> Stage:
         why = TIED if self.values.get("tie_word_embeddings", tied_by_default) else None
-        vocabulary = self.number("vocab_size")
-        return Stage((self.layer(name, vocabulary, hidden, is_head=True, untouchable=why),))
+        layer = self.layer(name, self.number("vocab_size"), hidden)
+        return Stage((replace(layer, is_head=True, untouchable=why),))
 
 
 _Described = tuple[list[Stage], int]

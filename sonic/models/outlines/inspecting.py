@@ -3,15 +3,13 @@
 import re
 from dataclasses import replace
 
-from sonic.core.census import AnalyticCensus
 from sonic.core.dtypes import DType
-from sonic.core.sparsity import Unstructured
 from sonic.models.declared import declared_by_config
 from sonic.models.findings import inspect_layer, violation_of
 from sonic.models.sites import key_of
 from sonic.models.stored.archive import Archive, read_block
 from sonic.models.stored.renaming import Renamer
-from sonic.planner.models.workload import Layer, ModelWorkload, Stage, commonest_dtype
+from sonic.planner.models.workload import Layer, ModelWorkload, Skipped, Stage, commonest_dtype
 from sonic.readers.checkpoint import ALL, is_part_of_another, stored_bytes
 from sonic.readers.model_folder import ModelFolder
 
@@ -32,7 +30,7 @@ def inspect_checkpoint(
 
     def inspected(layer: Layer) -> Layer | None:
         if reason := archive.quantisation_of(layer.name):
-            skipped.append((layer.name, reason))
+            skipped.append(Skipped(layer.name, reason))
             return None
         if layer.untouchable and key_of(layer.name, "weight") not in archive.tensors:
             return layer
@@ -78,8 +76,7 @@ def _from_names(name: str, archive: Archive) -> ModelWorkload:
         if key in archive.saved or (is_matrix and not archive.saved and not _EMBEDDING.search(key)):
             saved = archive.saved.get(key)
             rows, cols = saved.findings.census.shape if saved else shape
-            census = AnalyticCensus((rows, cols), Unstructured(0.0), DType.FP16)
-            stages.append(Stage((Layer(owner, census, DType.FP16),)))
+            stages.append(Stage((Layer.dense(owner, (rows, cols), DType.FP16),)))
     note = (
         "Its architecture is not known here, so each layer is planned alone, and every matrix "
         'named "weight" that is not an embedding is taken for a layer of [out, in].'

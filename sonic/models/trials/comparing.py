@@ -8,7 +8,6 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.models.sites import Site
 from sonic.models.stored.values import Values
@@ -44,7 +43,7 @@ class Reference:
         Those that are `tied` keep their weights, but will round differently too.
         """
         self._inputs, self._device = inputs, device
-        self._bounds = {s: DType.parse(s.stored.dtype).tolerance for s in (*leaving, *tied)}
+        self._bounds = {site: site.dtype.tolerance for site in (*leaving, *tied)}
         self._least = max(self._bounds.values(), default=0.0)
         self._outputs = self._before(model, leaving, values, noisy=False)
         noisy = self._before(model, leaving, values, noisy=True)

@@ -15,6 +15,7 @@ from sonic.planner.models.workload import (
     READ_DIRECTLY,
     Layer,
     ModelWorkload,
+    Skipped,
     Stage,
     commonest_dtype,
 )
@@ -34,7 +35,7 @@ def find_structure(
     name: str,
     model: nn.Module,
     sites: Sequence[Site],
-    skipped: Sequence[tuple[str, str]],
+    skipped: Sequence[Skipped],
     inputs: Inputs | None,
     *,
     pairs: bool,
