@@ -37,10 +37,13 @@ class Site:
         return _own(self.module, "weight")
 
     @property
+    def stored_name(self) -> str:
+        return _parameter_name(self.module, "weight")
+
+    @property
     def masked(self) -> tuple[str, ...]:
-        return tuple(
-            name for name in ("weight", "bias") if f"{name}_orig" in self.module._parameters
-        )
+        names = "weight", "bias"
+        return tuple(name for name in names if _parameter_name(self.module, name) != name)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -129,8 +132,13 @@ def other_bytes(model: nn.Module, sites: list[Site]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in kept)
 
 
+def _parameter_name(module: nn.Module, name: str) -> str:
+    """`torch.nn.utils.prune` renames a parameter that it masks."""
+    return f"{name}_orig" if f"{name}_orig" in module._parameters else name
+
+
 def _own(module: nn.Module, name: str) -> Tensor:
-    tensor = module._parameters.get(f"{name}_orig", module._parameters.get(name))
+    tensor = module._parameters.get(_parameter_name(module, name))
     assert tensor is not None
     return tensor
 
@@ -162,7 +170,7 @@ def _fault(module: nn.Module) -> str | None:
         return f'is a {kind.__name__}, which would lose its "{min(own)}"'
     if "forward" in vars(module):
         return "has had its forward replaced"
-    weight = module._parameters.get("weight_orig", module._parameters.get("weight"))
+    weight = module._parameters.get(_parameter_name(module, "weight"))
     masks = [isinstance(hook, BasePruningMethod) for hook in module._forward_pre_hooks.values()]
     originals = [name for name in module._parameters if name.endswith("_orig")]
     if weight is None or sum(masks) != len(originals):
@@ -175,7 +183,7 @@ def _fault(module: nn.Module) -> str | None:
         return f"has a weight of {weight.dtype}, which is quantised or not real"
     if extra := {*module._parameters, *module._buffers, *module._modules} - _TENSOR_NAMES:
         return f'holds "{min(extra)}" beside its weight and bias'
-    if "bias" not in module._parameters and "bias_orig" not in module._parameters:
+    if _parameter_name(module, "bias") not in module._parameters:
         return "computes its bias at each call"
     return None if weight.numel() else "is empty"
 

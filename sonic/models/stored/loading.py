@@ -95,9 +95,8 @@ def load_layers(sites: Sequence[Site], weight_of: Callable[[Site], Tensor]) -> N
     for site in sites:
         weight = weight_of(site)
         stored = (weight.T if site.transposed else weight).contiguous()
-        name = "weight_orig" if "weight" in site.masked else "weight"
-        setattr(site.module, name, nn.Parameter(stored, site.stored.requires_grad))
-        if name != "weight":
+        setattr(site.module, site.stored_name, nn.Parameter(stored, site.stored.requires_grad))
+        if "weight" in site.masked:
             site.module.weight, site.module.weight_mask = stored, (stored != 0).to(stored.dtype)
 
 

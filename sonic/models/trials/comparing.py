@@ -106,12 +106,12 @@ def _lend(site: Site, values: Values, device: torch.device, clone: nn.Module, _:
     weight = weight.T if site.transposed else weight
     if "weight" in site.masked:
         clone._buffers["weight_mask"] = weight.new_ones(())
-    clone._parameters["weight_orig" if "weight" in site.masked else "weight"] = weight  # type: ignore[assignment]
+    clone._parameters[site.stored_name] = weight  # type: ignore[assignment]
 
 
 def _take_back(site: Site, clone: nn.Module, *_: object) -> None:
     vars(clone).pop("weight", None)
-    clone._parameters["weight_orig" if "weight" in site.masked else "weight"] = site.stored  # type: ignore[assignment]
+    clone._parameters[site.stored_name] = site.stored  # type: ignore[assignment]
 
 
 def _blur(bound: float, generator: torch.Generator, _: nn.Module, __: object, y: Tensor) -> Tensor:
