@@ -55,6 +55,10 @@ class Site:
         return DType.parse(self.stored.dtype)
 
     @property
+    def has_bias(self) -> bool:
+        return getattr(self.module, "bias", None) is not None
+
+    @property
     def is_prunable(self) -> bool:
         return not (self.is_head or self.is_tied)
 
@@ -67,7 +71,7 @@ class Site:
         return values.T if self.transposed else values
 
     def bias(self) -> Tensor | None:
-        return None if getattr(self.module, "bias", None) is None else self._effective("bias")
+        return self._effective("bias") if self.has_bias else None
 
     def as_dense_layer(self) -> Layer:
         return replace(

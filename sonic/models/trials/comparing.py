@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sonic.core.errors import SonicError
 from sonic.models.sites import Site
 from sonic.models.stored.values import Values
-from sonic.models.trials.understudy import Inputs, cause, quietly, tensors_in, understudy
+from sonic.models.trials.understudy import Inputs, cause, in_isolation, tensors_in, understudy
 
 _MARGIN = 3
 
@@ -50,7 +50,7 @@ class Reference:
         self._moved = list(map(_distance, noisy, self._outputs))
 
     def outputs_of(self, model: nn.Module) -> list[Tensor]:
-        with quietly():
+        with in_isolation():
             return self._run(understudy(model, {}, hooks=True)[model], "after")
 
     def compare(self, outputs: Sequence[Tensor], *, has_local_heads: bool) -> Comparison:
@@ -74,7 +74,7 @@ class Reference:
         self, model: nn.Module, leaving: Sequence[Site], values: Values, *, noisy: bool
     ) -> list[Tensor]:
         generator = torch.Generator(self._device).manual_seed(0)
-        with quietly():
+        with in_isolation():
             copies = understudy(model, {}, hooks=True)
             for site in leaving:
                 clone = copies[site.module]

@@ -13,7 +13,15 @@ from torch.utils._pytree import tree_map_only
 
 from sonic.models.findings import Findings
 from sonic.models.sites import Site, is_watched
-from sonic.models.trials.understudy import Inputs, cause, device_of, quietly, tensors_in, understudy
+from sonic.models.trials.understudy import (
+    Double,
+    Inputs,
+    cause,
+    device_of,
+    in_isolation,
+    tensors_in,
+    understudy,
+)
 from sonic.models.trials.zeros import RULES, Known
 
 _LINEAR = torch.ops.aten.linear.default
@@ -128,9 +136,9 @@ def _export(
     if any("forward" in vars(module) for module in model.modules()):
         raise NotExportable("a module has had its forward replaced")
     device = device_of(model)
-    with quietly(), warnings.catch_warnings():
+    with in_isolation(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        doubles = {site: _Double(site, device) for site in sites}
+        doubles = {site: _OneNode(site, device) for site in sites}
         copies = understudy(model, {site.module: one for site, one in doubles.items()}, hooks=False)
         for module, clone in copies.items():
             if clone is not module and is_watched(module):
@@ -172,15 +180,13 @@ class _Flat(nn.Module):
         return list(tensors_in(self.model(*args, **kwargs)))
 
 
-class _Double(nn.Module):
+class _OneNode(Double):
     """Appears in the graph as one `linear`, however the layer is stored or masked."""
 
     def __init__(self, site: Site, device: torch.device) -> None:
-        super().__init__()
-        self.out_features, self.in_features = self.nf, self.nx = site.shape
         one = torch.ones(1, dtype=site.stored.dtype, device=device)
+        super().__init__(site, one)
         self.weight = nn.Parameter(one.expand(site.shape), requires_grad=False)
-        self.bias = None if site.bias() is None else one.expand(site.shape[0])
 
     def forward(self, input: Tensor) -> Tensor:
         return nn.functional.linear(input, self.weight)

@@ -16,7 +16,15 @@ from torch.nn.functional import pad
 from sonic.models.layers.frozen import Frozen
 from sonic.models.sites import Site
 from sonic.models.trials.guard import Guard, OnlyPointwise
-from sonic.models.trials.understudy import Inputs, cause, device_of, quietly, tensors_in, understudy
+from sonic.models.trials.understudy import (
+    Double,
+    Inputs,
+    cause,
+    device_of,
+    in_isolation,
+    tensors_in,
+    understudy,
+)
 
 _TOKENS = 13
 """How many rows of a result differ, and how many of an input are kept."""
@@ -69,9 +77,9 @@ def rehearse(
     record, device = Rehearsal(root, strided), device_of(root)
     own = [sites[module] for module in root.modules() if module in sites]
     pointwise = OnlyPointwise() if cut and cut.is_pointwise else None
-    with quietly(), ExitStack() as guards:
-        doubles: dict[nn.Module, nn.Module] = {
-            site.module: _Double(
+    with in_isolation(), ExitStack() as guards:
+        doubles = {
+            site.module: _Recorder(
                 site, seed, record, device, cut.rows.get(site) if cut else None, pointwise
             )
             for seed, site in enumerate(own)
@@ -146,7 +154,9 @@ def _made_up(seed: int, shape: Sequence[int]) -> Tensor:
     return (noise + 0.5) * ramp
 
 
-class _Double(nn.Module):
+class _Recorder(Double):
+    """Notes its calls and any use of its weight, and makes up its results."""
+
     def __init__(
         self,
         site: Site,
@@ -156,13 +166,10 @@ class _Double(nn.Module):
         rows: Tensor | None,
         pointwise: OnlyPointwise | None,
     ) -> None:
-        super().__init__()
-        self.out_features, self.in_features = self.nf, self.nx = site.shape
+        zero = torch.zeros((), dtype=site.stored.dtype, device=device)
+        super().__init__(site, zero)
         self._site, self._seed, self._record, self._rows = site, seed, record, rows
-        self._pointwise = pointwise
-        self._zero = torch.zeros((), dtype=site.stored.dtype, device=device)
-        has_bias = getattr(site.module, "bias", None) is not None
-        self.bias = self._zero.expand(self.out_features) if has_bias else None
+        self._pointwise, self._zero = pointwise, zero
 
     @property
     def weight(self) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from sonic.core.errors import SonicError
-from sonic.models.sites import HOOKS
+from sonic.models.sites import HOOKS, Site
 
 _TORCHS_OWN = set(vars(nn.Module()))
 _DEEPEST = 4
@@ -59,11 +59,21 @@ class Inputs:
         return model(*self.args, **self.kwargs)
 
 
+class Double(nn.Module):
+    """Takes a layer's place in a copy, with the sizes and the bias that its parent may ask for."""
+
+    def __init__(self, site: Site, filler: Tensor) -> None:
+        """Any bias repeats the one element of `filler`."""
+        super().__init__()
+        self.out_features, self.in_features = self.nf, self.nx = site.shape
+        self.bias = filler.expand(self.out_features) if site.has_bias else None
+
+
 def understudy(
-    model: nn.Module, doubles: Mapping[nn.Module, nn.Module], *, hooks: bool
+    model: nn.Module, doubles: Mapping[nn.Module, Double], *, hooks: bool
 ) -> dict[nn.Module, nn.Module]:
     """The copy of each module, in eval mode. Parameters are shared; `doubles` replace modules."""
-    copies = dict(doubles)
+    copies: dict[nn.Module, nn.Module] = dict(doubles)
 
     def detached(value: Any, depth: int) -> Any:
         if type(value) is Tensor:
@@ -101,7 +111,7 @@ def understudy(
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def in_isolation() -> Iterator[None]:
     """Records no gradients, and draws the same random numbers without using up the caller's."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     used = [gpu for gpu in gpus if torch.cuda.memory_allocated(gpu)]
