@@ -6,15 +6,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from sonic.core.census import TileCensus
 from sonic.core.sparsity import Sparsity
+from sonic.kernels.inspector import take_census
 from sonic.models.findings import Findings, inspect_layer, violation_of
-from sonic.models.layers.shedding import census_after, worthwhile
+from sonic.models.layers.shedding import reduced, worthwhile
 from sonic.models.noticeboard import Noticeboard
 from sonic.models.sites import Site
 from sonic.models.stored.values import Values
 from sonic.models.trials.propagation import NotExportable, dead_inputs, has_dead_features
 from sonic.models.trials.understudy import Inputs
-from sonic.planner.models.workload import Layer, ModelWorkload, Violation
+from sonic.planner.models.workload import Layer, ModelWorkload, Reduction, Violation
 
 
 @dataclass(frozen=True)
@@ -39,17 +41,12 @@ class Survey:
         """One weight is on `device` at a time. With a `board`, only this rank's share is read."""
         survey = cls({site.name: site for site in sites}, values, device, {}, {}, {}, [])
         for number, site in enumerate(sites):
-            saved, pattern = values.saved(site), declared.get(site.name)
+            saved = values.saved(site)
             none = torch.zeros(site.shape[1], dtype=torch.bool)
             survey.dead_inputs[site.name] = none if saved is None else saved.dead_inputs
             if board is not None and not board.is_mine(number):
                 continue
-            if saved is None:
-                findings = inspect_layer(weight := values.whole(site).to(device))
-            else:
-                findings = saved.findings.in_dtype(site.dtype)
-                weight = torch.empty(0) if pattern is None else values.whole(site).to(device)
-            found = findings, violation_of(weight, pattern)
+            found = survey._examine(site, declared.get(site.name))
             survey.findings[site.name], survey.violations[site.name] = found
             if board is not None:
                 board.post(number, *found)
@@ -81,16 +78,33 @@ class Survey:
         filled = outline.mapped(lambda layer: self._layer(layer, force))
         return replace(filled, notes=(*outline.notes, *self.notes))
 
+    def _weight(self, site: Site) -> Tensor:
+        return self.values.whole(site).to(self.device)
+
+    def _examine(self, site: Site, declared: Sparsity | None) -> tuple[Findings, Violation | None]:
+        """A saved layer is read only to check a declared pattern."""
+        if (saved := self.values.saved(site)) is None:
+            weight = self._weight(site)
+            return inspect_layer(weight), violation_of(weight, declared)
+        violation = None if declared is None else violation_of(self._weight(site), declared)
+        return saved.findings.in_dtype(site.dtype), violation
+
     def _layer(self, layer: Layer, force: bool) -> Layer:
         site, findings = self.sites[layer.name], self.findings[layer.name]
         dead, violation = self.dead_inputs[layer.name], self.violations[layer.name]
-        reductions = [] if layer.untouchable or violation else list(worthwhile(findings, dead))
-        weight = self.values.whole(site).to(self.device) if reductions else torch.empty(0)
+        reductions = () if layer.untouchable or violation else self._reductions(site)
         packed = self.values.is_packed(site) if self.values.saved(site) else None
         return replace(
             findings.applied_to(layer),
             violation=violation,
             packed=True if force and (findings.pattern != "dense" or reductions) else packed,
-            reductions=tuple((r, census_after(weight, findings, dead, r)) for r in reductions),
+            reductions=reductions,
             dead_inputs=int(dead.sum()),
         )
+
+    def _reductions(self, site: Site) -> tuple[tuple[Reduction, TileCensus], ...]:
+        facts = self.findings[site.name], self.dead_inputs[site.name]
+        if not (kinds := list(worthwhile(*facts))):
+            return ()
+        weight = self._weight(site)
+        return tuple((kind, take_census(reduced(weight, *facts, kind)[0])) for kind in kinds)

@@ -6,14 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sonic.core.census import TileCensus
+from sonic.core.alignment import SECTOR
 from sonic.core.errors import warn
-from sonic.kernels.inspector import take_census
 from sonic.models.findings import Findings
 from sonic.planner.models.workload import Reduction
 
-_ALIGNMENT = 16
-"""Tensor cores want rows of `x` and `y` that fill whole 32-byte sectors."""
 _LEAST_SHED = 0.05
 
 
@@ -100,15 +97,9 @@ def worthwhile(findings: Findings, dead_inputs: Tensor) -> Iterator[Reduction]:
         yield Reduction.COMPACT
 
 
-def census_after(
-    weight: Tensor, findings: Findings, dead_inputs: Tensor, reduction: Reduction
-) -> TileCensus:
-    return take_census(reduced(weight, findings, dead_inputs, reduction)[0])
-
-
 def _live(dead: Tensor) -> Tensor | None:
-    """With enough dead ones to keep the length aligned. None if too few would go."""
-    count = max(-(-int((~dead).sum()) // _ALIGNMENT), 1) * _ALIGNMENT
+    """With enough dead ones to fill whole sectors. None if too few would go."""
+    count = max(-(-int((~dead).sum()) // SECTOR), 1) * SECTOR
     if count > (1 - _LEAST_SHED) * len(dead):
         return None
     return dead.byte().argsort(stable=True)[:count].sort().values
