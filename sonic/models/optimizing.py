@@ -11,12 +11,13 @@ from torch import nn
 from sonic.core.alignment import MAX_PADDING, has_cliffs, is_irregular, parse_max_padding
 from sonic.core.errors import SonicError, warn
 from sonic.core.formatting import counted
+from sonic.models.building import Builder
 from sonic.models.layers.peers import Peers
 from sonic.models.layers.tied import TiedLinear
 from sonic.models.noticeboard import Noticeboard
 from sonic.models.opening import Opened, open_model
 from sonic.models.report import Report
-from sonic.models.rewriting import Builder, enclose_widened, install, move_all_but
+from sonic.models.rewriting import enclose_widened, install, move_all_but
 from sonic.models.sites import unwrapped
 from sonic.models.snapshot import restored_on_failure
 from sonic.models.stored.loading import load_layers

@@ -1,104 +1,17 @@
-"""Builds the layers that a plan calls for, and then turns the model's own layers into them."""
+"""Moves a model to its device, and turns its own layers into those that were built."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils.prune import BasePruningMethod
 
-from sonic.models.findings import Findings
 from sonic.models.layers.enclosure import Enclosure
-from sonic.models.layers.form import Form, cut
-from sonic.models.layers.launch import Launch, Part, Seat
 from sonic.models.layers.layer import RewrittenLinear
-from sonic.models.layers.peers import Peers
-from sonic.models.layers.shedding import Shed, reduced
 from sonic.models.sites import Site
-from sonic.models.stored.values import Values
 from sonic.models.trials.pairing import Pairing
-from sonic.planner.models.layer_plan import Decision, LayerPlan
-from sonic.planner.models.plan import ModelPlan
 from sonic.planner.models.ways import Split
 from sonic.planner.steps import Span
-from sonic.runtime.devices import Devices
-from sonic.runtime.distributed import Team
-
-
-@dataclass(frozen=True)
-class Builder:
-    sites: Mapping[str, Site]
-    values: Values
-    findings: Mapping[str, Findings]
-    dead_inputs: Mapping[str, Tensor]
-    take_views: frozenset[str]
-    devices: Devices
-    team: Team | None
-    peers: dict[int, Peers] = field(default_factory=dict)
-    """By their number, for each that some layer needs."""
-
-    def layers(self, plan: ModelPlan) -> Iterator[RewrittenLinear]:
-        for launch in plan.launches:
-            if launch[0].decision is Decision.REWRITTEN and not self._is_tied(launch[0]):
-                yield from self._launch(launch)
-
-    def tied(self, plan: ModelPlan) -> list[Site]:
-        """Those that keep their weights, and only multiply them differently."""
-        rewritten = (one for one in plan.layers if one.decision is Decision.REWRITTEN)
-        return [self.sites[one.name] for one in rewritten if self._is_tied(one)]
-
-    def _is_tied(self, layer: LayerPlan) -> bool:
-        return self.sites[layer.name].is_tied
-
-    def _launch(self, layers: Sequence[LayerPlan]) -> Iterator[RewrittenLinear]:
-        forms = [self._form(layer, member) for member, layer in enumerate(layers)]
-        biases = [self._bias(form) for form in forms]
-        parts, sheds = zip(*map(self._parts, forms, biases), strict=True)
-        way, peers = forms[0].way, forms[0].peers
-        is_given_its_columns = way.split is Split.COLS and way.paired and peers is not None
-        seats = [
-            Seat(
-                self.devices.home if self.team else self.devices.by_pe[pe],
-                piece.cols if way.split is Split.COLS and not is_given_its_columns else None,
-            )
-            for pe, piece in enumerate(forms[0].pieces)
-        ]
-        launch = Launch(
-            list(zip(*parts, strict=True)),
-            seats,
-            way.storage,
-            partial=way.split is Split.COLS,
-            peers=None if is_given_its_columns else peers,
-        )
-        for form, bias, shed in zip(forms, biases, sheds, strict=True):
-            yield RewrittenLinear(form, launch, bias, shed, self.devices.home)
-
-    def _form(self, layer: LayerPlan, member: int) -> Form:
-        assert layer.way is not None
-        site, count, peers = self.sites[layer.name], len(layer.way.pieces), None
-        if self.team is not None and count > 1:
-            peers = self.peers.setdefault(count, Peers(self.team, count))
-        gives_view = site.name in self.take_views
-        return Form(site.name, site.transposed, site.masked, layer.way, member, peers, gives_view)
-
-    def _bias(self, form: Form) -> Tensor | None:
-        if (bias := self.sites[form.name].bias()) is None or form.peers is None:
-            return bias
-        return cut(form.widened(bias), form.pieces[0])
-
-    def _parts(self, form: Form, bias: Tensor | None) -> tuple[list[Part], Shed | None]:
-        site = self.sites[form.name]
-        if form.way.widening is not None:
-            wide = form.widened(self.values.whole(site))
-            return list(map(Part, (cut(wide, p) for p in form.pieces), form.biases(bias))), None
-        if form.way.reduction is None:
-            weights = self.values.pieces(site, list(form.pieces))
-            return list(map(Part, weights, form.biases(bias))), None
-        facts = self.findings[site.name], self.dead_inputs[site.name]
-        weight, shed = reduced(self.values.whole(site), *facts, form.way.reduction)
-        if bias is not None and shed.rows is not None:
-            bias = bias[shed.rows.to(bias.device)]
-        return [Part(weight, bias)], shed
 
 
 def move_all_but(model: nn.Module, leaving: Sequence[Site], device: torch.device) -> None:
@@ -127,7 +40,7 @@ def install(site: Site, layer: RewrittenLinear, pairing: Pairing | None) -> None
     object.__setattr__(module, "__class__", RewrittenLinear)
     assert isinstance(module, RewrittenLinear)
     module.enrol()
-    if pairing is not None and layer.form.way.paired and layer.form.peers is not None:
+    if pairing is not None and layer.form.is_local:
         units = Span(*(end // pairing.block.width for end in layer.form.pieces[0].cols))
         for (holder, name), value in pairing.attributes(units).items():
             setattr(holder, name, value)
@@ -141,8 +54,8 @@ def enclose_widened(pairings: Iterable[Pairing]) -> None:
             if not (isinstance(layer, RewrittenLinear) and pairing.parent is not None):
                 continue
             form = layer.form
-            is_local = form.peers and form.way.paired and form.way.split is Split.ROWS
-            if form.way.shape[0] > form.given_shape[0] and not is_local:
+            stays_wide = form.is_local and form.way.split is Split.ROWS
+            if form.way.shape[0] > form.given_shape[0] and not stays_wide:
                 found.setdefault(pairing.parent, []).append(layer)
     for parent in sorted(found, key=lambda one: len(list(one.modules()))):
         seal = Enclosure(parent).seal

@@ -30,6 +30,11 @@ class Form:
         return self.way.pieces if self.peers is None else [self.way.pieces[self.peers.index]]
 
     @property
+    def is_local(self) -> bool:
+        """Whether it is one of a pair, between which only this rank's hidden features pass."""
+        return self.way.paired and self.peers is not None
+
+    @property
     def shape(self) -> tuple[int, int]:
         """Of what this process holds."""
         return self.given_shape if self.peers is None else self.pieces[0].shape

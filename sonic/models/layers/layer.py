@@ -41,12 +41,12 @@ class RewrittenLinear(nn.Module):
     ) -> None:
         super().__init__()
         self.form, self.launch = form, launch
-        way, is_local = form.way, form.way.paired and form.peers is not None
+        way = form.way
         self.out_features, self.in_features = form.given_shape
         self._width = way.shape[1]
-        if is_local and way.split is Split.ROWS:
+        if form.is_local and way.split is Split.ROWS:
             self.out_features = form.shape[0]
-        elif is_local:
+        elif form.is_local:
             self.in_features = self._width = form.shape[1]
         self._stacked = way.widening.stacked if way.widening else 1
         self.seal: Seal | None = None
