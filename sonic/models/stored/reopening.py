@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sonic.core.errors import SonicError
 from sonic.core.tiles import TILE, Format, tiles_along
+from sonic.kernels.kernel import torch_dtype
 from sonic.kernels.mosaic import Mosaic
 from sonic.kernels.mosaic_file import CENSUS_DTYPES
 from sonic.models.findings import Findings
@@ -62,9 +63,9 @@ def open_saved(path: Path) -> tuple[dict[str, Stored], dict[str, SavedLayer]]:
         arrays = {k.partition(".")[2]: v for k, v in found.items() if k.startswith(f"{number}.")}
         layers[key := key_of(entry.name, "weight")] = _saved_layer(entry, arrays, folder)
         if entry.packed:
-            file, dtype = checked(layer_file(number)), entry.dtype.torch_name
+            file, dtype = checked(layer_file(number)), torch_dtype(entry.dtype)
             shape = entry.shape[:: -1 if entry.transposed else 1]
-            tensors[key] = PackedFile(file, shape, getattr(torch, dtype), entry.transposed)
+            tensors[key] = PackedFile(file, shape, dtype, entry.transposed)
     tensors |= {alias: tensors[key] for alias, key in manifest.aliases.items() if key in tensors}
     return with_plain_names(tensors, path), layers
 

@@ -22,6 +22,7 @@ from sonic.models.stored.checksums import checksum_of_file
 from sonic.models.stored.manifest import (
     FINDINGS,
     VERSION,
+    LayerEntry,
     SavedLayer,
     layer_file,
     read_manifest,
@@ -59,17 +60,17 @@ def write_saved(
     except OSError as error:
         raise SonicError(f"{path}: cannot write: {error.strerror}. Give another folder.") from error
     try:
-        entries: list[dict[str, object]] = []
+        entries: list[LayerEntry] = []
         found: dict[str, Tensor] = {}
         loose = _write_layers(folder, layers, entries, found)
-        count = sum(1 for _ in _write_tensors(folder, chain(loose, tensors.items())))
+        count = _write_tensors(folder, chain(loose, tensors.items()))
         write_atomically(folder / FINDINGS, save(found))
         manifest = {
             "version": VERSION,
             "folder": folder.name,
             "tensor_files": count,
             "aliases": aliases,
-            "layers": entries,
+            "layers": [entry.model_dump(mode="json") for entry in entries],
             "checksums": {file.name: checksum_of_file(file) for file in sorted(folder.iterdir())},
         }
         text = json.dumps(manifest | {CHECKSUM: checksum_of(manifest)}, indent=1) + "\n"
@@ -86,29 +87,29 @@ def write_saved(
 
 
 def _write_layers(
-    folder: Path, layers: Iterable[Entry], listed: list[dict[str, object]], found: dict[str, Tensor]
+    folder: Path, layers: Iterable[Entry], listed: list[LayerEntry], found: dict[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
     """Adds each to `listed` and `found`, and passes on its tensors that are not packed."""
     for number, (layer, dtype, mosaic, tensors) in enumerate(layers):
         arrays = layer.findings.arrays() | {"dead_inputs": layer.dead_inputs}
         found |= {f"{number}.{name}": array.clone() for name, array in arrays.items()}
         listed.append(
-            {
-                "name": layer.name,
-                "shape": list(layer.findings.census.shape),
-                "dtype": DType.parse(dtype).value,
-                "transposed": layer.transposed,
-                "pattern": layer.findings.pattern,
-                "packed": mosaic is not None,
-            }
+            LayerEntry(
+                name=layer.name,
+                shape=layer.findings.census.shape,
+                dtype=DType.parse(dtype),
+                transposed=layer.transposed,
+                pattern=layer.findings.pattern,
+                packed=mosaic is not None,
+            )
         )
         if mosaic is not None:
             mosaic.save(folder / layer_file(number))
         yield from tensors.items()
 
 
-def _write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Path]:
-    """Holds one file's worth on the host at a time."""
+def _write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> int:
+    """Holds one file's worth on the host at a time, and returns the number of files."""
     batch: dict[str, Tensor] = {}
     number, left = 0, iter(tensors)
     while True:
@@ -117,9 +118,8 @@ def _write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> Itera
             if sum(one.nbytes for one in batch.values()) > _FILE_BYTES:
                 break
         if not batch:
-            return
-        write_atomically(file := folder / tensor_file(number), save(batch))
-        yield file
+            return number
+        write_atomically(folder / tensor_file(number), save(batch))
         batch, number = {}, number + 1
 
 

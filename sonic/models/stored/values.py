@@ -38,8 +38,9 @@ class Values:
     def pieces(self, site: Site, pieces: list[Piece]) -> list[Tensor | Mosaic]:
         stored = self._stored(site)
         if pieces[0].shape == site.shape:
-            is_usable = isinstance(stored, PackedFile) and stored.dtype is site.stored.dtype
-            return [stored.mosaic() if is_usable else self.whole(site)] * len(pieces)  # type: ignore[union-attr]
+            if isinstance(stored, PackedFile) and stored.dtype is site.stored.dtype:
+                return [stored.mosaic()] * len(pieces)
+            return [self.whole(site)] * len(pieces)
         if stored is None or isinstance(stored, PackedFile):
             whole = self.whole(site)
             return [cut(whole, piece) for piece in pieces]
