@@ -17,7 +17,10 @@ Launch = Sequence[Way]
 
 @dataclass(frozen=True)
 class Costs:
-    """Remembers what it has priced, since a model repeats a few shapes many times."""
+    """Remembers what it has priced, since a model repeats a few shapes many times.
+
+    The kernel model remembers too, but only once a launch's blocks have been stacked and hashed.
+    """
 
     machine: Machine
     _placements: dict[int, Placement] = field(default_factory=dict, init=False, compare=False)
@@ -42,7 +45,7 @@ class Costs:
     def collective_seconds(self, way: Way, batch: int) -> float:
         if (op := way.collective) is None:
             return 0.0
-        pes, nbytes = len(way.pieces), collective_bytes(way, batch)
+        pes, nbytes = len(way.pieces), _collective_bytes(way, batch)
         if (key := (op, nbytes, pes)) not in self._exchanges:
             self._exchanges[key] = exchange_seconds(op, nbytes, [range(pes)], self.on(pes))
         return self._exchanges[key]
@@ -64,13 +67,13 @@ class Costs:
         return slowest
 
 
-def collective_bytes(way: Way, batch: int) -> int:
+def stored_bytes(way: Way) -> int:
+    """On the PE with the largest piece."""
+    return round(float(weight_bytes(way.blocks, way.dtype, way.storage).max()))
+
+
+def _collective_bytes(way: Way, batch: int) -> int:
     """Partial sums travel in the accumulator's type, and gathered pieces are padded alike."""
     if way.collective is Op.ALL_REDUCE:
         return batch * way.shape[0] * way.dtype.accumulator.nbytes
     return batch * len(way.pieces) * int(way.blocks.rows.max()) * way.dtype.nbytes
-
-
-def stored_bytes(way: Way) -> int:
-    """On the PE with the largest piece."""
-    return round(float(weight_bytes(way.blocks, way.dtype, way.storage).max()))

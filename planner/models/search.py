@@ -9,7 +9,7 @@ from sonic.core.cost import missing_rate
 from sonic.core.errors import SonicError
 from sonic.core.formatting import counted, format_bytes, format_seconds
 from sonic.planner.grid import divisors
-from sonic.planner.models.chain import Link, cheapest
+from sonic.planner.models.chain import Choices, cheapest
 from sonic.planner.models.costs import Costs
 from sonic.planner.models.layer_plan import layer_plans
 from sonic.planner.models.menus import Menus, Option
@@ -107,24 +107,24 @@ class _Search:
     def on(self, span: int) -> _Found:
         capacity = min(device.memory_bytes for device, _ in self.costs.on(span).devices)
         room = capacity - self._request.reserve_bytes
-        options = cheapest(list(self._links(span)), room - self._fixed_bytes)
+        options = cheapest(list(self._choices(span)), room - self._fixed_bytes)
         needed = self._fixed_bytes + sum(option.nbytes for option in options)
         pes = math.lcm(*(len(way.pieces) for option in options for way in option.ways))
         outcome = Alternative(pes, self._seconds(options), needed, max(needed - room, 0))
         goal = Goal(deadline=self._request.deadline)
         return _Found(options, outcome, goal.rank(outcome.missing_bytes, outcome.seconds, pes))
 
-    def _links(self, span: int) -> Iterator[Link]:
+    def _choices(self, span: int) -> Iterator[Choices]:
         counts, menus = divisors(span) if self._request.shards is None else [span], self._menus
         for stage, following in zip(self._stages, [*self._stages[1:], None], strict=False):
-            link = Link(self._merge([menus.alone(stage, pes) for pes in counts]), ())
+            own = Choices(self._merge([menus.alone(stage, pes) for pes in counts]), ())
             if stage.block and following:
                 pairs = [menus.paired(stage, following, pes) for pes in counts if pes > 1]
                 if stage.block.is_attention:
                     # Attention itself and its cache are not priced, and shrink with every PE.
                     pairs = [menu for menu in pairs if menu][-1:]
-                link = replace(link, paired=self._merge(pairs))
-            yield link if link.alone else replace(link, alone=menus.alone(stage, 1))
+                own = replace(own, paired=self._merge(pairs))
+            yield own if own.alone else replace(own, alone=menus.alone(stage, 1))
 
     def _merge(self, menus: Sequence[list[Option]]) -> list[Option]:
         """Alike stages get the very same list, so that the chain weighs it once."""

@@ -9,7 +9,7 @@ import sonic
 from sonic.core.dtypes import DType
 from sonic.kernels.inspector import take_census
 from sonic.planner.models.blocks import Block
-from sonic.planner.models.chain import Link, cheapest
+from sonic.planner.models.chain import Choices, cheapest
 from sonic.planner.models.menus import Option
 from sonic.planner.models.workload import TIED, Layer, ModelWorkload, Stage
 from tests.planner.models import llama
@@ -111,22 +111,22 @@ def test_cuts_of_an_uneven_pair_share_out_its_bytes():
 
 
 def test_the_chain_finds_the_path_that_brute_force_finds():
-    def paths(links):
-        if not links:
+    def paths(stages):
+        if not stages:
             yield []
-        for stride, menu in enumerate((links[0].alone, links[0].paired) if links else (), 1):
-            yield from ([one, *rest] for one, rest in product(menu, paths(links[stride:])))
+        for stride, menu in enumerate((stages[0].alone, stages[0].paired) if stages else (), 1):
+            yield from ([one, *rest] for one, rest in product(menu, paths(stages[stride:])))
 
     def menu(count):
         return [Option((), (), draw.random(), draw.randrange(100)) for _ in range(count)]
 
     draw = random.Random(0)
     for _ in range(20):
-        links = [Link(menu(2), menu(draw.randrange(3) * (index < 5))) for index in range(6)]
-        every = list(paths(links))
-        assert cheapest(links, 1e9) == min(every, key=lambda p: sum(o.feared_seconds for o in p))
+        stages = [Choices(menu(2), menu(draw.randrange(3) * (index < 5))) for index in range(6)]
+        every = list(paths(stages))
+        assert cheapest(stages, 1e9) == min(every, key=lambda p: sum(o.feared_seconds for o in p))
         least = min(sum(option.nbytes for option in path) for path in every)
-        assert sum(option.nbytes for option in cheapest(links, least + 20)) <= least + 20
+        assert sum(option.nbytes for option in cheapest(stages, least + 20)) <= least + 20
 
 
 def test_a_models_plan_survives_its_file(tmp_path):

@@ -31,14 +31,14 @@ Rule = Callable[..., Marks]
 """Takes the operator, and its arguments by their names, with a `Known` for each tensor."""
 
 
-def zero(value: object) -> Tensor:
+def _zero(value: object) -> Tensor:
     if isinstance(value, Known):
         return value.zero
     return torch.tensor(value is None or value == 0, device="cpu")
 
 
 def _kept(op: Any, **given: Any) -> Marks:
-    return zero(next(iter(given.values())))
+    return _zero(next(iter(given.values())))
 
 
 def _moved(op: Any, **given: Any) -> Marks:
@@ -64,66 +64,66 @@ def _joined(op: Any, tensors: list[Known], dim: int) -> Marks:
 
 
 def _both(first: str, second: str, op: Any, **given: Any) -> Marks:
-    return zero(given[first]) & zero(given[second])
+    return _zero(given[first]) & _zero(given[second])
 
 
 def _product(op: Any, **given: Any) -> Marks:
-    return zero(given["self"]) | zero(given["other"])
+    return _zero(given["self"]) | _zero(given["other"])
 
 
 def _quotient(op: Any, **given: Any) -> Marks:
     """A tensor may hold a zero, and 0 / 0 is no zero."""
     is_safe = isinstance(divisor := given["other"], int | float) and 0 < abs(divisor) <= math.inf
-    return zero(given["self"]) & is_safe
+    return _zero(given["self"]) & is_safe
 
 
 def _power(op: Any, **given: Any) -> Marks:
     exponent = given["exponent"]
-    return zero(given["self"]) & (isinstance(exponent, int | float) and exponent > 0)
+    return _zero(given["self"]) & (isinstance(exponent, int | float) and exponent > 0)
 
 
 def _clamped(op: Any, **given: Any) -> Marks:
     low, high = (given.get(name, given.get(f"{name}_val")) for name in ("min", "max"))
     if isinstance(low, Known) or isinstance(high, Known):
         return False
-    return zero(given["self"]) & ((low or 0) <= 0 <= (high or 0))
+    return _zero(given["self"]) & ((low or 0) <= 0 <= (high or 0))
 
 
 def _reduced(op: Any, **given: Any) -> Marks:
-    marks, axes = zero(given["self"]), given.get("dim")
+    marks, axes = _zero(given["self"]), given.get("dim")
     axes = range(marks.ndim) if axes in (None, []) else [axes] if isinstance(axes, int) else axes
     return marks.all(tuple(axes), keepdim=given.get("keepdim", False))
 
 
-def product_of(left: Tensor, right: Tensor) -> Tensor:
+def _product_of(left: Tensor, right: Tensor) -> Tensor:
     """Zero where no term has two factors that may be nonzero."""
     return (~left).float() @ (~right).float() == 0
 
 
 def _matmul(op: Any, **given: Any) -> Marks:
-    return product_of(*map(zero, given.values()))
+    return _product_of(*map(_zero, given.values()))
 
 
 def _addmm(op: Any, **given: Any) -> Marks:
-    added, left, right = map(zero, list(given.values())[:3])
-    return product_of(left, right) & added
+    added, left, right = map(_zero, list(given.values())[:3])
+    return _product_of(left, right) & added
 
 
 def _linear(op: Any, input: Known, weight: Known, bias: Known | None) -> Marks:
-    return product_of(input.zero, weight.zero.t()) & zero(bias)
+    return _product_of(input.zero, weight.zero.t()) & _zero(bias)
 
 
 def _layer_norm(op: Any, **given: Any) -> Marks:
-    return given["weight"] is not None and zero(given["weight"]) & zero(given["bias"])
+    return given["weight"] is not None and _zero(given["weight"]) & _zero(given["bias"])
 
 
 def _rms_norm(op: Any, **given: Any) -> Marks:
-    return given["weight"] is not None and zero(given["weight"])
+    return given["weight"] is not None and _zero(given["weight"])
 
 
 def _attention(op: Any, **given: Any) -> Marks:
     """Each feature of the result is a mean of that feature of the values."""
-    marks, queries = zero(given["value"]).all(-2, keepdim=True), zero(given["query"])
+    marks, queries = _zero(given["value"]).all(-2, keepdim=True), _zero(given["query"])
     if given["enable_gqa"]:
         return marks.repeat_interleave(queries.shape[-3] // marks.shape[-3], -3)
     return marks
