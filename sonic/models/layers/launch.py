@@ -13,6 +13,7 @@ from sonic.core.cost import Storage
 from sonic.core.tiles import TILE, tiles_along
 from sonic.kernels.linear import ShardLinear
 from sonic.kernels.mosaic import Mosaic, stack
+from sonic.models.layers.band import unpacked_rows
 from sonic.models.layers.peers import Peers
 from sonic.planner.steps import Span
 
@@ -96,20 +97,19 @@ class Launch(nn.Module):
         pairs = zip(found, self._rows, strict=True)
         return [_apart(y[..., rows[member][0] : rows[member][1]], as_view) for y, rows in pairs]
 
-    def parts(self) -> list[list[Part]]:
-        """Unpacked, on the host."""
+    def parts(self, member: int) -> list[Part]:
+        """One layer's share of each piece: unpacked, on the host."""
         found = []
         for shard, rows in zip(self._each(), self._rows, strict=True):
-            weight, bias = shard._plain_weight().to_dense(), shard._plain_bias()
-            spans = [slice(*span) for span in rows]
-            found.append([Part(weight[s], None if bias is None else bias[s]) for s in spans])
+            own, bias = slice(*rows[member]), shard._plain_bias()
+            # A model's plan never reorders a weight, so the kernel has the rows as they were given.
+            weight = unpacked_rows(shard.product.kernel.weight, own)
+            found.append(Part(weight, None if bias is None else bias[own]))
         return found
 
     def reload(self, member: int, parts: Sequence[Part]) -> None:
-        pieces = self.parts() if len(self._rows[0]) > 1 else [[part] for part in parts]
-        for piece, part in zip(pieces, parts, strict=True):
-            piece[member] = part
-        self._bind(pieces, [shard.device for shard in self._each()])
+        layers = [parts if n == member else self.parts(n) for n in range(len(self._rows[0]))]
+        self._bind(list(zip(*layers, strict=True)), [shard.device for shard in self._each()])
 
     @property
     def _first(self) -> ShardLinear:

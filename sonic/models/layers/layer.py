@@ -106,7 +106,7 @@ class RewrittenLinear(nn.Module):
 
     def unpacked(self) -> Tensor:
         """This process's part of the weight: [out, in], on the host."""
-        parts = [piece[self._member].weight.to_dense() for piece in self.launch.parts()]
+        parts = [part.weight.to_dense() for part in self.launch.parts(self._member)]
         if self.shed is not None:
             return self.shed.restored(parts[0])
         return parts[0].clone() if self.form.peers else self.form.assembled(parts)
