@@ -187,6 +187,22 @@ def test_another_thread_is_not_inside_the_mlp():
     assert seen == ["now", HIDDEN, 208]
 
 
+def test_an_interrupted_call_leaves_no_layer_wide():
+    interruptions = []
+
+    def interrupted(hidden):
+        if interruptions:
+            raise interruptions.pop()
+        return hidden.relu()
+
+    optimised(model := Between(interrupted))
+    interruptions.append(KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model(inputs())
+    assert model.up.form.way.widening
+    assert model.up(inputs()).shape[-1] == HIDDEN
+
+
 def test_an_activation_that_is_not_finite_at_zero_stays_finite():
     model, x = Between(lambda h: h.abs().log()), inputs()
     before, report = optimised(model)

@@ -1,9 +1,12 @@
 """Keeps an MLP's padding out of sight: it passes between layers only in a call of their parent."""
 
+import sys
 import threading
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as every_module
 
@@ -23,10 +26,16 @@ class Seal:
 
     @property
     def is_closed(self) -> bool:
-        return getattr(self._thread, "is_closed", False)
+        if not getattr(self._thread, "is_closed", False):
+            return False
+        if torch.compiler.is_compiling() or self._thread.call is None:
+            return True
+        # After Ctrl-C torch runs no hook, so only the stack shows that the call has ended.
+        return _is_running(self._thread.call)
 
-    def set(self, *, is_closed: bool) -> None:
-        self._thread.is_closed = is_closed
+    def set(self, *, is_closed: bool, call: FrameType | None = None) -> None:
+        """It stays closed no longer than the `call` lasts. Compiled code has none."""
+        self._thread.is_closed, self._thread.call = is_closed, call
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Seal, ()
@@ -49,7 +58,8 @@ class Enclosure:
         parent.register_forward_hook(self._leave, prepend=True, always_call=True)
 
     def _enter(self, *_: object) -> None:
-        self.seal.set(is_closed=self._is_unchanged() and not any(_GLOBAL_HOOKS))
+        call = None if torch.compiler.is_compiling() else sys._getframe(1)
+        self.seal.set(is_closed=self._is_unchanged() and not any(_GLOBAL_HOOKS), call=call)
 
     def _leave(self, *_: object) -> None:
         self.seal.set(is_closed=False)
@@ -65,6 +75,13 @@ class Enclosure:
                 if now is not then:
                     return False
         return True
+
+
+def _is_running(call: FrameType) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame is not call:
+        frame = frame.f_back
+    return frame is call
 
 
 def _inside(parent: nn.Module) -> Iterator[nn.Module]:
