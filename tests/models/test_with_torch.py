@@ -10,6 +10,7 @@ from torch import nn
 
 import sonic
 from sonic.kernels.product import Product
+from sonic.kernels.tiled import Chunk
 from tests.models.zoo import IDS, error, forced, mlp, rewritten, same_state, tiny
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -85,6 +86,22 @@ def test_a_state_dict_goes_both_ways(kind, device):
     model.load_state_dict(other.state_dict())
     assert same_state(model.state_dict(), other.state_dict())
     assert error(model(IDS.to(device)).logits, other(IDS).logits) < 1e-5
+
+
+class Projections(nn.ModuleList):
+    def forward(self, x):
+        return [layer(x) for layer in self]
+
+
+def test_a_layer_of_a_shared_launch_unpacks_only_its_own_tiles(device, monkeypatch):
+    patterns, unpacked, unpack = ("2:4", "80%", "99.9%"), [], Chunk.unpack
+    model = Projections(sonic.prune_(nn.Linear(256, 200).half(), one) for one in patterns)
+    before, report = forced(model, device=device, batch=1)
+    assert len(report.plan.launches) == 1
+    assert same_state(model.state_dict(), before.state_dict())
+    monkeypatch.setattr(Chunk, "unpack", lambda one: unpacked.append(one.format) or unpack(one))
+    model[0].state_dict()
+    assert set(unpacked) == {"2:4"}
 
 
 def test_a_state_dict_that_does_not_fit_is_refused_as_torch_would():
