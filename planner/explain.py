@@ -158,7 +158,7 @@ def _division(plan: Plan, outcome: Outcome) -> str:
 
 
 def _expense(plan: Plan) -> str:
-    watts, price_per_s = plan.machine.watts, plan.machine.price_per_s
+    watts, price_per_s = plan.machine.power, plan.machine.price
     parts = [f"use at most {format_joules(watts * plan.seconds * 1e6)}"] if watts else []
     if price_per_s:
         parts.append(f"cost {price_per_s * plan.seconds * 1e6:,.4g} USD")

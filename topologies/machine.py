@@ -86,13 +86,13 @@ class Machine:
         return " + ".join(pes)
 
     @property
-    def watts(self) -> float:
-        """The `power` of its PEs and of the modules that hold them; 0 if none is given."""
+    def power(self) -> float:
+        """In watts, of its PEs and of the modules that hold them; 0 if none is given."""
         return sum(part.watts * count for part, count in self._parts)
 
     @property
-    def price_per_s(self) -> float:
-        """The same for `price`."""
+    def price(self) -> float:
+        """The same, in USD a second."""
         return sum(part.price_per_s * count for part, count in self._parts)
 
     def bandwidth(self, source: int, target: int) -> float:

@@ -105,7 +105,7 @@ def _runners_up(plan: ModelPlan) -> str:
         if other.missing_bytes:
             verdict = f"lacks {format_bytes(other.missing_bytes)}"
         sizes = format_seconds(other.seconds), format_bytes(other.memory_bytes)
-        return str(other.pes), *sizes, verdict
+        return str(other.pe_count), *sizes, verdict
 
     rows = [("PEs", "time", "on each", "why it lost"), *map(row, plan.alternatives)]
     return f"Runners-up\n{format_table(rows)}" if plan.alternatives else ""

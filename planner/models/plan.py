@@ -24,7 +24,7 @@ COMPUTE = "compute"
 class Alternative:
     """The best that was found on another number of PEs."""
 
-    pes: int
+    pe_count: int
     seconds: float
     memory_bytes: int
     missing_bytes: int

@@ -82,7 +82,7 @@ class _Layer(Section):
 
 
 class _Alternative(Section):
-    pes: Length
+    pe_count: Length
     seconds: Amount
     memory_bytes: Bytes
     missing_bytes: Bytes

@@ -50,12 +50,12 @@ class Point:
     @property
     def cost(self) -> float | None:
         """USD for a call, which holds the whole machine. None if its file gives no price."""
-        return (self.plan.machine.price_per_s * self.plan.seconds or None) if self.plan else None
+        return (self.plan.machine.price * self.plan.seconds or None) if self.plan else None
 
     @property
     def energy(self) -> float | None:
         """The same in joules, at the machine's full power."""
-        return (self.plan.machine.watts * self.plan.seconds or None) if self.plan else None
+        return (self.plan.machine.power * self.plan.seconds or None) if self.plan else None
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -117,7 +117,7 @@ def _totals(machine: Machine) -> Iterator[str]:
     if len(machine.pes) > 1:
         cut = format_rate(bisection_bytes_per_s(machine.root))
         yield f"Bisection bandwidth: {cut} in one direction"
-    if machine.watts:
-        yield f"Power: {format_watts(machine.watts)}"
-    if machine.price_per_s:
-        yield f"Price: {machine.price_per_s * 3600:,.2f} USD/h"
+    if machine.power:
+        yield f"Power: {format_watts(machine.power)}"
+    if machine.price:
+        yield f"Price: {machine.price * 3600:,.2f} USD/h"

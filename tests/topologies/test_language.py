@@ -72,8 +72,8 @@ def test_power_and_price_add_up_over_what_is_selected(load):
     machine = load(
         "    count: $n\n", "    count: $n\n    power: 1 kW\n    price: $n * 1 USD/s\n", text=POD
     )
-    assert (machine.watts, machine.price_per_s) == (16 * 700 + 4 * 350 + 3000, 20)
-    assert (machine.select([0, 1, 19]).watts, machine.select([19]).price_per_s) == (3750, 4)
+    assert (machine.power, machine.price) == (16 * 700 + 4 * 350 + 3000, 20)
+    assert (machine.select([0, 1, 19]).power, machine.select([19]).price) == (3750, 4)
 
 
 @pytest.mark.parametrize(
