@@ -67,8 +67,8 @@ def plan_model(model: ModelWorkload, machine: Machine, request: Request) -> Mode
         raise SonicError(
             f"no plan for {model.name} on {machine.name} meets the deadline of "
             f"{format_seconds(request.deadline)}. The fastest, on "
-            f"{counted(best.outcome.pe_count, 'PE')}, takes {format_seconds(best.outcome.seconds)}. "
-            "Allow that much, or plan on a faster machine."
+            f"{counted(best.outcome.pe_count, 'PE')}, takes "
+            f"{format_seconds(best.outcome.seconds)}. Allow that much, or plan on a faster machine."
         )
     others = {one.outcome.pe_count: one.outcome for one in reversed(found.values())}
     others.pop(best.outcome.pe_count)
@@ -175,7 +175,7 @@ def _does_not_fit(
     more = "more PEs" if request.shards in (None, len(machine.pes)) else "more shards"
     return SonicError(
         f"{model.name} does not fit in the memory of {machine.name}. The closest plan, on "
-        f"{counted(closest.pe_count, 'PE')}, needs {format_bytes(closest.memory_bytes)} on a PE that "
-        f"has {format_bytes(max(room, 0))}{reserve}: {format_bytes(closest.missing_bytes)} is "
+        f"{counted(closest.pe_count, 'PE')}, needs {format_bytes(closest.memory_bytes)} on a PE "
+        f"that has {format_bytes(max(room, 0))}{reserve}: {format_bytes(closest.missing_bytes)} is "
         f"missing. Use {more}, {less}a smaller batch, a narrower dtype or a sparser model."
     )

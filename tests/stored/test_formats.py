@@ -48,6 +48,7 @@ def test_a_models_plan_keeps_the_split_of_each_layer():
     splits = [layer.way.split for layer in plan.layers]
     assert splits == ["rows", "rows", "rows", "cols", "rows", "rows", "cols", "rows"]
     assert [piece.cols for piece in plan.layers[6].way.pieces] == [(0, 5504), (5504, 11008)]
+    assert [(one.pe_count, one.memory_bytes) for one in plan.alternatives] == [(1, 754163712)]
     assert plan.seconds == pytest.approx(141e-6, rel=0.25)
 
 
