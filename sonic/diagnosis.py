@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from functools import partial
-from importlib import import_module, metadata
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import groupby
 from typing import Any
@@ -25,6 +25,7 @@ from sonic.core.tiles import TILE
 from sonic.kernels.cuda import driver
 from sonic.kernels.kernel import torch_dtype
 from sonic.kernels.linear import ShardLinear
+from sonic.measure.versions import DISTRIBUTION, installed_version
 from sonic.pruning import prune
 from sonic.runtime.devices import choose_devices
 from sonic.runtime.trial import relative_error
@@ -117,7 +118,7 @@ def diagnose() -> Diagnosis:
     tried = [gpu for gpu in gpus if gpu in models.values()]
     return Diagnosis(
         versions={
-            "sonic": _installed_version("sonic-planner"),
+            "sonic": installed_version(DISTRIBUTION),
             "python": platform.python_version(),
             "torch": str(torch.__version__),
             "cuda": torch.version.cuda,
@@ -248,14 +249,7 @@ def _backends(gpus: list[torch.device]) -> list[Check]:
 def _optional(name: str, use: str) -> Check:
     if find_spec(name) is None:
         return Check(name, Status.ABSENT, f"{use}; install sonic-planner[models]")
-    return Check(name, Status.OK, f"{use}; version {_installed_version(name) or 'unknown'}")
-
-
-def _installed_version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
+    return Check(name, Status.OK, f"{use}; version {installed_version(name) or 'unknown'}")
 
 
 def _triton_version() -> str | None:

@@ -26,12 +26,10 @@ app.add_typer(bench.app, name="bench")
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import PackageNotFoundError, version
+        from sonic.measure.versions import DISTRIBUTION, installed_version
 
-        try:
-            print(f"sonic {version('sonic-planner')}")
-        except PackageNotFoundError:
-            print("sonic, from a checkout that is not installed")
+        version = installed_version(DISTRIBUTION)
+        print(f"sonic {version}" if version else "sonic, from a checkout that is not installed")
         raise Exit
 
 

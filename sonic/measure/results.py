@@ -5,13 +5,13 @@ import os
 import platform
 import subprocess
 from datetime import UTC, datetime
-from importlib import metadata
 from pathlib import Path
 
 import torch
 
 from sonic.core.errors import SonicError
 from sonic.core.files import write_atomically
+from sonic.measure.versions import DISTRIBUTION, installed_version
 
 
 class Results:
@@ -47,7 +47,7 @@ def environment() -> dict[str, object]:
     found: dict[str, object] = {
         "system": platform.platform(),
         "python": platform.python_version(),
-        **{name: _version(name) for name in ("sonic-planner", "torch", "triton")},
+        **{name: installed_version(name) for name in (DISTRIBUTION, "torch", "triton")},
         "cuda": torch.version.cuda,
         "tf32": torch.backends.cuda.matmul.fp32_precision,
         "deterministic": torch.are_deterministic_algorithms_enabled(),
@@ -80,10 +80,3 @@ def _driver() -> str | None:
     except (OSError, subprocess.SubprocessError):
         return None
     return answer.stdout.partition("\n")[0].strip()
-
-
-def _version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
