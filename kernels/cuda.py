@@ -48,13 +48,18 @@ def prepare_aside(device: torch.device, prepare: Callable[[], T]) -> T:
         stream.synchronize()
         return result
 
+    return start_thread("sonic-prepare", aside).result()
+
+
+def start_thread(name: str, work: Callable[[], T], *, daemon: bool | None = None) -> Future[T]:
+    """Not an executor, which refuses work once the main thread has returned."""
+    outcome: Future[T] = Future()
+
     def report() -> None:
         try:
-            outcome.set_result(aside())
+            outcome.set_result(work())
         except BaseException as error:  # noqa: BLE001 (raised again in the caller's thread)
             outcome.set_exception(error)
 
-    # Not an executor, which refuses work once the main thread has returned.
-    outcome: Future[T] = Future()
-    threading.Thread(target=report, name="sonic-prepare").start()
-    return outcome.result()
+    threading.Thread(target=report, name=name, daemon=daemon).start()
+    return outcome

@@ -1,11 +1,11 @@
 """Communicates on a stream or a thread of its own, while the caller's computes."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import cache
 
 import torch
+
+from sonic.kernels.cuda import start_thread
 
 Call = Callable[[], None]
 
@@ -37,18 +37,13 @@ def _stream_beside(device: torch.device, main: int) -> torch.cuda.Stream:
 
 
 def _on_two_threads(communicate: Call, compute: Call) -> None:
-    outcome: Future[None] = Future()
     is_inference = torch.is_inference_mode_enabled()
 
-    def report() -> None:
-        try:
-            with torch.inference_mode(is_inference), torch.no_grad():
-                communicate()
-            outcome.set_result(None)
-        except BaseException as error:  # noqa: BLE001 (raised again in the caller's thread)
-            outcome.set_exception(error)
+    def in_callers_mode() -> None:
+        with torch.inference_mode(is_inference), torch.no_grad():
+            communicate()
 
     # A daemon, so that Ctrl-C does not wait for a rank that has stalled.
-    threading.Thread(target=report, name="sonic-communicate", daemon=True).start()
+    outcome = start_thread("sonic-communicate", in_callers_mode, daemon=True)
     compute()
     outcome.result()
