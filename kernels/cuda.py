@@ -1,4 +1,4 @@
-"""The CUDA driver's own library, for what PyTorch does not expose."""
+"""What PyTorch does not offer of CUDA: the driver's own library, and work beside a capture."""
 
 import ctypes
 import functools
@@ -25,6 +25,13 @@ def check(status: int, doing: str) -> None:
         text = ctypes.c_char_p()
         driver().cuGetErrorString(status, ctypes.byref(text))
         raise RuntimeError(f"CUDA error {status} while {doing}: {(text.value or b'').decode()}")
+
+
+def architecture_of(device: torch.device) -> str | None:
+    """Such as "sm_90". None for a device that is not NVIDIA's."""
+    if device.type != "cuda" or torch.version.hip is not None:
+        return None
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
 
 
 def prepare_aside(device: torch.device, prepare: Callable[[], T]) -> T:

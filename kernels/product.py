@@ -13,7 +13,7 @@ from sonic.core.paths import mosaic_paths
 from sonic.core.pattern import Orders, places
 from sonic.core.tiles import Format
 from sonic.kernels.compressed_rows import CompressedRows
-from sonic.kernels.cuda import prepare_aside
+from sonic.kernels.cuda import architecture_of, prepare_aside
 from sonic.kernels.dense import DenseKernel, PaddedKernel
 from sonic.kernels.entries import Entries
 from sonic.kernels.formats.scattered import Scattered
@@ -145,16 +145,18 @@ class _Permutation:
         self.rows, self.cols, self.row_places = (torch.from_numpy(a).to(device) for a in arrays)
 
 
+def offered_paths(device: torch.device, dtype: DType) -> tuple[str, ...]:
+    """Those that can be forced: the mosaic's, best first, and then "dense"."""
+    kind = "gpu" if device.type == "cuda" else "cpu"
+    return (*mosaic_paths(kind, architecture_of(device), dtype), "dense")
+
+
 def _paths(
     device: torch.device, dtype: torch.dtype, storage: Storage, forced: str | None
 ) -> tuple[str, ...]:
-    kind, architecture = "gpu" if device.type == "cuda" else "cpu", None
-    if kind == "gpu" and torch.version.hip is None:
-        architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-    paths = mosaic_paths(kind, architecture, DType.parse(dtype))
+    offered = offered_paths(device, DType.parse(dtype))
     if forced is None:
-        return ("dense",) if storage.is_dense else paths
-    offered = (*paths, "dense")
+        return ("dense",) if storage.is_dense else offered[:-1]
     if forced not in offered:
         raise SonicError(
             f'kernel "{forced}" does not run {DType.parse(dtype)} on {device}. '

@@ -20,11 +20,11 @@ from sonic.codec.paths import fused_on
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError, SonicWarning
 from sonic.core.formatting import counted, format_table
-from sonic.core.paths import mosaic_paths
 from sonic.core.tiles import TILE
-from sonic.kernels.cuda import driver
+from sonic.kernels.cuda import architecture_of, driver
 from sonic.kernels.kernel import torch_dtype
 from sonic.kernels.linear import ShardLinear
+from sonic.kernels.product import offered_paths
 from sonic.measure.versions import DISTRIBUTION, installed_version
 from sonic.pruning import prune
 from sonic.runtime.devices import choose_devices
@@ -163,12 +163,8 @@ def _why_no_gpu() -> str:
 
 
 def _examine(device: torch.device) -> DeviceFindings:
-    kind, name, architecture = "cpu", platform.machine(), None
-    if device.type == "cuda":
-        kind, name = "gpu", torch.cuda.get_device_name(device)
-        if torch.version.hip is None:
-            architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-    offered = (*mosaic_paths(kind, architecture, DType.FP16), "dense")
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    architecture, offered = architecture_of(device), offered_paths(device, DType.FP16)
     paths = [
         _check(path, partial(_try_path, device, path))
         if path in offered
