@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import sys
 import threading
 import traceback
@@ -46,11 +47,15 @@ def read_result(folder: Path) -> tuple[Trial, list[str]]:
 
 def join(folder: Path, device: torch.device) -> None:
     """Meets the other ranks through a file, so that no rendezvous port is opened."""
+    if select.select([sys.stdin], [], [], 0)[0]:
+        # Another rank may have removed the folder, and a store that waits for it stops all threads.
+        _end_with_parent(folder)
     threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
     start_process_group(device, f"file://{folder.resolve() / 'store'}")
 
 
 def _end_with_parent(folder: Path) -> None:
+    """The parent writes nothing to standard input, so that is readable only once it has died."""
     os.read(sys.stdin.fileno(), 1)
     # Another program must do the removing. The main thread would make the store's file again, or
     # wait minutes for it to come back, holding the interpreter's lock.

@@ -155,6 +155,24 @@ def test_sonic_run_leaves_no_process_behind(tmp_path, fault):
         assert (parent.returncode, "rank 0" in said) == (2, True)
 
 
+def test_a_rank_that_joins_after_its_parent_and_folder_are_gone_ends_at_once(tmp_path):
+    program = """
+import os, pathlib, sys, time, torch
+from sonic.runtime.worker import join
+# The thread that watches the parent is slow to get a core.
+os.read = lambda *given, read=os.read: time.sleep(1) or read(*given)
+join(pathlib.Path(sys.argv[1]), torch.device("cpu"))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program, tmp_path / "removed"],
+        env=environment(RANK="0", WORLD_SIZE="2"),
+        input=b"",
+        capture_output=True,
+        timeout=4 * LEEWAY_S,
+    )
+    assert (done.returncode, "Traceback" in done.stderr.decode()) == (1, False)
+
+
 def test_the_rank_that_holds_the_store_may_finish_first():
     program = """
 import os, time, torch, torch.distributed as dist, sonic, sonic.runtime.builder
