@@ -20,7 +20,12 @@ def cast(matrix: Tensor, dtype: DType | None, where: str) -> Tensor:
                 f"{', '.join(DType)}."
             )
         return matrix
-    result = matrix.to(_FLOATS[dtype])
+    try:
+        result = matrix.to(_FLOATS[dtype])
+    except NotImplementedError as error:
+        raise SonicError(
+            f"{where}: holds {matrix.dtype}, which torch cannot convert. Save it as {dtype}."
+        ) from error
     before, after = (
         t.to_sparse().coalesce().values() if _is_sparse(t) else t for t in (matrix, result)
     )
@@ -30,7 +35,8 @@ def cast(matrix: Tensor, dtype: DType | None, where: str) -> Tensor:
             f"{where}: values up to {overflowed.abs().max():.3g} overflow {dtype}, whose largest "
             f"is {torch.finfo(result.dtype).max:.5g}. Use a wider dtype."
         )
-    if lost := int(before.count_nonzero() - after.count_nonzero()):
+    # torch counts neither 8-bit floats nor its wider unsigned types.
+    if lost := int(before.bool().count_nonzero() - after.count_nonzero()):
         warn(f"{where}: {lost:,} of its values are too small for {dtype}, and become zero.")
     return result
 

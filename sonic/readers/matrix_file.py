@@ -111,8 +111,15 @@ def is_packed(path: Path) -> bool:
 
 
 def choose_in(path: Path, name: str | None) -> MatrixFile:
-    tensors = open_tensors(path)
-    return tensors[choose_matrix(path, name, {key: one[0] for key, one in tensors.items()})][1]
+    entries = _header(path)[0]
+    entries.pop("__metadata__", None)
+    key = choose_matrix(path, name, {key: entry["shape"] for key, entry in entries.items()})
+    if (held := entries[key]["dtype"]) not in _DTYPES:
+        raise SonicError(
+            f'{path}: "{key}" holds {held}, which Sonic cannot convert. '
+            f"Save it as one of {', '.join(_FLOATS)}."
+        )
+    return open_tensors(path)[key][1]
 
 
 def open_tensors(path: Path) -> dict[str, tuple[tuple[int, ...], MatrixFile]]:

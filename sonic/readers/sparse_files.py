@@ -15,6 +15,9 @@ from sonic.core.text import decode
 from sonic.kernels.sparse_tensors import quietly
 from sonic.readers.contents import unpacked
 
+# torch cannot sum these, and their signed twins sum to the same bits.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 def read_smtx(file: Path) -> Tensor:
     """Three lines: rows, columns and nonzeros; where each row starts; the columns."""
@@ -50,9 +53,12 @@ def listed(
 ) -> Tensor:
     """A sparse tensor in which repeated entries are summed."""
     places = torch.from_numpy(np.array([rows, cols], dtype=np.int64))
+    terms = values.view(_SIGNED.get(values.dtype, values.dtype))
     try:
         with quietly():
-            return torch.sparse_coo_tensor(places, values, shape, check_invariants=True).coalesce()
+            found = torch.sparse_coo_tensor(places, terms, shape, check_invariants=True).coalesce()
+            sums = found.values().view(values.dtype)
+            return torch.sparse_coo_tensor(found.indices(), sums, shape, is_coalesced=True)
     except RuntimeError as error:
         raise SonicError(
             f"{file}: is no sparse matrix of shape {shape} ({error}). Save it again."

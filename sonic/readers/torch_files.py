@@ -68,11 +68,12 @@ def _tensors_in(content: object, file: Path) -> Iterator[tuple[str, Tensor]]:
         name, found, depth = pending.pop()
         if isinstance(found, Tensor):
             yield name, found.detach()
-        elif isinstance(found, Mapping):
+        elif isinstance(found, Mapping | list | tuple):
             if (count := count + len(found)) > _MOST_ENTRIES or depth >= _DEEPEST:
                 raise SonicError(
                     f"{file}: has over {_MOST_ENTRIES:,} entries, or nests more than {_DEEPEST} "
                     "deep. Save the tensors alone."
                 )
             prefix = f"{name}." if name else ""
-            pending += [(f"{prefix}{key}", one, depth + 1) for key, one in found.items()][::-1]
+            items = found.items() if isinstance(found, Mapping) else enumerate(found)
+            pending += [(f"{prefix}{key}", one, depth + 1) for key, one in items][::-1]

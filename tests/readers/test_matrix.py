@@ -99,6 +99,37 @@ def test_values_that_a_cast_turns_to_zero_are_counted():
         sonic.load_matrix("faint.npy", "fp16")
 
 
+@pytest.mark.parametrize("name", ["uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2"])
+def test_types_that_torch_barely_computes_in_are_converted_when_asked(name):
+    save_file({"w": torch.tensor([[0, 3], [2, 0]]).to(getattr(torch, name))}, "w.safetensors")
+    assert sonic.load_matrix("w.safetensors", "fp16").tolist() == [[0, 3], [2, 0]]
+
+
+@pytest.mark.parametrize("name", ["uint16", "uint32", "uint64"])
+def test_a_sparse_matrix_of_unsigned_counts_keeps_its_top_bit_and_sums_repeats(name):
+    half = (np.iinfo(name).max + 1) // 4
+    counts = sparse.coo_array((np.array([half, 7, half], name), ([1, 0, 1], [0, 1, 0])))
+    sparse.save_npz("counts.npz", counts)
+    assert sonic.load_matrix("counts.npz", "fp64").to_dense().tolist() == [[0, 7], [2 * half, 0]]
+
+
+@pytest.mark.parametrize(("save", "name"), [(save_file, "q.safetensors"), (torch.save, "q.pt")])
+def test_the_scales_of_a_four_bit_weight_are_not_taken_for_the_files_one_matrix(save, name):
+    weight = torch.ones(6, 8, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    save({"weight": weight, "scale": random(6, 1)}, name)
+    with pytest.raises(SonicError, match="holds 2 matrices"):
+        sonic.load_matrix(name)
+    with pytest.raises(SonicError, match=r"holds (F4|torch\.float4)"):
+        sonic.load_matrix(f"{name}:weight", "fp16")
+
+
+def test_matrices_in_a_list_count_among_a_files_and_are_named_by_their_places():
+    torch.save({"layers": [-MATRIX, MATRIX], "head": random(2, 6)}, "list.pt")
+    with pytest.raises(SonicError, match="holds 3 matrices"):
+        sonic.load_matrix("list.pt")
+    assert torch.equal(sonic.load_matrix("list.pt:layers.1"), MATRIX)
+
+
 def test_values_are_cast_only_when_asked_and_never_into_overflow():
     assert sonic.load_matrix("stiff.npy").dtype == torch.float64
     assert sonic.load_matrix("stiff.npy", "bf16").dtype == torch.bfloat16
