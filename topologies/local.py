@@ -16,7 +16,8 @@ from sonic.topologies.importers.describe import describe_node
 from sonic.topologies.importers.draft import Draft, rate
 from sonic.topologies.importers.host import Branch, Host, Level
 from sonic.topologies.importers.models import Model
-from sonic.topologies.importers.nvidia_smi import host_of, read_rows
+from sonic.topologies.importers.nvidia_smi import host_of
+from sonic.topologies.importers.nvidia_smi_table import read_rows
 from sonic.topologies.language.document import parse_document
 
 _DESCRIPTION = "this computer"

@@ -73,6 +73,29 @@ def test_a_table_reads_the_same_however_it_was_pasted(imported, mangle, encoding
     assert imported(mangle(PAIRS), encoding=encoding) == imported(PAIRS)
 
 
+def clipped(text, width):
+    return "\n".join(line[:width] for line in text.expandtabs().splitlines())
+
+
+def wrapped(text, width):
+    lines = text.expandtabs().splitlines()
+    return "\n".join(line[at : at + width] for line in lines for at in range(0, len(line), width))
+
+
+@pytest.mark.parametrize("narrowed", [clipped, wrapped])
+@pytest.mark.parametrize("width", [40, 42, 48, 50])
+def test_a_table_that_lost_nics_to_a_narrow_terminal_is_refused(imported, narrowed, width):
+    with pytest.raises(SonicError, match="of the 2 NICs, so its line is wrapped or cut"):
+        imported(narrowed(PAIRS, width))
+
+
+def test_a_table_with_no_sign_of_what_was_cut_says_that_it_may_be(imported, tmp_path):
+    imported(clipped("\n".join(PAIRS.splitlines()[:5]), 40))
+    assert "ends before CPU Affinity" in (tmp_path / "out.yaml").read_text()
+    imported(PAIRS)
+    assert "ends before CPU Affinity" not in (tmp_path / "out.yaml").read_text()
+
+
 def test_gpus_keep_their_numbers_where_groups_interleave(imported):
     machine = imported(table("X SYS NV4 SYS", "SYS X SYS PIX", "NV4 SYS X SYS", "SYS PIX SYS X"))
     assert [machine.bandwidth(*pair) for pair in [(0, 2), (1, 3)]] == [100e9, 31.5e9]

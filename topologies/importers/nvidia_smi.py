@@ -1,69 +1,23 @@
-"""Reads the table that `nvidia-smi topo -m` prints, as it is after being pasted around."""
+"""The host that the table of `nvidia-smi topo -m` describes."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import combinations
 
-from sonic.core.errors import SonicError
-from sonic.topologies.importers.host import MOST_GPUS, Branch, Host, Level, Pair
+from sonic.topologies.importers.host import Branch, Host, Level, Pair
 from sonic.topologies.importers.models import UNKNOWN, Model
+from sonic.topologies.importers.nvidia_smi_table import LEVELS, Row, read_rows
 
-_LEVELS = {
-    "PIX": Level.SWITCH,
-    "PXB": Level.BRIDGE,
-    "PHB": Level.ROOT,
-    "NODE": Level.SOCKET,
-    "SYS": Level.HOST,
-    "SOC": Level.HOST,
-}
-_GAP = r"""[\s|,;"]"""
-# Where a tab was lost, two cells run together.
-_CELL = re.compile(rf"{_GAP}*(X|NV[1-9]\d?|{'|'.join(_LEVELS)})")
-_ROW = re.compile(rf"(?<![A-Z0-9])GPU(\d{{1,4}})(?={_GAP}+(?:X|NV\d|{'|'.join(_LEVELS)}))")
-_ESCAPE = re.compile(r"(?:\x1b|\^\[|␛)?\[[\d;]*m")
-_WHOLE = "Give the whole table, as nvidia-smi topo -m prints it."
-
-
-@dataclass(frozen=True)
-class Row:
-    line: int
-    cells: tuple[str, ...]
-    """For the GPUs, and then for the NICs."""
-    cpus: str
+_NO_CPUS = "The table ends before CPU Affinity, so any NIC or socket beyond that is left out."
 
 
 def read_matrix(text: str, source: str, pe: str | None) -> Host:
     rows = read_rows(text, source)
     model = Model(pe) if pe else _guess(_nvlinks(rows, range(len(rows))), len(rows))
-    return host_of(rows, range(len(rows)), (model,) * len(rows))
-
-
-def read_rows(text: str, source: str) -> list[Row]:
-    """One for each GPU, checked against one another."""
-    rows: dict[int, Row] = {}
-    count = 0
-    for number, line in enumerate(_ESCAPE.sub("", text).upper().splitlines(), start=1):
-        if not (label := _ROW.search(line)):
-            if re.search(rf"GPU0{_GAP}*GPU1", line):
-                count = max(count, *(int(n) + 1 for n in re.findall(r"GPU(\d{1,4})", line)))
-            continue
-        cells, at = [], label.end()
-        while cell := _CELL.match(line, at):
-            cells.append(cell[1])
-            at = cell.end()
-        row = Row(number, tuple(cells), "".join(line[at:].replace("|", " ").split()[:1]))
-        if (first := rows.setdefault(int(label[1]), row)).cells != row.cells:
-            raise SonicError(
-                f"{source}:{number}: GPU{label[1]} has another row on line {first.line}. "
-                "Give the table of one host."
-            )
-    if (count := max(count, max(rows, default=0) + 1)) > MOST_GPUS:
-        raise SonicError(f"{source}: has {count:,} GPUs, and the limit is {MOST_GPUS}. {_WHOLE}")
-    if missing := [gpu for gpu in range(count) if gpu not in rows]:
-        raise SonicError(f"{source}: has no row for GPU{missing[0]}. {_WHOLE}")
-    _check(ordered := [rows[gpu] for gpu in range(count)], source)
-    return ordered
+    host = host_of(rows, range(len(rows)), (model,) * len(rows))
+    if all(row.has_cpus for row in rows):
+        return host
+    return replace(host, assumptions=(*host.assumptions, _NO_CPUS))
 
 
 def host_of(rows: Sequence[Row], gpus: Sequence[int], models: tuple[Model, ...]) -> Host:
@@ -85,24 +39,6 @@ def host_of(rows: Sequence[Row], gpus: Sequence[int], models: tuple[Model, ...])
     columns = zip(*(rows[gpu].cells[len(rows) :] for gpu in gpus), strict=False)
     nics = min(sum(not {"PIX", "PXB"}.isdisjoint(column) for column in columns), len(gpus))
     return Host(models, leaves[0], links, switched, nics, assumptions=tuple(assumptions))
-
-
-def _check(rows: Sequence[Row], source: str) -> None:
-    for gpu, row in enumerate(rows):
-        if len(row.cells) < len(rows):
-            found = f'"{row.cpus}"' if row.cpus else "nothing"
-            raise SonicError(
-                f"{source}:{row.line}: GPU{gpu} has {found} for GPU{len(row.cells)}, where NV#, "
-                f"{', '.join(_LEVELS)} or X belongs. {_WHOLE}"
-            )
-        if [column for column, cell in enumerate(row.cells) if cell == "X"] != [gpu]:
-            raise SonicError(f"{source}:{row.line}: GPU{gpu} needs X in its own column. {_WHOLE}")
-        for other, above in enumerate(rows[:gpu]):
-            if row.cells[other] != above.cells[gpu]:
-                raise SonicError(
-                    f"{source}:{row.line}: GPU{gpu} has {row.cells[other]} for GPU{other}, which "
-                    f"has {above.cells[gpu]} for it. {_WHOLE}"
-                )
 
 
 def _nvlinks(rows: Sequence[Row], gpus: Sequence[int]) -> dict[Pair, int]:
@@ -130,7 +66,7 @@ def _guess(links: dict[Pair, int], gpus: int) -> Model:
 def _level(first: Row, second: Row, column: int) -> Level:
     """An NVLink hides the PCIe path between two GPUs. Their CPUs still tell the socket."""
     hidden = Level.SOCKET if first.cpus == second.cpus else Level.HOST
-    return _LEVELS.get(first.cells[column], hidden)
+    return LEVELS.get(first.cells[column], hidden)
 
 
 def _clustered(branches: list[Branch], pairs: list[Pair], level: Level) -> list[Branch]:
