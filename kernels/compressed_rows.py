@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sonic.core.dtypes import DType
 from sonic.kernels.formats.scattered import Scattered, index_dtype
-from sonic.kernels.kernel import Target, accumulator, exactly
+from sonic.kernels.kernel import LONGEST_SUM, Target, accumulator, exactly
 from sonic.kernels.sparse_tensors import csr
 
 
@@ -36,11 +36,13 @@ class CompressedRows:
 
 
 def _as_csr(entries: Scattered, shape: tuple[int, int]) -> Tensor:
-    """In the accumulator's type, since few libraries sum 16-bit entries any wider."""
+    """In the type of the sums, since few libraries sum entries any wider than they are stored."""
     index = index_dtype(*shape, len(entries.values))
     starts = torch.zeros(shape[0] + 1, dtype=index, device=entries.rows.device)
-    starts[1:] = entries.rows.bincount(minlength=shape[0]).cumsum(0)
-    values = entries.values.to(accumulator(entries.values.dtype))
+    lengths, dtype = entries.rows.bincount(minlength=shape[0]), entries.values.dtype
+    starts[1:] = lengths.cumsum(0)
+    is_too_long = dtype is torch.float32 and bool((lengths > LONGEST_SUM).any())
+    values = entries.values.to(torch.float64 if is_too_long else accumulator(dtype))
     return csr(starts, entries.cols.to(index), values, shape)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from sonic.core.alignment import padded_size
-from sonic.kernels.kernel import Target, accumulator, exactly
+from sonic.kernels.kernel import LONGEST_SUM, Target, accumulator, exactly
 from sonic.kernels.padding import padded, stripped
 from sonic.kernels.tiled import Tiled, to_dense
 
@@ -31,13 +31,19 @@ class DenseKernel:
             return self._multiply(x)
 
     def _multiply(self, x: Tensor) -> Tensor:
-        if x.dtype == self._out_dtype and (self._on_gpu or x.itemsize > 2):
+        if not self._on_gpu and x.dtype is torch.float32 and x.shape[1] > LONGEST_SUM:
+            y = self._in_runs(x)
+        elif x.dtype == self._out_dtype and (self._on_gpu or x.itemsize > 2):
             return linear(x, self.weight, self._bias)
-        if self._on_gpu:
+        elif self._on_gpu:
             y = torch.mm(x, self.weight.T, out_dtype=self._out_dtype)
         else:
             y = self._widened(x)
         return (y if self._bias is None else y.add_(self._bias)).to(self._out_dtype)
+
+    def _in_runs(self, x: Tensor) -> Tensor:
+        runs = zip(x.split(LONGEST_SUM, 1), self.weight.split(LONGEST_SUM, 1), strict=True)
+        return torch.stack([linear(*run) for run in runs]).sum(0)
 
     def _widened(self, x: Tensor) -> Tensor:
         """Most CPUs have no 16-bit matmul, so this widens a cache's worth of rows at a time."""

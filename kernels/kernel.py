@@ -10,6 +10,9 @@ from torch import Tensor
 from sonic.core.dtypes import DType
 from sonic.kernels.tiled import Tiled
 
+LONGEST_SUM = 1 << 16
+"""Terms that a library may add one by one in fp32. Their error is 4e-6, and grows as the root."""
+
 
 class KernelFailure(RuntimeError):
     """A code path cannot compile here, or gave a wrong answer when checked."""

@@ -46,6 +46,24 @@ def test_the_entries_of_a_weight_are_its_nonzeros(convert):
     assert torch.equal(weight[entries.pattern.rows, entries.pattern.cols], entries.values)
 
 
+@pytest.mark.parametrize("batch", [1, 16])
+@pytest.mark.parametrize(("rows", "spacing"), [(4, 1), (2048, 2)], ids=["dense", "hubs"])
+def test_rows_of_millions_of_entries_keep_the_bound_of_fp32(rows, spacing, batch):
+    """Added one by one in fp32, they would be off by 2e-5."""
+    rng, width = np.random.default_rng(0), 3_000_000
+    if spacing == 1:
+        weight = rng.standard_normal((rows, width), np.float32)
+    else:
+        cols = np.arange(0, width, spacing)
+        places = np.repeat([0, 700, 1400], len(cols)), np.tile(cols, 3)
+        values = rng.standard_normal(3 * len(cols), np.float32)
+        weight = sparse.csr_array((values, places), (rows, width))
+    x = rng.standard_normal((batch, width), np.float32)
+    layer = sonic.build(sonic.plan(weight, "dgx-h100", batch=batch, shards=1), weight, device="cpu")
+    y, exact = layer(torch.from_numpy(x)).numpy(), x.astype(np.float64) @ weight.T
+    assert np.linalg.norm(y - exact) < 5e-6 * np.linalg.norm(exact)
+
+
 def test_a_matrix_far_too_large_to_densify_is_planned_and_multiplied():
     weight = sparse.coo_array(([2.0, 3.0], ([7, 999_999], [999_999, 0])), (10**6, 10**6))
     plan = sonic.plan(weight, "dgx-h100", batch=1, shards=1)
