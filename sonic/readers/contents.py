@@ -47,6 +47,17 @@ def check_archive(file: Path, archive: zipfile.ZipFile) -> None:
         )
 
 
+def check_checksums(file: Path, archive: zipfile.ZipFile) -> None:
+    """torch never looks at them, and writes 0 when it is told not to compute them."""
+    for member in archive.infolist():
+        try:
+            with archive.open(member) as opened:
+                while member.CRC and opened.read(MIB):
+                    pass
+        except zipfile.BadZipFile as error:
+            raise SonicError(f"{file}: is damaged ({error}). Save or download it again.") from error
+
+
 def unpacked(file: Path) -> bytearray:
     """Its bytes, out of gzip or bzip2 if it is in one, whatever its name says."""
     content = bytearray()

@@ -22,6 +22,7 @@ WEIGHTS = (
 """The files that a checkpoint starts from, the preferred first."""
 
 _MOST_JSON_MIB = 64
+_SAVED_DATA = "sonic-*/*"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth")
 
@@ -56,6 +57,17 @@ def find_model(source: object, *, with_weights: bool) -> ModelFolder:
         return _folder(name, path, _weights_in(path) if with_weights else None)
 
 
+def files_of(source: str | None) -> list[Path]:
+    """Those on this computer that reading a model may open."""
+    if source is None or not os.path.exists(path := as_path(source)):  # noqa: PTH110
+        return []
+    folder = path if path.is_dir() else path.parent
+    endings = (*_WEIGHT_ENDINGS, ".index.json", CONFIG, MANIFEST)
+    with reading(folder, "Give a model's folder."):
+        found = [*folder.iterdir(), *folder.glob(_SAVED_DATA)]
+    return [path, *(file for file in found if file.name.lower().endswith(endings))]
+
+
 def read_config(path: Path) -> dict[str, Any]:
     return read_json(path, kind="a model's config or index", most_mib=_MOST_JSON_MIB)
 
@@ -86,7 +98,7 @@ def _download(hub_id: str, *, with_weights: bool) -> Path:
             f'"{hub_id}" is not a folder here, and reading the hub needs huggingface_hub. '
             "Install sonic-planner[models]."
         ) from error
-    wanted = [["model*.safetensors*", GENERATION, MANIFEST, "sonic-*/*"], ["pytorch_model*.bin*"]]
+    wanted = [["model*.safetensors*", GENERATION, MANIFEST, _SAVED_DATA], ["pytorch_model*.bin*"]]
     try:
         for patterns in wanted if with_weights else [[]]:
             path = Path(snapshot_download(hub_id, allow_patterns=[CONFIG, *patterns]))

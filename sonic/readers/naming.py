@@ -1,11 +1,14 @@
 """What "file:tensor" names: a file, and one matrix among those in it."""
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
-from sonic.core.errors import SonicError, suggest
+from sonic.core.errors import SonicError, suggest, warn
 from sonic.core.files import as_path
+
+_INDICES = re.compile("index|indices|idx|coord", re.IGNORECASE)
 
 
 def split_name(path: object, endings: tuple[str, ...]) -> tuple[Path, str | None]:
@@ -36,4 +39,31 @@ def choose_matrix(file: Path, name: str | None, shapes: Mapping[str, Sequence[in
     if name is not None and name not in matrices:
         remedy = "Leave the name out." if matrices == [""] else suggest(name, matrices, most=6)
         raise SonicError(f'{file}: has no tensor "{name}". {remedy}')
-    return name or matrices[0]
+    if name is None and _lists_places(matrices[0], shapes):
+        raise SonicError(
+            f'{file}: "{matrices[0]}" looks like the indices of a sparse matrix. Save that with '
+            f'scipy.sparse.save_npz, or write "{file}:{matrices[0]}" if this is the weight.'
+        )
+    _warn_if_partial(file, key := name or matrices[0], shapes)
+    return key
+
+
+def _lists_places(key: str, shapes: Mapping[str, Sequence[int]]) -> bool:
+    pair, entries = shapes[key]
+    has_values = pair == 2 < entries and [entries] in map(list, shapes.values())
+    return has_values or (2 in shapes[key] and bool(_INDICES.search(key)))
+
+
+def _warn_if_partial(file: Path, key: str, keys: Container[str]) -> None:
+    """Pruning and quantising leave a weight as two tensors, of which this is only one."""
+    if key.endswith("_orig") and (mask := f"{key.removesuffix('_orig')}_mask") in keys:
+        warn(
+            f'{file}: "{key}" is the weight before pruning, and "{mask}" is not applied to it. '
+            "Multiply the two, or call torch.nn.utils.prune.remove before saving."
+        )
+    for scale in (f"{key}_scale", f"{key}_scale_inv", f"{key.removesuffix('weight')}SCB"):
+        if scale in keys:
+            warn(
+                f'{file}: "{key}" is read as it is stored, and "{scale}" is not applied to it. '
+                "If it is quantised, save it dequantised."
+            )

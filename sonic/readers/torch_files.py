@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sonic.core.errors import SonicError
 from sonic.core.files import readable, reading
-from sonic.readers.contents import check_archive, check_growth, check_is_data
+from sonic.readers.contents import check_archive, check_checksums, check_growth, check_is_data
 from sonic.readers.naming import choose_matrix
 
 _MOST_ENTRIES = 1_000_000
@@ -18,17 +18,17 @@ _DEEPEST = 64
 
 
 def read_torch(file: Path, name: str | None) -> Tensor:
-    tensors = read_tensors(file)
+    tensors = read_tensors(file, verify=True)
     key = choose_matrix(file, name, {key: tensor.shape for key, tensor in tensors.items()})
     # The tensor maps the file, and must not change or vanish if the file is written again.
     return tensors[key].clone()
 
 
-def read_tensors(file: Path) -> dict[str, Tensor]:
-    """They are read only as they are used, where the format allows."""
+def read_tensors(file: Path, *, verify: bool = False) -> dict[str, Tensor]:
+    """They are read only as they are used, where the format allows. To `verify` reads them all."""
     with reading(file, "Give a file that torch.save wrote."):
         check_is_data(file)
-        tensors, size = dict(_tensors_in(_load(file), file)), file.stat().st_size
+        tensors, size = dict(_tensors_in(_load(file, verify), file)), file.stat().st_size
     for key, tensor in tensors.items():
         if tensor.is_meta or tensor.is_nested:
             raise SonicError(f'{file}: "{key}" has a shape and no plain values. Save real ones.')
@@ -38,12 +38,14 @@ def read_tensors(file: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _load(file: Path) -> object:
+def _load(file: Path, verify: bool) -> object:
     try:
         may_map = False
         if zipfile.is_zipfile(file):
             with zipfile.ZipFile(file) as archive:
                 check_archive(file, archive)
+                if verify:
+                    check_checksums(file, archive)
                 # torch would take the compressed bytes of a mapped record for its values.
                 may_map = all(m.compress_type == zipfile.ZIP_STORED for m in archive.infolist())
         may_map &= readable(str(file)) == str(file)  # torch maps only what UTF-8 can name.

@@ -169,3 +169,35 @@ def test_a_truncated_file_is_refused(tmp_path, name, kept):
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:kept])
     with pytest.raises(SonicError, match=name):
         sonic.load_matrix(name)
+
+
+@pytest.mark.parametrize("name", ["indices", "ij"])
+def test_the_indices_of_a_sparse_matrix_are_not_taken_for_a_weight(name):
+    np.savez("coo.npz", **{name: np.array([[0, 1, 2], [2, 1, 0]])}, values=np.ones(3))
+    with pytest.raises(SonicError, match="looks like the indices of a sparse matrix"):
+        sonic.load_matrix("coo.npz", "fp32")
+    assert sonic.load_matrix(f"coo.npz:{name}", "fp32").shape == (2, 3)
+
+
+@pytest.mark.parametrize(("save", "file"), [(save_file, "q.safetensors"), (torch.save, "q.pt")])
+def test_a_scale_or_a_mask_that_is_left_out_is_named(save, file):
+    save({"fc.weight": MATRIX.to(torch.float8_e4m3fn), "fc.weight_scale": torch.ones(())}, file)
+    with pytest.warns(sonic.SonicWarning, match='"fc.weight_scale" is not applied'):
+        sonic.load_matrix(file, "fp16")
+    save({"weight_orig": MATRIX, "weight_mask": torch.zeros_like(MATRIX)}, file)
+    with pytest.warns(sonic.SonicWarning, match="is the weight before pruning"):
+        sonic.load_matrix(f"{file}:weight_orig")
+
+
+def test_a_changed_value_in_a_torch_file_is_caught_by_its_checksum(tmp_path):
+    content = bytearray((tmp_path / "w.pt").read_bytes())
+    content[content.index(MATRIX.numpy().tobytes()) + 9] ^= 4
+    (tmp_path / "w.pt").write_bytes(content)
+    with pytest.raises(SonicError, match=r"is damaged \(Bad CRC"):
+        sonic.load_matrix("w.pt")
+
+
+def test_a_torch_file_saved_without_checksums_is_read():
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        torch.save(MATRIX, "bare.pt")
+    assert torch.equal(sonic.load_matrix("bare.pt"), MATRIX)

@@ -129,6 +129,14 @@ def test_an_unusable_run_is_skipped_by_its_line_and_the_rest_kept(read):
     assert f"run.log:{log().count(chr(10)) + 1}: it ran on 16 GPUs" in reason
 
 
+@pytest.mark.parametrize("start", [r"(?m)^#\s+size", r"(?m)^ +\d"], ids=["columns", "rows"])
+def test_a_second_run_without_its_ranks_is_not_added_to_the_first(read, start):
+    second = log(hosts=2)
+    logs = read(log() + second[re.search(start, second).start() :])
+    assert [times.nbytes for times in logs.measured] == [tuple(SIZES)]
+    assert 'lacks "Rank' in "".join(logs.skipped)
+
+
 def test_a_log_cut_anywhere_gives_only_true_rows_and_says_so(read):
     text = log()
     for end in range(text.index("        4096"), text.index("# Out of"), 7):

@@ -106,7 +106,9 @@ def _begins_another(line: str, table: Table | None) -> bool:
         return table is None or bool(table.ranks or table.columns or table.rows)
     if _RANK.search(line):
         return table is None or bool(table.rows)
-    return table is None and bool(_COLUMNS.search(line) or _ROW.search(line))
+    if _COLUMNS.search(line):
+        return table is None or bool(table.rows)
+    return (table is None or table.finished) and bool(_ROW.search(line))
 
 
 def _read_line(line: str, table: Table) -> None:
