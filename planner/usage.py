@@ -11,6 +11,7 @@ from sonic.core.errors import SonicError, one_of
 from sonic.core.scalars import as_real
 from sonic.core.wire import parse_tolerance
 from sonic.planner.workload import whole_number
+from sonic.topologies.language.units import Quantity, parse_quantity
 
 _MOST_SIZES = 256
 
@@ -127,10 +128,18 @@ class Goal:
         allowed = None if tolerance is None else parse_tolerance(tolerance)
         if deadline is None:
             return cls(calls, None, allowed)
-        if not 0 < (seconds := as_real(deadline)) < math.inf:
-            raise SonicError(f"deadline {deadline!r} is not a time. Give seconds, as in 50e-6.")
-        return cls(calls, seconds, allowed)
+        return cls(calls, _parse_deadline(deadline), allowed)
 
     def rank(self, missing_bytes: float, seconds: float, pes: int) -> Rank:
         on_time = self.deadline is not None and seconds <= self.deadline
         return Rank(missing_bytes, pes if on_time else math.inf, seconds, pes)
+
+
+def _parse_deadline(deadline: object) -> float:
+    try:
+        given = parse_quantity(deadline, Quantity.TIME) if isinstance(deadline, str) else deadline
+    except SonicError as error:
+        raise SonicError(f"deadline {error} Times are in ns, us, ms or s.") from None
+    if not 0 < (seconds := as_real(given)) < math.inf:
+        raise SonicError(f'deadline {deadline!r} is not a time. Give seconds, or "50 us".')
+    return seconds

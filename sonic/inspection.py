@@ -83,6 +83,10 @@ class Inspection:
         return self._seconds(self.census.whole(), Storage.DENSE)
 
     @property
+    def calibrated(self) -> bool:
+        return self.device.calibration_error is not None
+
+    @property
     def irregularity(self) -> Irregularity:
         return Irregularity(self.census.shape, self.dtype, self.device, BatchMix.parse(self.batch))
 
@@ -105,6 +109,7 @@ class Inspection:
             "batch": self.batch,
             "seconds": self.seconds,
             "dense_seconds": self.dense_seconds,
+            "calibrated": self.calibrated,
             "irregular": self.irregularity.to_dict() if self.irregularity else None,
             "missed_two_four": {
                 "groups": int(crowding.crowded.sum()),
@@ -143,6 +148,8 @@ class Inspection:
             f"{format_seconds(mosaic_s)} against {format_seconds(dense_s)}: "
             f"{dense_s / mosaic_s:.2f}× the speed of dense.",
         ]
+        if not self.calibrated:
+            found.append("Those times rest on datasheet figures, not calibrated on this machine.")
         if self.is_reordered:
             found.insert(
                 0, "These are its tiles once rows and columns are reordered to gather them."

@@ -25,7 +25,7 @@ def plan(
     *,
     batch: int | Mapping[int, float] = 16,
     shards: int | None = None,
-    deadline: float | None = None,
+    deadline: str | float | None = None,
     reserve: str | float | None = None,
     max_padding: float = MAX_PADDING,
 ) -> "ModelPlan": ...
@@ -38,7 +38,7 @@ def plan(
     data: str | tuple[str, str] = "all",
     shards: int | None = None,
     uses: int | None = None,
-    deadline: float | None = None,
+    deadline: str | float | None = None,
     tolerance: float | None = None,
     max_padding: float = MAX_PADDING,
 ) -> Plan: ...
@@ -50,7 +50,7 @@ def plan(
     data: str | tuple[str, str] = "all",
     shards: int | None = None,
     uses: int | None = None,
-    deadline: float | None = None,
+    deadline: str | float | None = None,
     tolerance: float | None = None,
     reserve: str | float | None = None,
     max_padding: float = MAX_PADDING,
@@ -66,7 +66,7 @@ def plan(
             each shard holds some features of both. A pair sets `x` and `y` apart.
         shards: the number of shards, if it is not the planner's to choose.
         uses: the number of calls, if the weight starts on PE 0 and moving it counts.
-        deadline: seconds for a call. The plan then has the fewest PEs that meet it.
+        deadline: seconds for a call, or "50 us". The plan then has the fewest PEs that meet it.
         tolerance: the relative L2 error that `y` may have, if traffic may be compressed.
         reserve: for a model, the memory to leave free on each PE, such as "30 GiB".
         max_padding: the share that padding an irregular size may add to a weight's memory.

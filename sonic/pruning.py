@@ -28,6 +28,8 @@ def prune(weight: object, sparsity: str) -> Tensor:
         sparsity: "N:M" keeps the N largest of each M along `in`. "2:4@50%" does so in that share
             of the 128×128 tiles, those that lose least. "90%" zeroes that share of all entries.
     """
+    if isinstance(weight, torch.nn.Module):
+        raise SonicError("prune copies one weight. Use sonic.prune_ to prune a model in place.")
     return prune_(as_weight(weight).clone(memory_format=torch.contiguous_format), sparsity)
 
 

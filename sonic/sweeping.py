@@ -36,7 +36,7 @@ def whatif(
     data: str | tuple[str, str] = "all",
     shards: int | None = None,
     uses: int | None = None,
-    deadline: float | None = None,
+    deadline: str | float | None = None,
     tolerance: float | None = None,
     reserve: str | float | None = None,
     max_padding: float = MAX_PADDING,

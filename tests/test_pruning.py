@@ -94,3 +94,8 @@ def test_a_gpu_prunes_exactly_as_the_cpu_does(sparsity):
 def test_what_cannot_be_pruned_in_place_is_refused(weight, sparsity, message):
     with pytest.raises(SonicError, match=message):
         sonic.prune_(weight, sparsity)
+
+
+def test_a_model_is_pointed_to_the_function_that_prunes_it():
+    with pytest.raises(sonic.SonicError, match=r"Use sonic\.prune_"):
+        sonic.prune(torch.nn.Linear(4, 4), "2:4")

@@ -36,6 +36,10 @@ class Machine:
     selection: tuple[int, ...] | None = None
     """Where in the tree each PE lies, if only some were kept."""
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.definition, Definition):
+            raise SonicError(f"a Machine is loaded. Write Machine.load({self.definition!r}).")
+
     @classmethod
     def load(cls, source: "str | os.PathLike[str] | Machine") -> "Machine":
         """Reads a catalog name, the path of a YAML file, or "local" for this computer."""

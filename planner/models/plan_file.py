@@ -94,6 +94,8 @@ class _File(Header):
     dense_seconds: Amount
     covers: str
     shards: list[dict[str, Any]]
+    row_order: None = None
+    col_order: None = None
     other_bytes: Bytes
     reserve_bytes: Bytes
     layers: list[_Layer]
@@ -109,6 +111,8 @@ def plan_to_data(plan: ModelPlan) -> dict[str, Any]:
         "dense_seconds": plan.dense_seconds,
         "covers": "the linear layers and their communication",
         "shards": [{"pe": pe, "rows": None, "cols": None, "batch": batch} for pe in plan.pes],
+        "row_order": None,
+        "col_order": None,
         "other_bytes": plan.other_bytes,
         "reserve_bytes": plan.reserve_bytes,
         "layers": [_layer_data(layer) for layer in plan.layers],

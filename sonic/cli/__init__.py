@@ -1,5 +1,6 @@
 """The `sonic` command. Commands import torch only once they need it."""
 
+import errno
 import functools
 import gc
 import os
@@ -9,7 +10,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from sonic.cli.terminal import accept_any_text, say
+from sonic.cli.terminal import accept_any_text, drop_unwritten, say
 from sonic.core.errors import SonicError
 
 # torch has no class of its own for a failure to allocate on the host.
@@ -32,10 +33,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             _fail(error)
         except Abort:
             status = 130
-        except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError) and not _NO_MEMORY.search(str(error)):
+        except (MemoryError, RuntimeError, ImportError, OSError) as error:
+            if (shortage := _shortage(error)) is None:
                 raise
-            _fail("this needs more memory than there is. Free some, or ask for less.")
+            _fail(shortage)
         except usage_error as error:
             if (message := error.format_message()).startswith("Usage:"):
                 error.show()
@@ -46,8 +47,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sys.exit(status or 0)
 
 
+def _shortage(error: Exception) -> str | None:
+    """What the computer ran out of, if that is the cause."""
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        return "this needs more memory than there is. Free some, or ask for less."
+    if "failed to map segment" in str(error):
+        return f"there is too little address space to load a library ({error}). Raise ulimit -v."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"cannot write: {error.strerror}. Make room, or send the output elsewhere."
+    return None
+
+
 def _fail(message: object) -> NoReturn:
     say("error", message)
+    drop_unwritten()
     sys.exit(2)
 
 

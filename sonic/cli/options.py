@@ -1,6 +1,7 @@
 """Options that several commands share, and how their text is read."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -10,16 +11,15 @@ from typing import Annotated
 from typer import Argument, Option
 
 from sonic.core.errors import SonicError
-from sonic.core.files import check_writable
+from sonic.core.files import as_path, check_writable
 from sonic.readers.naming import split_name
-from sonic.topologies.language.units import Quantity, parse_quantity
 from sonic.topologies.machine import Machine
 
 FILE_HELP = "A .safetensors, .pt, .npy, .npz, .mtx or .smtx weight; FILE:TENSOR names one."
 File = Annotated[str | None, Argument(metavar="[FILE]", help=FILE_HELP)]
 Shape = Annotated[str | None, Option(metavar="OUTxIN", help="A shape, in place of a file.")]
 Sparsity = Annotated[
-    str | None, Option(metavar="PATTERN", help="Of the shape or model: dense, N:M, 2:4@50% or 90%.")
+    str | None, Option(metavar="PATTERN", help="Of the stand-in: dense, N:M, 2:4@50% or 90%.")
 ]
 Model = Annotated[
     str | None,
@@ -84,9 +84,12 @@ def check_outputs(
     inputs = [split_name(file, ())[0] for file in files if file is not None]
     for source in (machine.definition.source for machine in machines):
         inputs += [one.path for one in (source.document, *source.files.read.values()) if one.path]
-    for path in outputs:
-        if path is not None:
-            check_writable(path, inputs=inputs)
+    taken = set()
+    for path in filter(None, outputs):
+        check_writable(path, inputs=inputs)
+        if (target := os.path.realpath(as_path(path))) in taken:
+            raise SonicError(f"{path} is named for two outputs. Give each a file of its own.")
+        taken.add(target)
 
 
 def parse_shape(text: str) -> tuple[int, int]:
@@ -104,13 +107,6 @@ def parse_lengths(text: str) -> list[int]:
 def parse_data(text: str) -> str | tuple[str, str]:
     x, comma, y = text.partition(",")
     return (x.strip(), y.strip()) if comma else text
-
-
-def parse_deadline(text: str | None) -> float | None:
-    try:
-        return None if text is None else parse_quantity(text, Quantity.TIME)
-    except SonicError as error:
-        raise SonicError(f"--deadline {error} Times are in ns, us, ms or s.") from None
 
 
 def parse_batch(text: str) -> int | dict[int, float]:

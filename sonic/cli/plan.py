@@ -11,6 +11,7 @@ from sonic.cli.source import read_weight
 from sonic.core.alignment import MAX_PADDING
 from sonic.planner.usage import Ends
 from sonic.planning import as_workload, plan
+from sonic.readers.model_folder import files_of
 from sonic.topologies.machine import LOCAL, Machine
 
 Out = Annotated[Path | None, Option("--out", "-o", metavar="FILE", help="Also save the plan.")]
@@ -44,13 +45,12 @@ def command(
     Both -o and --json give a plan file, which sonic.Plan.load or sonic.ModelPlan.load reads.
     """
     where = options.adjusted(Machine.load(machine), settings, select)
-    options.check_outputs([html, trace, out], [where], [file])
+    options.check_outputs([html, trace, out], [where], [file, *files_of(model)])
     mix, ends = options.parse_batch(batch), options.parse_data(data)
-    within = options.parse_deadline(deadline)
     weight: Any = read_weight(file, shape, model, sparsity, op, dtype)
     if html is not None and model is None:
         weight = as_workload(weight, Ends.parse(ends))
-    asked: dict[str, Any] = {"data": ends, "uses": uses, "deadline": within, "reserve": reserve}
+    asked: dict[str, Any] = {"data": ends, "uses": uses, "deadline": deadline, "reserve": reserve}
     asked |= {"shards": shards, "tolerance": tolerance, "max_padding": max_padding}
     chosen = plan(weight, where, batch=mix, **asked)
     if html is not None:

@@ -51,7 +51,6 @@ def command(
     here = Machine(define_local(processes=ranks)) if machine == LOCAL else None
     where = options.adjusted(here or Machine.load(machine), settings, select)
     mix, ends = options.parse_batch(batch), options.parse_data(data)
-    within = options.parse_deadline(deadline)
     source, unread = None, None if shape or sparsity or dtype else _left_in_its_file(file)
     if op != Operation.MATMUL:
         work: WeightLike | Workload = elementwise(op, file, shape, sparsity, dtype)
@@ -64,7 +63,7 @@ def command(
         data=ends,
         shards=shards,
         uses=uses,
-        deadline=within,
+        deadline=deadline,
         tolerance=tolerance,
         max_padding=max_padding,
     )

@@ -3,6 +3,7 @@
 import codecs
 import io
 import sys
+from contextlib import suppress
 
 _LONGEST = 2000
 _PLAIN = {"×": "x", "…": "...", "µ": "u", "μ": "u", "→": "->", "±": "+-"}
@@ -15,7 +16,17 @@ def accept_any_text() -> None:
     codecs.register_error(_HANDLER, _plainly)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors=_HANDLER)
+            # By lines, so that a full disk is met in the command and not as Python exits.
+            stream.reconfigure(errors=_HANDLER, line_buffering=True)
+
+
+def drop_unwritten() -> None:
+    """Python would try it again as it exits, and report that failure in its own way."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        with suppress(OSError):
+            sys.stdout.close()
 
 
 def say(label: str, message: object) -> None:

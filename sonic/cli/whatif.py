@@ -11,6 +11,7 @@ from sonic.cli import options
 from sonic.cli.source import read_weight
 from sonic.core.alignment import MAX_PADDING
 from sonic.core.errors import SonicError
+from sonic.readers.model_folder import files_of
 from sonic.topologies.machine import LOCAL, Machine
 
 Machines = Annotated[
@@ -85,7 +86,7 @@ def command(
     asked = [(html, "html"), (csv, "csv"), *((path, None) for path in out or ())]
     files = [(path, format_of(path, format)) for path, format in asked if path is not None]
     where = [options.adjusted(Machine.load(one), settings, select) for one in machines or [LOCAL]]
-    options.check_outputs([path for path, _ in files], where, [file])
+    options.check_outputs([path for path, _ in files], where, [file, *files_of(model)])
     varied = _parse_vary(vary or ())
     pes = _parse_faults(slow_pe, _PE, "--slow-pe", "3=2")
     links = _parse_faults(slow_link, f"{_PE}-{_PE}", "--slow-link", "0-1=4")
@@ -100,7 +101,7 @@ def command(
         data=options.parse_data(data),
         shards=shards,
         uses=uses,
-        deadline=options.parse_deadline(deadline),
+        deadline=deadline,
         tolerance=tolerance,
         max_padding=max_padding,
         reserve=reserve,

@@ -1,6 +1,7 @@
 """Paths, atomic writes and format versions, for everything Sonic reads and stores."""
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
@@ -41,7 +42,10 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
     given = as_path(path)
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     try:
-        if _is_stream(given):
+        if (descriptor := _descriptor(given)) is not None:
+            with os.fdopen(descriptor, "wb", closefd=False) as stream:
+                stream.write(data)
+        elif _is_stream(given):
             given.write_bytes(data)
         else:
             _replace(Path(os.path.realpath(given)), data)
@@ -51,10 +55,17 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
         ) from error
 
 
+def _descriptor(path: Path) -> int | None:
+    """Opening /dev/stdout anew would empty the file that a shell's >> appends it to."""
+    if number := re.fullmatch(r"/(?:dev|proc/self)/fd/(\d{1,9})", str(path)):
+        return int(number[1])
+    return {"/dev/stdout": 1, "/dev/stderr": 2}.get(str(path))
+
+
 def _is_stream(path: Path) -> bool:
-    """A pipe or a device, such as /dev/stdout, must not be replaced by a file."""
+    """A pipe or a device must not be replaced by a file."""
     with suppress(OSError):
-        return path.is_fifo() or path.is_char_device()
+        return _descriptor(path) is not None or path.is_fifo() or path.is_char_device()
     return False
 
 
@@ -92,7 +103,9 @@ def check_version(found: object, *, newest: int, kind: str, where: str) -> None:
     """Refuses a stored `kind` ("plan", "machine") that this release cannot read in full."""
     if not isinstance(found, int) or isinstance(found, bool) or found < 1:
         stated = "has no version" if found is None else f"has version {found!r}"
-        raise SonicError(f"{where}: this {kind} {stated}. The current version is {newest}.")
+        raise SonicError(
+            f"{where}: this {kind} {stated}. The current version is {newest}, as a whole number."
+        )
     if found > newest:
         raise SonicError(
             f"{where}: this {kind} has version {found}, and this Sonic reads up to version "

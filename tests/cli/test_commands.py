@@ -1,5 +1,7 @@
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -59,6 +61,39 @@ def test_no_output_overwrites_an_input(asked, name, sonic_command, tmp_path):
     line = f"{asked} {tmp_path}/{name} {tmp_path}/w.safetensors:up --machine {tmp_path}/m.yaml"
     assert "being read" in sonic_command(line, status=2).err
     assert (tmp_path / name).read_bytes() == before
+
+
+def test_two_outputs_cannot_share_a_file(sonic_command, tmp_path):
+    line = f"plan --shape 8x8 -o {tmp_path}/out --html {tmp_path}/./out"
+    assert "two outputs" in sonic_command(line, status=2).err
+    assert not (tmp_path / "out").exists()
+
+
+def in_a_shell(line):
+    script = line.format(sonic=f"{sys.executable} -m sonic plan --machine dgx-h100")
+    command = ["env", "-u", "PYTHONUNBUFFERED", "bash", "-c", script]
+    return subprocess.run(command, capture_output=True, text=True, check=False, timeout=120)
+
+
+@pytest.mark.parametrize("name", ["/dev/stdout", "/dev/fd/1"])
+def test_a_plan_sent_to_standard_output_is_appended_to_a_log(name, tmp_path):
+    (log := tmp_path / "log").write_text("earlier\n")
+    assert in_a_shell(f"{{sonic}} --shape 8x8 -o {name} >> {log}").returncode == 0
+    assert re.fullmatch(r"earlier\n\{.*\}\n.*Expect .*", log.read_text(), re.DOTALL)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /dev/full and ulimit -v")
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("{sonic} --shape 8x8 > /dev/full", "No space left"),
+        ("ulimit -v 400000; OPENBLAS_NUM_THREADS=1 {sonic} w.npy", "Raise ulimit -v"),
+    ],
+)
+def test_a_computer_that_runs_short_is_one_line_of_error(line, words):
+    ended = in_a_shell(line)
+    assert (ended.returncode, ended.stderr.count("\n")) == (2, 1), ended.stderr
+    assert words in ended.stderr
 
 
 def test_an_addition_is_planned_from_a_length(sonic_command):

@@ -34,6 +34,11 @@ def test_every_pattern_that_a_weight_keeps_is_found(inspect, pruned, kept):
     assert inspect(sonic.prune(random(1500, 1100), pruned))["patterns"] == kept
 
 
+def test_times_from_a_datasheet_are_said_to_be(inspect):
+    assert inspect(random(256, 256))["calibrated"] is False
+    assert "not calibrated" in inspect(random(256, 256), "")
+
+
 def test_the_census_and_bytes_are_those_of_the_packed_weight(inspect):
     weight = sonic.prune(random(1024, 1024), "2:4@75%")
     found, mosaic = inspect(weight), sonic.pack(weight)

@@ -24,6 +24,25 @@ def test_a_70b_config_is_planned_in_seconds_without_torch(tmp_path):
     assert "mlp.down_proj (×80)" in text
 
 
+@pytest.mark.parametrize("asked", ["plan -o", "whatif --csv"])
+@pytest.mark.parametrize("given", ["", "config.json", "model.safetensors"])
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_no_output_overwrites_a_file_of_the_model(sonic_command, tmp_path, asked, given, name):
+    folder = folder_with(tmp_path, LLAMA_70B | {"num_hidden_layers": 1})
+    (folder / "model.safetensors").write_bytes(b"weights")
+    before, model = (folder / name).read_bytes(), f"--model {folder / given} --machine dgx-h100"
+    assert "being read" in sonic_command(f"{asked} {folder / name} {model}", status=2).err
+    assert (folder / name).read_bytes() == before
+
+
+def test_a_plan_may_be_saved_beside_the_model_again_and_again(sonic_command, tmp_path):
+    folder = folder_with(tmp_path, LLAMA_70B | {"num_hidden_layers": 1})
+    for shards in (1, 2):
+        line = f"plan --model {folder} --machine dgx-h100 --shards {shards} -o {folder}/plan.json"
+        sonic_command(line)
+        assert len(sonic.ModelPlan.load(folder / "plan.json").pes) == shards
+
+
 def test_the_json_of_a_model_is_a_plan_file(sonic_command, tmp_path):
     model = folder_with(tmp_path, LLAMA_70B | {"num_hidden_layers": 2}) / "config.json"
     printed = sonic_command(

@@ -158,7 +158,7 @@ def test_the_explanation_gives_the_choice_the_reason_and_the_runners_up():
         ({"data": ("all", "one", "one")}, "is not a pair"),
         ({"data": ("all", None)}, "is not supported"),
         ({"uses": 0}, "uses must be"),
-        ({"deadline": "soon"}, "is not a time"),
+        ({"deadline": "soon"}, "is not a number and a unit"),
         ({"deadline": float("nan")}, "is not a time"),
         ({"shards": 0}, "shards must be"),
         ({"shards": 9}, "dgx-h100 has 8"),

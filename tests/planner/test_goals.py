@@ -47,6 +47,11 @@ def test_a_deadline_that_some_number_of_shards_meets_is_met_with_no_more(count):
     assert len(sonic.plan(weight, deadline=deadline, **options).shards) <= count
 
 
+def test_a_deadline_may_have_a_unit():
+    plans = [sonic.plan(LARGE, "dgx-h100", deadline=one) for one in ("0.25 ms", 250e-6)]
+    assert plans[0].to_dict() == plans[1].to_dict()
+
+
 def test_a_deadline_that_cannot_be_met_names_the_fastest_plan():
     with pytest.raises(SonicError, match=r"deadline of 1 us\. The fastest \(rows 8, on 8 PEs\)"):
         sonic.plan(LARGE, "dgx-h100", deadline=1e-6)

@@ -76,3 +76,8 @@ def test_a_figure_may_be_a_numpy_number():
 def test_a_bare_figure_in_base_units_is_offered_that_unit(key, bare, offer):
     with pytest.raises(SonicError, match=f'Did you mean "{offer}"'):
         Machine.load("dgx-h100").with_values({f"node.link.{key}": bare})
+
+
+def test_a_name_given_to_the_constructor_is_pointed_to_load():
+    with pytest.raises(SonicError, match=r"Machine\.load\('dgx-h100'\)"):
+        Machine("dgx-h100")
