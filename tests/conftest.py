@@ -50,6 +50,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and torch finds none"))
 
 
+@pytest.fixture
+def gives_memory_back():
+    """torch would keep a large test's gigabytes from the ranks that later tests start."""
+    yield
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session")
 def public_data():
     """The folder of public logs and matrices, which is not part of the project."""

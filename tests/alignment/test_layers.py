@@ -93,6 +93,7 @@ def test_rows_are_padded_stripped_and_joined_bit_for_bit(rows, width, dtype, dev
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("gives_memory_back")
 def test_the_last_row_is_right_beyond_two_billion_elements():
     x = torch.zeros(2**31 // 4095 + 9, 4095, dtype=torch.float16, device="cuda")
     x[-1].normal_()

@@ -48,6 +48,7 @@ def test_blocks_that_no_kernel_takes_run_in_plain_torch(block_shape):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("gives_memory_back")
 def test_the_last_of_over_two_billion_elements_is_right():
     x = torch.randn(1 << 15, (1 << 16) + 512, dtype=torch.float16, device="cuda")
     c = Codec().compress(x)

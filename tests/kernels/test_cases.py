@@ -233,6 +233,7 @@ def test_dropping_the_original_leaves_nine_sixteenths(make, path, randn):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("gives_memory_back")
 def test_the_last_row_is_right_beyond_two_to_the_31_elements(make, path, randn):
     if path.device == "cpu" or path.kernel == "torch" or torch.cuda.mem_get_info()[0] < 12e9:
         pytest.skip("needs 12 GB of GPU memory, and too much more on the torch path")
