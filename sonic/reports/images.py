@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 IMAGE_FORMATS = ("png", "svg")
+WITH_POWERS = {"text.parse_math": True}
+"""For a figure that shows none of the user's names: a log axis is labelled in mathematics."""
 
 # Real text, the same bytes each time, and no name taken for mathematics.
 _SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "sonic", "text.parse_math": False}

@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from sonic import Machine
 from sonic.bench.planner import dense, kernels, report
 from sonic.bench.planner.checks import Check, Sweep
 from sonic.cli import main
+from sonic.reports.images import encoded
 
 
 def bench(capsys, folder, *arguments):
@@ -63,3 +65,11 @@ def test_every_drawn_shape_is_timed_beside_its_prediction(device):
     median, worst = kernels.checks(Machine.load("local"), torch.device(device), 4, longest=512)
     assert sum(len(sweep.measured) for sweep in median.sweeps) == 4
     assert 0 < median.value < worst.value
+
+
+def test_log_axes_show_powers_and_not_their_markup(monkeypatch):
+    monkeypatch.setattr(report, "encoded", lambda figure, _: encoded(figure, "svg"))
+    [svg] = report.draw([Check.of("times", [Sweep("all", (1e-6, 1), (2e-6, 2))], 0.1)]).values()
+    shown = "".join(ElementTree.fromstring(svg).itertext())
+    assert "measured (s)" in shown
+    assert "mathdefault" not in shown

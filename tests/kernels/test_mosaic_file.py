@@ -108,3 +108,8 @@ def test_other_files_are_refused(file):
         sonic.Mosaic.load(file)
     with pytest.raises(sonic.SonicError, match="cannot read"):
         sonic.Mosaic.load(file.with_name("absent"))
+
+
+def test_a_path_that_is_not_utf_8_is_named_and_the_file_not_called_damaged(tmp_path):
+    with pytest.raises(sonic.SonicError, match="only paths in UTF-8"):
+        sonic.Mosaic.load(tmp_path / "caf\udce9.safetensors")

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from sonic.bench.alignment.findings import Findings
 from sonic.bench.alignment.records import Gemm, Sdpa, Times
-from sonic.reports.images import encoded, styled
+from sonic.reports.images import WITH_POWERS, encoded, styled
 
 Record = TypeVar("Record", Gemm, Sdpa)
 Quantity = Callable[[Times], tuple[float, float]]
@@ -20,7 +20,7 @@ _COLOURS |= {"flash": "C0", "efficient": "C1", "cudnn": "C2", "math": "C4"}
 _BACKENDS = ("math", "efficient", "flash", "cudnn")
 
 
-@styled()
+@styled(WITH_POWERS)
 def draw(found: Findings) -> dict[str, bytes]:
     """Each picture that has something to show, by name."""
     pictures = {}

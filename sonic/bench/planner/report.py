@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from sonic.bench.planner.checks import Check
 from sonic.core.formatting import format_seconds, format_table
-from sonic.reports.images import encoded, styled
+from sonic.reports.images import WITH_POWERS, encoded, styled
 
 _MOST_NAMED = 12
 
@@ -24,7 +24,7 @@ def to_data(check: Check) -> dict[str, object]:
     return vars(check) | {"met": check.met, "sweeps": sweeps}
 
 
-@styled()
+@styled(WITH_POWERS)
 def draw(checks: Sequence[Check]) -> dict[str, bytes]:
     """Predicted against measured, as a PNG for each check that has sweeps."""
     return {"-".join(re.findall(r"\w+", c.name.lower())): _scatter(c) for c in checks if c.sweeps}
