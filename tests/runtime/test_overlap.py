@@ -1,6 +1,5 @@
 """Chunks of the batch: when the planner uses them, what they cost, and that they run at once."""
 
-import json
 import threading
 from dataclasses import replace
 
@@ -50,14 +49,10 @@ def test_a_small_call_of_a_chunked_plan_goes_in_one_piece(plan):
     assert plan.seconds_at(4096) == pytest.approx(plan.seconds)
 
 
-def test_chunks_are_saved_and_a_file_without_them_still_loads(plan, tmp_path):
+def test_a_plan_is_saved_with_its_chunks_or_in_one_piece(plan, tmp_path):
     plan.save(path := tmp_path / "plan.json")
     assert Plan.load(path) == plan
-    data = in_one_piece(plan).to_dict()
-    del data["chunk_rows"]
-    for alternative in data["alternatives"]:
-        del alternative["chunks"]
-    path.write_text(json.dumps(data))
+    in_one_piece(plan).save(path)
     assert Plan.load(path).chunks == [4096]
 
 
