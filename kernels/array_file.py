@@ -14,7 +14,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from sonic.core.errors import SonicError
-from sonic.core.files import as_path, check_version, readable, reading, write_atomically
+from sonic.core.files import as_path, check_version, is_utf8, reading, write_atomically
 from sonic.core.json_files import CHECKSUM, parse_json
 
 Header = dict[str, Any]
@@ -39,7 +39,7 @@ class ArrayFile:
     def read(self, path: str | os.PathLike[str], assemble: Callable[[Header, Arrays], T]) -> T:
         """`assemble` raises a SonicError that says what does not fit."""
         file = as_path(path)
-        if readable(str(file)) != str(file):
+        if not is_utf8(file):
             raise SonicError(f"{file}: safetensors opens only paths in UTF-8. Rename the file.")
         try:
             with reading(file, f"Give the file of a {self.noun}."), safe_open(file, "pt") as opened:

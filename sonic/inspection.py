@@ -17,6 +17,7 @@ from sonic.kernels.crowding import Crowding, crowding_of
 from sonic.kernels.entries import Entries, as_matrix
 from sonic.kernels.mosaic import inspect
 from sonic.kernels.reordering import find_reordering
+from sonic.planner.accuracy import device_accuracy
 from sonic.planner.irregular import Irregularity
 from sonic.planner.usage import BatchMix
 
@@ -84,7 +85,7 @@ class Inspection:
 
     @property
     def calibrated(self) -> bool:
-        return self.device.calibration_error is not None
+        return device_accuracy(self.device).calibrated
 
     @property
     def irregularity(self) -> Irregularity:

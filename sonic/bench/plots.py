@@ -10,10 +10,10 @@ from matplotlib.ticker import NullLocator
 from sonic.bench.cases import LARGE, SMALL, Mix
 from sonic.bench.mosaic import Measurement
 from sonic.bench.summary import PEER_NAMES
-from sonic.reports.images import WITH_POWERS, encoded, styled
+from sonic.reports.images import encoded, styled
 
 
-@styled(WITH_POWERS)
+@styled()
 def draw(measurements: Sequence[Measurement], gpu: str) -> dict[str, bytes]:
     """Each picture that has something to show, by name."""
     planned = [m for m in measurements if m.case.kernel is None]

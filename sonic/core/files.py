@@ -26,6 +26,11 @@ def readable(name: str) -> str:
     return name.encode(errors="surrogateescape").decode(errors="replace")
 
 
+def is_utf8(path: Path) -> bool:
+    """torch and safetensors map no other path."""
+    return readable(str(path)) == str(path)
+
+
 @contextmanager
 def reading(path: Path, remedy: str) -> Iterator[None]:
     """Names the file when the system cannot read it, or has no room for what is in it."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sonic.core.errors import SonicError
-from sonic.core.files import readable, reading
+from sonic.core.files import is_utf8, reading
 from sonic.readers.contents import check_archive, check_checksums, check_growth, check_is_data
 from sonic.readers.naming import choose_matrix
 
@@ -48,7 +48,7 @@ def _load(file: Path, verify: bool) -> object:
                     check_checksums(file, archive)
                 # torch would take the compressed bytes of a mapped record for its values.
                 may_map = all(m.compress_type == zipfile.ZIP_STORED for m in archive.infolist())
-        may_map &= readable(str(file)) == str(file)  # torch maps only what UTF-8 can name.
+        may_map &= is_utf8(file)
         with (
             torch.sparse.check_sparse_tensor_invariants(),
             warnings.catch_warnings(action="ignore"),
