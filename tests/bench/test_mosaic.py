@@ -59,6 +59,14 @@ def test_a_peer_counts_with_its_best_variant_and_a_miss_is_shown(measurements):
     assert ["missed" in line for line in summary.table(verdicts).splitlines()[1:]] == [True, False]
 
 
+def test_a_peer_that_is_slow_only_in_bf16_is_also_shown_in_fp16():
+    slowness = {"fp16": 1.25, "bf16": 5}
+    found = [measured(c, sonic=1, cusparselt=slowness[c.dtype]) for c in GROUP.cases(quick=False)]
+    (verdict,) = summary.summarise([GROUP], found)
+    assert (verdict.reached, verdict.reached_in_fp16) == pytest.approx((2.5, 1.25))
+    assert summary.table([verdict]).splitlines()[1].split()[3:5] == ["2.500", "1.250"]
+
+
 def test_a_target_for_every_case_is_judged_by_the_worst(measurements):
     group = Group("all", LARGE[:2], (16,), {"cublas": 1.5}, every_case=True)
     assert [(v.reached, v.met) for v in summary.summarise([group], measurements)] == [(1, False)]
