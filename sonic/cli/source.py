@@ -1,12 +1,10 @@
 """The weight that a command was given: a file, or a shape and a pattern."""
 
-import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from sonic.cli.options import parse_lengths, parse_shape
 from sonic.core.errors import SonicError
-from sonic.core.formatting import format_bytes
 from sonic.core.operations import Operation
 from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.workload import Workload
@@ -21,28 +19,9 @@ class FromShape:
     sparsity: str
 
     def tensor(self, *, on_gpu: bool) -> "Tensor":
-        """Random values in the pattern, the same each time, scaled to give outputs near 1."""
-        import torch
+        from sonic.runtime.random_weights import random_weight
 
-        from sonic.kernels.kernel import torch_dtype
-        from sonic.pruning import prune_
-        from sonic.topologies.local import host_memory_bytes
-
-        (rows, cols), dtype = self.stand_in.shape, self.stand_in.dtype
-        nbytes = rows * cols * dtype.nbytes
-        # The GPU must have room for the layer and the check as well.
-        on_gpu = on_gpu and torch.cuda.is_available() and 3 * nbytes < torch.cuda.mem_get_info()[0]
-        if not on_gpu and 2 * nbytes > (host_bytes := host_memory_bytes() or math.inf):
-            raise SonicError(
-                f"a {rows}×{cols} {dtype} weight takes {format_bytes(nbytes)}, running it needs "
-                f"twice that, and this computer has {format_bytes(host_bytes)}. "
-                "Use sonic plan, or a smaller shape."
-            )
-        weight = torch.empty(
-            rows, cols, dtype=torch_dtype(dtype), device="cuda" if on_gpu else "cpu"
-        )
-        weight.normal_(std=cols**-0.5, generator=torch.Generator(weight.device).manual_seed(0))
-        return prune_(weight, self.sparsity)
+        return random_weight(self.stand_in.shape, self.stand_in.dtype, self.sparsity, on_gpu=on_gpu)
 
 
 @dataclass(frozen=True)

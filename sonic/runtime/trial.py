@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from sonic.core.operations import Operation
 from sonic.kernels.kernel import torch_dtype
 from sonic.measure.ranks import largest
-from sonic.measure.timer import copies_to_outrun_cache, time_calls
+from sonic.measure.timer import Call, copies_to_outrun_cache, time_calls
 from sonic.planner.plan import Plan
 from sonic.readers.matrix_file import MatrixFile
 from sonic.runtime import distributed
@@ -69,9 +69,24 @@ def try_out(
                 y = layer.gather(y)
                 pairs = _elements(y, x, plan.op) if weight is None else _slabs(y, x, weight, bias)
                 error = max(error, _distance(pairs))
-            seconds += share * _seconds(layers, parts, together)
-    found = [Trial(seconds, error, layer.kernel, str(home), layer.emulated)]
-    if together:
+            calls = [functools.partial(one, *parts) for one in layers]
+            seconds += share * median_seconds(calls, home)
+    return worst_among_ranks(Trial(seconds, error, layer.kernel, str(home), layer.emulated), home)
+
+
+def median_seconds(calls: Sequence[Call], device: torch.device) -> float:
+    """Of equivalent calls. Among ranks, each must call this."""
+    if not distributed.is_rank():
+        return time_calls({"": calls}, device)[""].median
+    repeats = max(1, _CALLS_A_ROUND // len(calls)) if device.type == "cuda" else 1
+    barrier = functools.partial(largest, 0, device)
+    timings = time_calls({"": calls}, device, graphs=False, repeats=repeats, before_round=barrier)
+    return timings[""].median
+
+
+def worst_among_ranks(own: Trial, home: torch.device) -> Trial:
+    found = [own]
+    if distributed.is_rank():
         found = found * dist.get_world_size()
         # NCCL sends objects from the current GPU, which the caller's ranks may all have left at 0.
         with torch.cuda.device(home) if home.type == "cuda" else nullcontext():
@@ -82,7 +97,7 @@ def try_out(
         relative_error=max(trial.relative_error for trial in found),
         kernel="+".join(sorted(kernels)),
         device=found[0].device,
-        emulated=layer.emulated,
+        emulated=own.emulated,
     )
 
 
@@ -127,13 +142,3 @@ def _copies(layer: Layer, device: torch.device, together: bool) -> list[Layer]:
     count = copies_to_outrun_cache(nbytes, device)
     count = largest(count, device) if together else count
     return [layer, *(copy.deepcopy(layer, {id(layer.plan): layer.plan}) for _ in range(count - 1))]
-
-
-def _seconds(layers: list[Layer], inputs: list[Tensor], together: bool) -> float:
-    calls, x = {"layer": [functools.partial(layer, *inputs) for layer in layers]}, inputs[0]
-    if not together:
-        return time_calls(calls, x.device)["layer"].median
-    repeats = max(1, _CALLS_A_ROUND // len(layers)) if x.is_cuda else 1
-    barrier = functools.partial(largest, 0, x.device)
-    timings = time_calls(calls, x.device, graphs=False, repeats=repeats, before_round=barrier)
-    return timings["layer"].median
