@@ -1,20 +1,25 @@
 """`sonic run`."""
 
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
 from sonic.cli import options
-from sonic.cli.source import elementwise, read_source
+from sonic.cli.source import elementwise, read_source, read_weight
 from sonic.core.alignment import MAX_PADDING
+from sonic.core.errors import SonicError
 from sonic.core.operations import Operation
 from sonic.planning import plan
+from sonic.readers.model_folder import find_model
 from sonic.topologies.machine import LOCAL, Machine
 
 if TYPE_CHECKING:
-    from sonic.planner.workload import Workload
+    from sonic.planner.models.plan import ModelPlan
+    from sonic.planner.plan import Plan
     from sonic.readers.matrix_file import MatrixFile
-    from sonic.runtime.weights import WeightLike
+    from sonic.runtime.result import RunResult
 
 Ranks = Annotated[
     int | None, Option(min=1, help="Start this many processes, on the CPU if GPUs are too few.")
@@ -25,6 +30,7 @@ Kernel = Annotated[str | None, Option(help="Force a code path, such as portable 
 def command(
     file: options.File = None,
     shape: options.Shape = None,
+    model: options.Model = None,
     sparsity: options.Sparsity = None,
     op: options.OpName = "matmul",
     dtype: options.DTypeName = None,
@@ -35,6 +41,7 @@ def command(
     uses: options.Uses = None,
     deadline: options.Deadline = None,
     tolerance: options.Tolerance = None,
+    reserve: options.Reserve = None,
     max_padding: options.MaxPadding = MAX_PADDING,
     select: options.Select = None,
     settings: options.Set = None,
@@ -51,35 +58,41 @@ def command(
     here = Machine(define_local(processes=ranks)) if machine == LOCAL else None
     where = options.adjusted(here or Machine.load(machine), settings, select)
     mix, ends = options.parse_batch(batch), options.parse_data(data)
+    asked: dict[str, Any] = {"data": ends, "uses": uses, "deadline": deadline, "reserve": reserve}
+    asked |= {"shards": shards, "tolerance": tolerance, "max_padding": max_padding}
+    planned: Callable[[Any], Any] = partial(plan, machine=where, batch=mix, **asked)
+    if model is not None:
+        if kernel is not None:
+            raise SonicError("--kernel is for one weight, and not a whole model. Leave it out.")
+        chosen = planned(read_weight(file, shape, model, sparsity, op, dtype))
+        checkpoint = find_model(model, with_weights=True).weights if sparsity is None else None
+
+        from sonic.models.running.job import run_model
+
+        return _show(run_model(chosen, checkpoint, ranks), as_json=as_json)
+
     source, unread = None, None if shape or sparsity or dtype else _left_in_its_file(file)
     if op != Operation.MATMUL:
-        work: WeightLike | Workload = elementwise(op, file, shape, sparsity, dtype)
+        chosen = planned(elementwise(op, file, shape, sparsity, dtype))
     else:
-        work = unread or (source := read_source(file, shape, sparsity, dtype)).stand_in
-    chosen = plan(
-        work,
-        where,
-        batch=mix,
-        data=ends,
-        shards=shards,
-        uses=uses,
-        deadline=deadline,
-        tolerance=tolerance,
-        max_padding=max_padding,
-    )
+        chosen = planned(unread or (source := read_source(file, shape, sparsity, dtype)).stand_in)
 
-    from sonic.runtime.distributed import is_rank, rank_and_ranks
+    from sonic.runtime.distributed import is_rank
     from sonic.runtime.runner import run
 
-    # Ranks draw on the host, where they are sure to get the same values.
     on_gpu = where.pes[0].kind == "gpu" and not is_rank()
     weight = source.tensor(on_gpu=on_gpu) if source else unread
-    result = run(chosen, weight, ranks=ranks, kernel=kernel)
+    return _show(run(chosen, weight, ranks=ranks, kernel=kernel), as_json=as_json)
+
+
+def _show(result: "RunResult[Plan | ModelPlan]", *, as_json: bool) -> None:
+    from sonic.runtime.distributed import is_rank, rank_and_ranks
+
     speaks = not is_rank() or rank_and_ranks()[0] == 0
     if speaks and as_json:
         options.print_json(result.to_dict())
     elif speaks:
-        print(f"{chosen.explain()}\n\n{result}")
+        print(f"{result.plan.explain()}\n\n{result}")
     if not result.correct:
         raise Exit(1)
 

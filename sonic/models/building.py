@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from sonic.models.findings import Findings
@@ -20,6 +21,11 @@ from sonic.runtime.devices import Devices
 from sonic.runtime.distributed import Team
 
 
+def library_kernel(device: torch.device) -> str:
+    """The name of the code path of a layer that PyTorch itself multiplies."""
+    return "dense" if device.type == "cuda" else "torch"
+
+
 @dataclass(frozen=True)
 class Builder:
     sites: Mapping[str, Site]
@@ -35,17 +41,14 @@ class Builder:
     def layers(self, plan: ModelPlan) -> Iterator[RewrittenLinear]:
         for launch in plan.launches:
             if launch[0].decision is Decision.REWRITTEN and not self._is_tied(launch[0]):
-                yield from self._launch(launch)
+                yield from self.launch(launch)
 
     def tied(self, plan: ModelPlan) -> list[Site]:
         """Those that keep their weights, and only multiply them differently."""
         rewritten = (one for one in plan.layers if one.decision is Decision.REWRITTEN)
         return [self.sites[one.name] for one in rewritten if self._is_tied(one)]
 
-    def _is_tied(self, layer: LayerPlan) -> bool:
-        return self.sites[layer.name].is_tied
-
-    def _launch(self, layers: Sequence[LayerPlan]) -> Iterator[RewrittenLinear]:
+    def launch(self, layers: Sequence[LayerPlan]) -> Iterator[RewrittenLinear]:
         forms = [self._form(layer, member) for member, layer in enumerate(layers)]
         biases = [self._bias(form) for form in forms]
         parts, sheds = zip(*map(self._parts, forms, biases), strict=True)
@@ -67,6 +70,9 @@ class Builder:
         )
         for form, bias, shed in zip(forms, biases, sheds, strict=True):
             yield RewrittenLinear(form, launch, bias, shed, self.devices.home)
+
+    def _is_tied(self, layer: LayerPlan) -> bool:
+        return self.sites[layer.name].is_tied
 
     def _form(self, layer: LayerPlan, member: int) -> Form:
         assert layer.way is not None

@@ -11,8 +11,8 @@ from torch import nn
 from sonic.core.alignment import MAX_PADDING, has_cliffs, is_irregular, parse_max_padding
 from sonic.core.errors import SonicError, warn
 from sonic.core.formatting import counted
-from sonic.models.building import Builder
-from sonic.models.layers.peers import Peers
+from sonic.models.building import Builder, library_kernel
+from sonic.models.layers.peers import Peers, introduce
 from sonic.models.layers.tied import TiedLinear
 from sonic.models.noticeboard import Noticeboard
 from sonic.models.opening import Opened, open_model
@@ -30,7 +30,7 @@ from sonic.planner.models.search import Request, parse_reserve, plan_model
 from sonic.planner.usage import BatchMix
 from sonic.runtime.agreement import Facts, Occasion, digest, together
 from sonic.runtime.devices import DeviceLike, Devices, choose_devices, device_of_group
-from sonic.runtime.distributed import GroupLike, Team, connect, team_of
+from sonic.runtime.distributed import GroupLike, Team, team_of
 from sonic.topologies.machine import Machine
 
 _OPTIMISING = Occasion("optimise", "model", "sonic.optimize")
@@ -117,10 +117,7 @@ def optimize(
             samples = digest(list(_samples(root))) if team else ""
             report, reference, peers = _rewrite(root, opened, survey, asked)
             facts |= _facts(report) | ({"the model's weights": samples} if peers else {})
-        if peers:
-            connect([run for one in peers for run in one.every_run()], report.device, team)
-            for one in peers:
-                one.find_group()
+        introduce(peers, report.device)
         if reference is not None:
             # A rank that fails in here must not wait for the others, which are in a collective.
             outputs = reference.outputs_of(root)
@@ -181,7 +178,7 @@ def _rewrite(
     if any(one.block.is_attention for one in structure.pairings.values()) and builder.peers:
         plan = replace(plan, notes=(*plan.notes, _LOCAL_HEADS))
     kernels = {name: layer.kernel for name, layer in layers.items()}
-    kernels |= {site.name: "dense" if devices.home.type == "cuda" else "torch" for site in tied}
+    kernels |= {site.name: library_kernel(devices.home) for site in tied}
     report = Report(plan, devices.home, kernels, devices.emulated)
     return report, reference, [builder.peers[count] for count in sorted(builder.peers)]
 

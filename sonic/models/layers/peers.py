@@ -1,5 +1,6 @@
 """The ranks that share a split layer, and their collectives, for autograd and `torch.compile`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from sonic.kernels.kernel import is_tracked
 from sonic.measure.ranks import on_one_buffer
 from sonic.planner.steps import Op
 from sonic.runtime.collectives import call
-from sonic.runtime.distributed import Ranks, Team, process_group
+from sonic.runtime.distributed import Ranks, Team, connect, process_group
 
 _TRACEABLE = torch.ops._c10d_functional
 
@@ -69,6 +70,14 @@ class Peers:
     def broadcast(self, tensor: Tensor, index: int) -> Tensor:
         call(self.team, self.pes, dist.broadcast, tensor, self.team.ranks[self.pes[index]])
         return tensor
+
+
+def introduce(peers: Sequence[Peers], device: torch.device) -> None:
+    """Makes their process groups. Every rank of their team must pass the same counts."""
+    if peers:
+        connect([run for one in peers for run in one.every_run()], device, peers[0].team)
+    for one in peers:
+        one.find_group()
 
 
 def _awaited(pending: Tensor) -> Tensor:

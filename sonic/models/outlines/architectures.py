@@ -23,10 +23,7 @@ _NOTABLE_SHARE = 0.1
 def workload_from_transformers(
     folder: ModelFolder,
 ) -> tuple[ModelWorkload | None, frozenset[str], Renamer]:
-    """Also the layers that are stored transposed, and how a checkpoint's names become its own.
-
-    The workload is None if only the weights can describe it.
-    """
+    """What `outline_of` gives for an architecture that is none of the families."""
     try:
         model = _empty_model(folder)
     except SonicError:

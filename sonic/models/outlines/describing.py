@@ -7,7 +7,7 @@ from sonic.core.errors import SonicError
 from sonic.core.sparsity import parse_sparsity
 from sonic.models.outlines import families
 from sonic.planner.models.workload import ModelWorkload
-from sonic.readers.model_folder import CONFIG, find_model
+from sonic.readers.model_folder import CONFIG, ModelFolder, find_model
 
 
 def describe_model(source: object, sparsity: str | None, dtype: object) -> ModelWorkload:
@@ -19,17 +19,7 @@ def describe_model(source: object, sparsity: str | None, dtype: object) -> Model
             f"{folder.path}: has no {CONFIG}{'' if sparsity else ' and no weights'}. "
             "Give the folder that the model was saved in."
         )
-    workload, transposed = None, frozenset[str]()
-    rename: Callable[[str], str] = str
-    if families.is_known(folder.config):
-        workload = families.dense_workload(folder.name, folder.config, str(folder.config_file))
-        if folder.config["model_type"] in families.TRANSPOSED:
-            transposed = frozenset(layer.name for layer in workload.layers if not layer.is_head)
-    elif folder.config_file is not None:
-        # Only these need torch, which takes seconds to import.
-        from sonic.models.outlines.architectures import workload_from_transformers
-
-        workload, transposed, rename = workload_from_transformers(folder)
+    workload, transposed, rename = outline_of(folder)
     if folder.weights is not None:
         from sonic.models.outlines.inspecting import inspect_checkpoint
 
@@ -45,3 +35,23 @@ def describe_model(source: object, sparsity: str | None, dtype: object) -> Model
             "Give a model with floating-point weights."
         )
     return workload.with_values(sparsity=sparsity, dtype=dtype)
+
+
+def outline_of(
+    folder: ModelFolder,
+) -> tuple[ModelWorkload | None, frozenset[str], Callable[[str], str]]:
+    """Also the layers that are stored transposed, and how a checkpoint's names become its own.
+
+    The workload is None if only the weights can describe it.
+    """
+    if families.is_known(folder.config):
+        workload = families.dense_workload(folder.name, folder.config, str(folder.config_file))
+        are_flipped = folder.config["model_type"] in families.TRANSPOSED
+        flipped = (layer.name for layer in workload.layers if are_flipped and not layer.is_head)
+        return workload, frozenset(flipped), str
+    if folder.config_file is None:
+        return None, frozenset(), str
+    # Only these need torch, which takes seconds to import.
+    from sonic.models.outlines.architectures import workload_from_transformers
+
+    return workload_from_transformers(folder)

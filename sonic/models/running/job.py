@@ -1,0 +1,57 @@
+"""The trial of a model's plan, and the files through which new ranks get it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from sonic.core.errors import SonicError
+from sonic.core.formatting import counted
+from sonic.models.running.trial import try_out
+from sonic.models.running.weights import Weights
+from sonic.planner.models.plan import ModelPlan
+from sonic.runtime.distributed import is_rank, rank_and_ranks
+from sonic.runtime.jobs import MOST_RANKS, carry_out
+from sonic.runtime.result import RunResult
+from sonic.runtime.trial import Trial
+from sonic.runtime.worker import PLAN, serve
+
+_CHECKPOINT = "checkpoint-path"
+
+
+def run_model(plan: ModelPlan, checkpoint: Path | None, ranks: int | None) -> RunResult[ModelPlan]:
+    """`checkpoint` is the file of weights that the plan was made from, if any."""
+    span, count = len(plan.pes), rank_and_ranks()[1] if is_rank() else ranks
+    if count is not None and (count % span or (ranks or 0) > MOST_RANKS):
+        raise SonicError(
+            f"{counted(count, 'rank')} cannot run a plan that spans {counted(span, 'PE')} here. "
+            f"Ask for a multiple of {span}, up to {MOST_RANKS}, or force a number of shards."
+        )
+    return carry_out(ModelJob(plan, checkpoint), ranks)
+
+
+@dataclass(frozen=True)
+class ModelJob:
+    plan: ModelPlan
+    checkpoint: Path | None
+
+    @property
+    def pe_count(self) -> int:
+        return len(self.plan.pes)
+
+    def try_out(self, device: torch.device | None) -> Trial:
+        return try_out(self.plan, Weights.open(self.plan, self.checkpoint), device)
+
+    def write(self, folder: Path) -> None:
+        self.plan.save(folder / PLAN)
+        (folder / _CHECKPOINT).write_bytes(os.fsencode(self.checkpoint or ""))
+
+    @classmethod
+    def read(cls, folder: Path) -> "ModelJob":
+        path = os.fsdecode((folder / _CHECKPOINT).read_bytes())
+        return cls(ModelPlan.load(folder / PLAN), Path(path) if path else None)
+
+
+if __name__ == "__main__":
+    serve(lambda folder, device: ModelJob.read(folder).try_out(device))

@@ -1,0 +1,157 @@
+import json
+
+import pytest
+import torch
+
+import sonic
+from sonic.models.layers.layer import RewrittenLinear
+from sonic.models.running import trial
+from sonic.models.running.weights import Weights
+from sonic.models.sites import find_sites
+from tests.models.zoo import forced, mlp, tiny, tiny_config
+from tests.planner.models import LLAMA_70B, folder_with
+from tests.warm import starting_warm
+
+IRREGULAR = {"hidden_size": 512, "intermediate_size": 1107, "vocab_size": 5003}
+IRREGULAR |= {"num_hidden_layers": 1, "tie_word_embeddings": True}
+
+
+@pytest.fixture
+def run(sonic_command):
+    def run(folder, options="", *, status=0):
+        with starting_warm():
+            printed = sonic_command(f"run --model '{folder}' --json {options}", status=status)
+        return json.loads(printed.out)
+
+    return run
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(model):
+        model.save_pretrained(folder := tmp_path / "a modèle")
+        return folder
+
+    return save
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "t5"])
+def test_the_plan_that_is_run_is_the_plan_that_is_printed(run, sonic_command, saved, kind):
+    folder, options = saved(tiny(kind)), "--machine dgx-h100 --shards 4 --batch 64:1,2:3"
+    result = run(folder, f"{options} --reserve 1GiB")
+    planned = sonic_command(f"plan --model '{folder}' --json {options} --reserve 1GiB")
+    assert result["plan"] == json.loads(planned.out)
+    assert 0 < result["relative_error"] < 1e-5
+    assert result["measured_seconds"] > 0
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_two_ranks_run_the_pairs_of_a_checkpoint(run, saved, kind):
+    result = run(saved(tiny(kind)), "--ranks 2 --shards 2")
+    assert sum(layer["paired"] for layer in result["plan"]["layers"]) >= 8
+    assert (result["ranks"], result["emulated"]) == (2, False)
+    assert 0 < result["relative_error"] < 1e-5
+
+
+@pytest.mark.parametrize("options", ["--shards 1", "--shards 2 --ranks 2"])
+def test_a_config_alone_runs_widened_and_tied_layers_on_drawn_weights(run, tmp_path, options):
+    tiny_config("llama", **IRREGULAR).save_pretrained(tmp_path)
+    result = run(tmp_path, f"--sparsity 2:4 --machine dgx-h100 --batch 300 {options}")
+    *layers, head = result["plan"]["layers"]
+    assert any(layer["widening"] for layer in layers)
+    assert len(head["shards"][0]["rows"]) == 2
+    assert 0 < result["relative_error"] < 1e-3
+
+
+@pytest.mark.parametrize("how", ["llama", "gpt2", "gpt2 by Sonic", "no config"])
+def test_the_weights_are_those_of_the_model(tmp_path, how):
+    model = mlp(128, 256, 128) if how == "no config" else tiny(how.split()[0])
+    true = {site.name: site.weight().clone() for site in find_sites(model)[0] if not site.is_tied}
+    if " " in how:
+        forced(model)
+        sonic.save(model, tmp_path)
+    else:
+        model.save_pretrained(tmp_path)
+    plan = sonic.plan(sonic.Workload.from_model(tmp_path), "dgx-h100")
+    weights = Weights.open(plan, tmp_path)
+    sites = {layer.name: weights.site(layer, on_gpu=False) for layer in plan.layers}
+    assert len(true) >= 2
+    assert all(weights.values.whole(sites[name]).equal(one) for name, one in true.items())
+
+
+def test_drawn_weights_have_the_pattern_and_the_head_is_dense(tmp_path):
+    tiny_config("llama").save_pretrained(tmp_path)
+    plan = sonic.plan(sonic.Workload.from_model(tmp_path, sparsity="75%"), "dgx-h100")
+    sites = (Weights.open(plan, None).site(layer, on_gpu=False) for layer in plan.layers)
+    zeros = [float((site.weight() == 0).float().mean()) for site in sites]
+    assert zeros == pytest.approx([0.75] * 14 + [0], abs=0.01)
+
+
+def test_one_layer_that_overflows_makes_the_result_wrong_unless_a_sparsity_replaces_it(run, saved):
+    model = tiny("llama").half()
+    with torch.no_grad():
+        model.model.layers[1].mlp.up_proj.weight.sign_().mul_(60_000)
+    folder = saved(model)
+    assert run(folder, status=1)["correct"] is False
+    assert run(folder / "model.safetensors", "--sparsity 2:4")["correct"] is True
+
+
+def test_a_lost_partial_sum_is_found(run, saved, monkeypatch):
+    joined = RewrittenLinear._joined
+
+    def lossy(layer, parts):
+        return parts[0] if layer._split == "cols" else joined(layer, parts)
+
+    monkeypatch.setattr(RewrittenLinear, "_joined", lossy)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    result = run(saved(tiny("llama")), "--machine dgx-h100 --shards 2", status=1)
+    assert result["relative_error"] == pytest.approx(0.5**0.5, abs=0.1)
+
+
+def test_the_time_is_that_of_every_layer_weighted_by_calls(run, saved, monkeypatch):
+    def count_rows(calls, device):
+        return sum(len(x) for _, x in calls[0].args[0])
+
+    monkeypatch.setattr(trial, "median_seconds", count_rows)
+    assert run(saved(tiny("llama")), "--batch 10:1,2:3")["measured_seconds"] == 15 * 4
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--shape 4x4", "takes the place of"),
+        ("--op add", "Leave it out with --model"),
+        ("--kernel dense", "not a whole model"),
+        ("--tolerance 0.01", "not a whole model"),
+        ("--shards 2 --ranks 3", "a multiple of 2"),
+        ("--shards 2 --ranks 66", "up to 64"),
+    ],
+)
+def test_what_a_model_cannot_take_is_one_line_of_error(sonic_command, tmp_path, options, words):
+    folder = folder_with(tmp_path, LLAMA_70B | {"num_hidden_layers": 1})
+    (error,) = sonic_command(
+        f"run --model {folder} --machine dgx-h100 {options}", status=2
+    ).err.splitlines()
+    assert words in error
+
+
+def test_a_model_too_large_for_the_host_is_refused_at_once(sonic_command, tmp_path, monkeypatch):
+    monkeypatch.setattr(trial, "host_memory_bytes", lambda: 16 << 30)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    line = f"run --model {folder_with(tmp_path, LLAMA_70B)} --sparsity 2:4 --machine dgx-h100"
+    assert "Use sonic plan" in sonic_command(line, status=2).err
+
+
+def test_a_reserve_is_refused_for_one_weight(sonic_command):
+    assert "whole models" in sonic_command("run --shape 8x8 --reserve 1GiB", status=2).err
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("gives_memory_back")
+@pytest.mark.parametrize("options", ["--select 0", "--machine dgx-h100 --shards 2"])
+def test_a_large_block_runs_packed_on_a_gpu(run, tmp_path, options):
+    folder = folder_with(tmp_path, LLAMA_70B | {"num_hidden_layers": 1})
+    result = run(folder, f"--sparsity 2:4 {options}")
+    assert result["device"].startswith("cuda")
+    assert {"hopper", "ampere"} & set(result["kernel"].split("+"))
+    assert 0 < result["relative_error"] < 1e-3
