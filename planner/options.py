@@ -28,6 +28,8 @@ class Options:
     shards: int | None = None
     reserve_bytes: int | None = None
     max_padding: float = MAX_PADDING
+    ranks: int | None = None
+    """How many will run a model, if that is known."""
 
     @classmethod
     def parse(
@@ -90,7 +92,8 @@ def best_plan(
     if isinstance(workload, ModelWorkload):
         from sonic.planner.models.search import Request, plan_model
 
-        request = Request(batch, shards, options.reserve_bytes or 0, goal.deadline, cap)
+        reserve_bytes = options.reserve_bytes or 0
+        request = Request(batch, shards, reserve_bytes, goal.deadline, cap, options.ranks)
         return plan_model(workload, machine, request)
     batch = BatchMix.parse(1) if workload.op.is_elementwise else batch
     return search(Problem(workload, machine, batch, options.ends, goal, cap), shards=shards)

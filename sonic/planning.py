@@ -73,9 +73,15 @@ def plan(
     """
     where = Machine.load(machine)
     options = Options.parse(batch, data, shards, uses, deadline, tolerance, reserve, max_padding)
+    return plan_with(weight, where, options)
+
+
+def plan_with(
+    weight: "WeightLike | Workload | ModelWorkload", machine: Machine, options: Options
+) -> "Plan | ModelPlan":
     options.check(weight)
     workload = weight if isinstance(weight, ModelWorkload) else as_workload(weight, options.ends)
-    return best_plan(workload, where, options)
+    return best_plan(workload, machine, options)
 
 
 def as_workload(weight: "WeightLike | Workload", ends: Ends) -> Workload:

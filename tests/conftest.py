@@ -18,6 +18,7 @@ LONGEST = (
     "models/test_ranks",
     "cli/test_calibrate",
     "cli/test_model",
+    "cli/test_run_model",
     "kernels/test_portable",
     "kernels/test_cases",
     "examples/test_whatif",

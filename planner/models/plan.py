@@ -83,6 +83,11 @@ class ModelPlan(BasePlan):
         return "unsharded" if len(self.pes) == 1 else f"tensor-parallel {len(self.pes)}"
 
     @cached_property
+    def dtypes(self) -> dict[str, DType]:
+        """Of each layer that is not skipped."""
+        return {layer.name: layer.way.dtype for layer in self.layers if layer.way}
+
+    @cached_property
     def launches(self) -> tuple[tuple[LayerPlan, ...], ...]:
         """The layers that each kernel serves, in order."""
         found: dict[str, list[LayerPlan]] = {}

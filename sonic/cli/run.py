@@ -1,23 +1,28 @@
 """`sonic run`."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from sonic.cli import options
-from sonic.cli.source import elementwise, read_source, read_weight
+from sonic.cli.source import FromFile, FromShape, elementwise, read_source, read_weight
 from sonic.core.alignment import MAX_PADDING
 from sonic.core.errors import SonicError
 from sonic.core.operations import Operation
-from sonic.planning import plan
+from sonic.planner.options import Options
+from sonic.planner.plan import Plan
+from sonic.planning import plan_with
 from sonic.readers.model_folder import find_model
 from sonic.topologies.machine import LOCAL, Machine
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from sonic.planner.models.plan import ModelPlan
-    from sonic.planner.plan import Plan
+    from sonic.planner.models.workload import ModelWorkload
+    from sonic.planner.workload import Workload
     from sonic.readers.matrix_file import MatrixFile
     from sonic.runtime.result import RunResult
 
@@ -58,31 +63,54 @@ def command(
     here = Machine(define_local(processes=ranks)) if machine == LOCAL else None
     where = options.adjusted(here or Machine.load(machine), settings, select)
     mix, ends = options.parse_batch(batch), options.parse_data(data)
-    asked: dict[str, Any] = {"data": ends, "uses": uses, "deadline": deadline, "reserve": reserve}
-    asked |= {"shards": shards, "tolerance": tolerance, "max_padding": max_padding}
-    planned: Callable[[Any], Any] = partial(plan, machine=where, batch=mix, **asked)
+    asked = Options.parse(mix, ends, shards, uses, deadline, tolerance, reserve, max_padding)
+    result: RunResult[Plan | ModelPlan]
     if model is not None:
         if kernel is not None:
             raise SonicError("--kernel is for one weight, and not a whole model. Leave it out.")
-        chosen = planned(read_weight(file, shape, model, sparsity, op, dtype))
+        work = read_weight(file, shape, model, sparsity, op, dtype)
         checkpoint = find_model(model, with_weights=True).weights if sparsity is None else None
-
-        from sonic.models.running.job import run_model
-
-        return _show(run_model(chosen, checkpoint, ranks), as_json=as_json)
-
-    source, unread = None, None if shape or sparsity or dtype else _left_in_its_file(file)
-    if op != Operation.MATMUL:
-        chosen = planned(elementwise(op, file, shape, sparsity, dtype))
+        result = _run_model(work, checkpoint, where, asked, ranks)
+    elif op != Operation.MATMUL:
+        work = elementwise(op, file, shape, sparsity, dtype)
+        result = _run_weight(plan_with(work, where, asked), None, ranks, kernel)
+    elif not (shape or sparsity or dtype) and (unread := _left_in_its_file(file)):
+        result = _run_weight(plan_with(unread, where, asked), unread, ranks, kernel)
     else:
-        chosen = planned(unread or (source := read_source(file, shape, sparsity, dtype)).stand_in)
+        source = read_source(file, shape, sparsity, dtype)
+        result = _run_weight(plan_with(source.stand_in, where, asked), source, ranks, kernel)
+    _show(result, as_json=as_json)
 
+
+def _run_weight(
+    chosen: "Plan | ModelPlan",
+    source: "FromShape | FromFile | MatrixFile | None",
+    ranks: int | None,
+    kernel: str | None,
+) -> "RunResult[Plan]":
     from sonic.runtime.distributed import is_rank
     from sonic.runtime.runner import run
 
-    on_gpu = where.pes[0].kind == "gpu" and not is_rank()
-    weight = source.tensor(on_gpu=on_gpu) if source else unread
-    return _show(run(chosen, weight, ranks=ranks, kernel=kernel), as_json=as_json)
+    assert isinstance(chosen, Plan)
+    on_gpu = chosen.machine.pes[0].kind == "gpu" and not is_rank()
+    weight = source.tensor(on_gpu=on_gpu) if isinstance(source, FromShape | FromFile) else source
+    return run(chosen, weight, ranks=ranks, kernel=kernel)
+
+
+def _run_model(
+    work: "Tensor | Workload | ModelWorkload",
+    checkpoint: Path | None,
+    machine: Machine,
+    asked: Options,
+    ranks: int | None,
+) -> "RunResult[ModelPlan]":
+    from sonic.models.running.job import run_model
+    from sonic.runtime.distributed import is_rank, rank_and_ranks
+
+    count = rank_and_ranks()[1] if is_rank() else ranks
+    chosen = plan_with(work, machine, replace(asked, ranks=count))
+    assert not isinstance(chosen, Plan)
+    return run_model(chosen, checkpoint, ranks)
 
 
 def _show(result: "RunResult[Plan | ModelPlan]", *, as_json: bool) -> None:

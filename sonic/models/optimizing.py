@@ -28,7 +28,7 @@ from sonic.models.trials.understudy import Inputs, device_of
 from sonic.planner.models.plan import ModelPlan
 from sonic.planner.models.search import Request, parse_reserve, plan_model
 from sonic.planner.usage import BatchMix
-from sonic.runtime.agreement import Facts, Occasion, digest, together
+from sonic.runtime.agreement import Occasion, digest, model_facts, together
 from sonic.runtime.devices import DeviceLike, Devices, choose_devices, device_of_group
 from sonic.runtime.distributed import GroupLike, Team, team_of
 from sonic.topologies.machine import Machine
@@ -116,7 +116,8 @@ def optimize(
                 survey.complete(board)
             samples = digest(list(_samples(root))) if team else ""
             report, reference, peers = _rewrite(root, opened, survey, asked)
-            facts |= _facts(report) | ({"the model's weights": samples} if peers else {})
+            facts |= model_facts(report.plan, report.device)
+            facts |= {"the model's weights": samples} if peers else {}
         introduce(peers, report.device)
         if reference is not None:
             # A rank that fails in here must not wait for the others, which are in a collective.
@@ -197,10 +198,3 @@ def _samples(model: nn.Module) -> Iterator[object]:
         is_plain = type(tensor) is nn.Parameter and tensor.layout is torch.strided
         if is_plain and not tensor.is_meta and tensor.ndim:
             yield tensor.detach()[:: len(tensor) // 8 + 1].flatten()[-4096::7].tolist()
-
-
-def _facts(report: Report) -> Facts:
-    """Storage may differ, since it does not change what is sent."""
-    split = [(one, one.way) for one in report.layers if one.way and len(one.way.pieces) > 1]
-    cuts = [(o.name, o.launch, w.paired, [(p.rows, p.cols) for p in w.pieces]) for o, w in split]
-    return {"the plan's split": digest(cuts), "the kind of device": report.device.type}

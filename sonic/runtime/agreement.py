@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import torch
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from sonic.core.errors import SonicError
 from sonic.planner.layout import Layout
+from sonic.planner.models.plan import ModelPlan
 from sonic.runtime.distributed import Team, store
 from sonic.runtime.meeting import meet, named
 
@@ -43,6 +45,13 @@ def plan_facts(layout: Layout) -> Facts:
         "the plan's compression": ", ".join(str(f or "none") for f in layout.compression) or "none",
         "the plan's order of features": digest((layout.row_order, layout.col_order, parts)),
     }
+
+
+def model_facts(plan: ModelPlan, device: torch.device) -> Facts:
+    """The same for a model."""
+    split = [(one, one.way) for one in plan.layers if one.way and len(one.way.pieces) > 1]
+    cuts = [(o.name, o.launch, w.paired, [(p.rows, p.cols) for p in w.pieces]) for o, w in split]
+    return {"the plan's split": digest(cuts), "the kind of device": device.type}
 
 
 @contextmanager

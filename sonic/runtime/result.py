@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from sonic.core.dtypes import DType
 from sonic.core.formatting import format_seconds
 from sonic.planner.models.plan import ModelPlan
 from sonic.planner.plan import Plan
@@ -20,7 +21,7 @@ class RunResult(Trial, Generic[AnyPlan]):
     @property
     def correct(self) -> bool:
         """Whether the error is within the dtype's bound, or a compressed plan's tolerance."""
-        return self.relative_error < _bound(self.plan)
+        return self.relative_error < _bound(self)
 
     def to_dict(self) -> dict[str, Any]:
         error = self.relative_error if math.isfinite(self.relative_error) else None
@@ -41,31 +42,42 @@ class RunResult(Trial, Generic[AnyPlan]):
             ("ranks:", where),
             ("predicted:", format_seconds(plan.seconds)),
             ("measured:", format_seconds(self.measured_seconds)),
-            ("error:", f"{self.relative_error:.1e} ({verdict} {_bound_text(plan)}{expected})"),
+            ("error:", f"{_error_text(self)} ({verdict} {_bound_text(self)}{expected})"),
         ]
         return "\n".join(map(" ".join, lines))
 
 
-def complaint(result: RunResult[Plan | ModelPlan]) -> str:
+_AnyResult = RunResult[Plan | ModelPlan]
+
+
+def complaint(result: _AnyResult) -> str:
     """For one that is not correct."""
-    plan = result.plan
-    lossy = " Otherwise plan with a smaller tolerance, or none." if _is_lossy(plan) else ""
+    lossy = " Otherwise plan with a smaller tolerance, or none." if _tolerance(result) else ""
     return (
-        f"The result's relative error is {result.relative_error:.1e}, and should be under "
-        f"{_bound_text(plan)}. If outputs overflow or underflow {plan.dtype}, use a "
+        f"The result's relative error is {_error_text(result)}, and should be under "
+        f"{_bound_text(result)}. If outputs overflow or underflow {_dtype(result)}, use a "
         f"wider dtype.{lossy}"
     )
 
 
-def _is_lossy(plan: Plan | ModelPlan) -> bool:
-    return isinstance(plan, Plan) and plan.compressed
+def _dtype(result: _AnyResult) -> DType:
+    plan, layer = result.plan, result.worst_layer
+    return plan.dtypes[layer] if isinstance(plan, ModelPlan) and layer is not None else plan.dtype
 
 
-def _bound(plan: Plan | ModelPlan) -> float:
-    if isinstance(plan, ModelPlan):
-        return max(layer.way.dtype.tolerance for layer in plan.layers if layer.way)
-    return plan.tolerance if plan.compressed and plan.tolerance else plan.dtype.tolerance
+def _tolerance(result: _AnyResult) -> float | None:
+    plan = result.plan
+    return plan.tolerance if isinstance(plan, Plan) and plan.compressed else None
 
 
-def _bound_text(plan: Plan | ModelPlan) -> str:
-    return format(_bound(plan), "g" if _is_lossy(plan) else ".0e")
+def _bound(result: _AnyResult) -> float:
+    return _tolerance(result) or _dtype(result).tolerance
+
+
+def _bound_text(result: _AnyResult) -> str:
+    return format(_bound(result), "g" if _tolerance(result) else ".0e")
+
+
+def _error_text(result: _AnyResult) -> str:
+    place = f" in layer {result.worst_layer}" if result.worst_layer else ""
+    return f"{result.relative_error:.1e}{place}"

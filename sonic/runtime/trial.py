@@ -3,9 +3,9 @@
 import copy
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.distributed as dist
@@ -39,6 +39,8 @@ class Trial:
     kernel: str
     device: str
     emulated: bool
+    worst_layer: str | None = field(default=None, kw_only=True)
+    """Of a model: the layer whose error is given."""
 
 
 def try_out(
@@ -58,9 +60,8 @@ def try_out(
     with torch.no_grad():
         layers = [layer] if layer.emulated or weight is None else _copies(layer, home, together)
         for batch, share in plan.batch.shares:
-            # Drawn on the host, so that every rank has the same x.
             shape = plan.op.inputs if weight is None else batch, layer.in_features
-            x = torch.randn(shape, generator=torch.Generator().manual_seed(batch))
+            x = random_x(shape, seed=batch)
             if plan.op is Operation.DIV:
                 x[1] += x[1].sign()  # A divisor near zero would overflow fp16.
             x = x.to(home, torch_dtype(plan.dtype))
@@ -71,7 +72,13 @@ def try_out(
                 error = max(error, _distance(pairs))
             calls = [functools.partial(one, *parts) for one in layers]
             seconds += share * median_seconds(calls, home)
-    return worst_among_ranks(Trial(seconds, error, layer.kernel, str(home), layer.emulated), home)
+    own = Trial(seconds, error, layer.kernel, str(home), layer.emulated)
+    return worst_among_ranks(own, home, lambda trial: trial.relative_error)
+
+
+def random_x(shape: tuple[int, int], *, seed: int) -> Tensor:
+    """Drawn on the host, so that every rank has the same."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def median_seconds(calls: Sequence[Call], device: torch.device) -> float:
@@ -84,7 +91,7 @@ def median_seconds(calls: Sequence[Call], device: torch.device) -> float:
     return timings[""].median
 
 
-def worst_among_ranks(own: Trial, home: torch.device) -> Trial:
+def worst_among_ranks(own: Trial, home: torch.device, wrongness: Callable[[Trial], float]) -> Trial:
     found = [own]
     if distributed.is_rank():
         found = found * dist.get_world_size()
@@ -92,9 +99,9 @@ def worst_among_ranks(own: Trial, home: torch.device) -> Trial:
         with torch.cuda.device(home) if home.type == "cuda" else nullcontext():
             dist.all_gather_object(found, found[0])
     kernels = {name for trial in found for name in trial.kernel.split("+")} - {"none"}
-    return Trial(
+    return replace(
+        max(found, key=wrongness),
         measured_seconds=max(trial.measured_seconds for trial in found),
-        relative_error=max(trial.relative_error for trial in found),
         kernel="+".join(sorted(kernels)),
         device=found[0].device,
         emulated=own.emulated,

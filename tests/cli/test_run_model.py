@@ -2,12 +2,15 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import sonic
+from sonic.models.layers.form import Form
 from sonic.models.layers.layer import RewrittenLinear
 from sonic.models.running import trial
 from sonic.models.running.weights import Weights
 from sonic.models.sites import find_sites
+from sonic.runtime.launcher import launch
 from tests.models.zoo import forced, mlp, tiny, tiny_config
 from tests.planner.models import LLAMA_70B, folder_with
 from tests.warm import starting_warm
@@ -106,6 +109,61 @@ def test_a_lost_partial_sum_is_found(run, saved, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     result = run(saved(tiny("llama")), "--machine dgx-h100 --shards 2", status=1)
     assert result["relative_error"] == pytest.approx(0.5**0.5, abs=0.1)
+
+
+def test_a_fault_in_widening_is_found(run, tmp_path, monkeypatch):
+    widened = Form.widened
+    monkeypatch.setattr(
+        Form, "widened", lambda f, w: widened(f, w.flip(0) if f.way.widening else w)
+    )
+    tiny_config("llama", **IRREGULAR).save_pretrained(tmp_path)
+    result = run(tmp_path, "--sparsity 2:4 --machine dgx-h100 --batch 300 --shards 1", status=1)
+    assert ".mlp." in result["worst_layer"]
+
+
+def test_each_layer_is_held_to_the_bound_of_its_own_dtype(sonic_command, tmp_path):
+    values = torch.randn(128, 128, generator=torch.Generator().manual_seed(0))
+    layers = {
+        "coarse.weight": values.repeat(2, 1).bfloat16(),
+        "faint.weight": (values * 1e-6).half(),
+    }
+    save_file(layers, tmp_path / "model.safetensors")
+    printed = sonic_command(f"run --model {tmp_path}", status=1)
+    assert "e-03 in layer faint (WRONG, not under 1e-03)" in printed.out
+    assert "underflow fp16" in printed.err
+
+
+def test_a_single_output_that_cancels_is_not_taken_for_a_wrong_one(run, tmp_path):
+    x = torch.randn(1, 768, generator=torch.Generator().manual_seed(1))
+    weight = torch.randn(1, 768, generator=torch.Generator().manual_seed(2))
+    weight -= x * (weight @ x.T) / (x @ x.T)
+    save_file({"score.weight": weight}, tmp_path / "model.safetensors")
+    assert run(tmp_path, "--batch 1")["relative_error"] < 1e-5
+
+
+def test_the_plan_leaves_no_rank_over(run, tmp_path):
+    tiny_config("llama").save_pretrained(tmp_path)
+    assert run(tmp_path, "--sparsity 2:4 --ranks 3 --batch 128")["ranks"] == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "topic"),
+    [("--shards {}", "the plan's split"), ("--batch {}", "the batch"), ("", "the weights")],
+)
+def test_ranks_that_would_run_different_things_say_so(saved, tmp_path, options, topic):
+    folder = saved(tiny("llama"))
+    models = [str(folder), str(folder if options else folder / "config.json")]
+    (tmp_path / "rank.py").write_text(f"""
+import os, pathlib, torch
+from sonic.cli import main
+from sonic.runtime.worker import join
+rank = int(os.environ["RANK"])
+join(pathlib.Path({str(tmp_path)!r}), torch.device("cpu"))
+options = {options!r}.format(rank + 1).split()
+main(["run", "--model", {models!r}[rank], "--machine", "dgx-h100", *options])
+""")
+    with starting_warm(), pytest.raises(sonic.SonicError, match=f"ranks disagree on {topic}"):
+        launch([str(tmp_path / "rank.py")], 2, tmp_path)
 
 
 def test_the_time_is_that_of_every_layer_weighted_by_calls(run, saved, monkeypatch):

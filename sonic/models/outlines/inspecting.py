@@ -23,8 +23,7 @@ def inspect_checkpoint(
     wanted = [] if outline is None else [key_of(layer.name, "weight") for layer in outline.layers]
     archive = Archive.open(folder, wanted, rename)
     if outline is None:
-        outline = _from_names(folder.name, archive)
-        transposed = frozenset(one.name for one in archive.saved.values() if one.transposed)
+        outline, transposed = _from_names(folder.name, archive), archive.transposed
     prunable = (layer.name for layer in outline.layers if not layer.is_head)
     declared, skipped = declared_by_config(folder.config, prunable), list(outline.skipped)
 

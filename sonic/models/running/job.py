@@ -9,7 +9,6 @@ import torch
 from sonic.core.errors import SonicError
 from sonic.core.formatting import counted
 from sonic.models.running.trial import try_out
-from sonic.models.running.weights import Weights
 from sonic.planner.models.plan import ModelPlan
 from sonic.runtime.distributed import is_rank, rank_and_ranks
 from sonic.runtime.jobs import MOST_RANKS, carry_out
@@ -22,11 +21,15 @@ _CHECKPOINT = "checkpoint-path"
 
 def run_model(plan: ModelPlan, checkpoint: Path | None, ranks: int | None) -> RunResult[ModelPlan]:
     """`checkpoint` is the file of weights that the plan was made from, if any."""
-    span, count = len(plan.pes), rank_and_ranks()[1] if is_rank() else ranks
-    if count is not None and (count % span or (ranks or 0) > MOST_RANKS):
+    if ranks is not None and ranks > MOST_RANKS:
         raise SonicError(
-            f"{counted(count, 'rank')} cannot run a plan that spans {counted(span, 'PE')} here. "
-            f"Ask for a multiple of {span}, up to {MOST_RANKS}, or force a number of shards."
+            f"{ranks} ranks are too many for one computer. Ask for up to {MOST_RANKS}."
+        )
+    span, count = len(plan.pes), rank_and_ranks()[1] if is_rank() else ranks
+    if count is not None and count % span:
+        raise SonicError(
+            f"{counted(count, 'rank')} cannot run a plan that spans {counted(span, 'PE')}. "
+            f"Ask for a multiple of {span}, or force a number of shards that divides {count}."
         )
     return carry_out(ModelJob(plan, checkpoint), ranks)
 
@@ -41,7 +44,7 @@ class ModelJob:
         return len(self.plan.pes)
 
     def try_out(self, device: torch.device | None) -> Trial:
-        return try_out(self.plan, Weights.open(self.plan, self.checkpoint), device)
+        return try_out(self.plan, self.checkpoint, device)
 
     def write(self, folder: Path) -> None:
         self.plan.save(folder / PLAN)

@@ -1,69 +1,83 @@
-"""Builds a plan's layers, checks each against float64, and times one call of them all."""
+"""Checks each of a plan's layers against float64, and times one call of them all."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from sonic.core.errors import SonicError, warn
 from sonic.core.formatting import format_bytes
-from sonic.models.building import Builder, library_kernel
-from sonic.models.layers.form import cut
 from sonic.models.layers.peers import Peers, introduce
-from sonic.models.layers.tied import TiedLinear
+from sonic.models.running.layers import Built, build
 from sonic.models.running.weights import Weights
-from sonic.planner.models.layer_plan import LayerPlan
 from sonic.planner.models.plan import ModelPlan
-from sonic.planner.models.ways import Split
 from sonic.planner.steps import Span
+from sonic.runtime.agreement import Occasion, digest, model_facts, together
 from sonic.runtime.devices import Devices, choose_devices
 from sonic.runtime.distributed import Team, connect, team_of
-from sonic.runtime.trial import Trial, median_seconds, relative_error, worst_among_ranks
+from sonic.runtime.trial import Trial, median_seconds, random_x, worst_among_ranks
 from sonic.topologies.local import host_memory_bytes, local_ranks
+
+_RUNNING = Occasion("run", "model", "sonic run")
+_FEWEST_SUMS = 256
+"""In a check. One sum alone may cancel to nearly nothing, and make any rounding look large."""
 
 _Calls = list[tuple[nn.Module, Tensor]]
 
 
-@dataclass(frozen=True)
-class _Built:
-    module: nn.Module
-    kernel: str
-    weight: Tensor
-    """The rows that it gives here, with all their columns."""
-    cols: Span
-    """The features of `x` that it is given here."""
-
-
-def try_out(plan: ModelPlan, weights: Weights, device: torch.device | None) -> Trial:
+def try_out(plan: ModelPlan, checkpoint: Path | None, device: torch.device | None) -> Trial:
     """Among ranks, each must call this, and each gets the worst figures of any."""
     team = team_of(None)
-    pes = [team.pe] if team else plan.pes
-    devices = choose_devices(plan.machine, torch.device("cpu"), device, pes=pes)
-    _check_room(plan, home := devices.home, team)
-    if devices.caveat:
-        warn(devices.caveat)
-    peers, random_x = _connect(plan, home, team), cache(partial(_random_x, home))
+    weights, devices = _prepare(plan, checkpoint, device, team)
+    home = devices.home
+    peers, draw = _connect(plan, home, team), cache(partial(_inputs, home))
+
+    def inputs(layer: Built, batch: int) -> tuple[Tensor, Tensor]:
+        return draw(batch, layer.width, layer.cols, layer.weight.dtype)
+
     calls: dict[int, _Calls] = {batch: [] for batch, _ in plan.batch.shares}
-    error, kernels = 0.0, set[str]()
+    errors, kernels = dict.fromkeys(plan.dtypes, 0.0), set[str]()
     with torch.no_grad():
         for launch in plan.launches:
-            built = list(_build(launch, weights, devices, team, peers))
-            first = built[0]
-            kernels.add(first.kernel)
+            built = list(build(launch, weights, devices, team, peers))
+            kernels.add(built[0].kernel)
+            fewest = -(-_FEWEST_SUMS // min(one.way.shape[0] for one in launch if one.way))
             for batch, own in calls.items():
-                x, given = random_x(batch, first.weight.shape[1], first.cols, first.weight.dtype)
                 for one in built:
-                    error = max(error, relative_error(one.module(given), x, one.weight, None))
-                own += [(one.module, given) for one in built] * launch[0].calls
+                    error = one.error(*inputs(one, max(batch, fewest)))
+                    errors[one.name] = max(errors[one.name], error)
+                own += [(one.module, inputs(one, batch)[1]) for one in built] * launch[0].calls
         seconds = sum(
             share * median_seconds([partial(_in_turn, calls[batch])], home)
             for batch, share in plan.batch.shares
         )
-    trial = Trial(seconds, error, "+".join(kernels), str(home), devices.emulated)
-    return worst_among_ranks(trial, home)
+
+    def wrongness(trial: Trial) -> float:
+        return trial.relative_error / plan.dtypes[trial.worst_layer or ""].tolerance
+
+    ran = "+".join(kernels), str(home), devices.emulated
+    trials = (Trial(seconds, error, *ran, worst_layer=name) for name, error in errors.items())
+    return worst_among_ranks(max(trials, key=wrongness), home, wrongness)
+
+
+def _prepare(
+    plan: ModelPlan, checkpoint: Path | None, device: torch.device | None, team: Team | None
+) -> tuple[Weights, Devices]:
+    with together(team, _RUNNING) as facts:
+        pes = [team.pe] if team else plan.pes
+        devices = choose_devices(plan.machine, torch.device("cpu"), device, pes=pes)
+        layers = [(one.name, one.pattern, one.calls) for one in plan.layers]
+        facts["the weights"] = "random" if checkpoint is None else "a checkpoint's"
+        facts["the model's layers"] = digest((layers, plan.dtypes))
+        facts["the batch"] = str(plan.batch)
+        facts |= model_facts(plan, devices.home)
+        _check_room(plan, devices.home, team)
+        weights = Weights.open(plan, checkpoint)
+    if devices.caveat:
+        warn(devices.caveat)
+    return weights, devices
 
 
 def _check_room(plan: ModelPlan, home: torch.device, team: Team | None) -> None:
@@ -87,40 +101,11 @@ def _connect(plan: ModelPlan, home: torch.device, team: Team | None) -> dict[int
     return peers
 
 
-def _build(
-    launch: Sequence[LayerPlan],
-    weights: Weights,
-    devices: Devices,
-    team: Team | None,
-    peers: dict[int, Peers],
-) -> Iterator[_Built]:
-    on_gpu = devices.home.type == "cuda" and team is None
-    sites = {layer.name: weights.site(layer, on_gpu=on_gpu) for layer in launch}
-    way = launch[0].way
-    assert way is not None
-    if way.is_original or way.is_in_runs:
-        for site in sites.values():
-            whole = weights.values.whole(site).to(devices.home).contiguous()
-            module = (TiedLinear if way.is_in_runs else nn.Linear)(1, 1, bias=False, device="meta")
-            module.weight = nn.Parameter(whole, requires_grad=False)
-            yield _Built(module, library_kernel(devices.home), whole, Span(0, whole.shape[1]))
-        return
-    builder = Builder(sites, weights.values, {}, {}, frozenset(), devices, team, peers)
-    for layer in builder.launch(launch):
-        form = layer.form
-        whole, cols = form.widened(weights.values.whole(sites[form.name])), Span(0, way.shape[1])
-        if form.is_local and way.split is Split.ROWS:
-            whole = cut(whole, form.pieces[0])
-        elif form.is_local:
-            cols = form.pieces[0].cols
-        yield _Built(layer, layer.kernel, whole, cols)
-
-
-def _random_x(
+def _inputs(
     home: torch.device, batch: int, width: int, cols: Span, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """All of it, and some columns. It is drawn on the host, so that every rank has the same."""
-    x = torch.randn(batch, width, generator=torch.Generator().manual_seed(batch)).to(home, dtype)
+    """A whole `x`, and some of its features."""
+    x = random_x((batch, width), seed=batch).to(home, dtype)
     return x, x[:, cols.slice].contiguous()
 
 

@@ -32,10 +32,9 @@ class Weights:
         if checkpoint is None:
             return cls(Values(None), frozenset())
         folder = find_model(checkpoint, with_weights=True)
-        _, transposed, rename = outline_of(folder)
+        outline, transposed, rename = outline_of(folder)
         archive = Archive.open(folder, (key_of(one.name, "weight") for one in plan.layers), rename)
-        saved = (one.name for one in archive.saved.values() if one.transposed)
-        return cls(Values(archive), transposed.union(saved))
+        return cls(Values(archive), archive.transposed if outline is None else transposed)
 
     def site(self, layer: LayerPlan, *, on_gpu: bool) -> Site:
         """A tied weight is stored under another name, and is drawn: it stays dense in any case."""

@@ -35,6 +35,11 @@ class Archive:
         tensors = renamed(open_checkpoint(folder.weights), set(wanted), rename)
         return cls(str(folder.path), folder.config, tensors)
 
+    @property
+    def transposed(self) -> frozenset[str]:
+        """The layers that are known from the checkpoint alone to be stored as [in, out]."""
+        return frozenset(one.name for one in self.saved.values() if one.transposed)
+
     def get(self, key: str, shape: tuple[int, ...]) -> Stored:
         if (stored := self.tensors.get(key)) is None:
             raise SonicError(
