@@ -14,6 +14,11 @@ from sonic.kernels.tiled import Tiled, to_dense
 _WIDENED_AT_ONCE = 1 << 20
 
 
+def library_kernel(device: torch.device) -> str:
+    """The name of the code path of a layer that PyTorch itself multiplies."""
+    return "dense" if device.type == "cuda" else "torch"
+
+
 class DenseKernel:
     def __init__(self, weight: Tiled | Tensor, target: Target) -> None:
         if isinstance(weight, Tensor):
@@ -22,7 +27,7 @@ class DenseKernel:
             self.weight = to_dense(weight, target.device)
         self.tensors = (self.weight,)
         self._on_gpu = target.device.type == "cuda"
-        self.name = "dense" if self._on_gpu else "torch"
+        self.name = library_kernel(target.device)
         self._out_dtype = target.out_dtype
         self._bias = None if target.bias is None else target.bias.to(target.out_dtype)
 

@@ -70,9 +70,14 @@ class ModelPlan(BasePlan):
         return f"ModelPlan({summary(self)})"
 
     @cached_property
+    def piece_counts(self) -> tuple[int, ...]:
+        """Each number of pieces that some layer is split into, rising."""
+        return tuple(sorted({len(one.way.pieces) for one in self.layers if one.way} - {1}))
+
+    @cached_property
     def pes(self) -> tuple[int, ...]:
         """Those that one copy of the model spans."""
-        return tuple(range(math.lcm(*(len(one.way.pieces) for one in self.layers if one.way))))
+        return tuple(range(math.lcm(*self.piece_counts)))
 
     @property
     def shards(self) -> tuple[ModelShard, ...]:
@@ -108,8 +113,7 @@ class ModelPlan(BasePlan):
 
     @cached_property
     def confidence(self) -> Confidence:
-        counts = {len(one.way.pieces) for one in self.layers if one.way} - {1}
-        routes = [r for pes in counts for r in self._costs.on(pes).routes([range(pes)])]
+        routes = [r for pes in self.piece_counts for r in self._costs.on(pes).routes([range(pes)])]
         return Confidence.on(routes, self._costs.on(len(self.pes)))
 
     def seconds_at(self, batch: int) -> float:

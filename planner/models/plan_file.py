@@ -151,7 +151,7 @@ def _faults(plan: ModelPlan) -> Iterator[str]:
             yield f"that share a launch with {layers[0].name} differ in their shards."
         if not all(one.way for one in layers):
             yield f"that share a launch with {layers[0].name} lack a shape, a dtype or shards."
-    if math.lcm(*(len(one.way.pieces) for one in plan.layers if one.way)) > len(plan.machine.pes):
+    if math.lcm(*plan.piece_counts) > len(plan.machine.pes):
         yield "use PEs that the machine lacks."
 
 

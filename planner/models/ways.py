@@ -53,6 +53,10 @@ class Way:
     """With one, `shape` and the pieces are those of the wider layer."""
 
     @property
+    def given_shape(self) -> tuple[int, int]:
+        return self.shape if self.widening is None else self.widening.shape
+
+    @property
     def collective(self) -> Op | None:
         if self.split is Split.COLS:
             return Op.ALL_REDUCE

@@ -1,13 +1,11 @@
 """`sonic run`."""
 
-from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from sonic.cli import options
-from sonic.cli.source import FromFile, FromShape, elementwise, read_source, read_weight
+from sonic.cli.source import FromFile, FromShape, elementwise, read_model, read_source
 from sonic.core.alignment import MAX_PADDING
 from sonic.core.errors import SonicError
 from sonic.core.operations import Operation
@@ -18,11 +16,7 @@ from sonic.readers.model_folder import find_model
 from sonic.topologies.machine import LOCAL, Machine
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from sonic.planner.models.plan import ModelPlan
-    from sonic.planner.models.workload import ModelWorkload
-    from sonic.planner.workload import Workload
     from sonic.readers.matrix_file import MatrixFile
     from sonic.runtime.result import RunResult
 
@@ -68,9 +62,12 @@ def command(
     if model is not None:
         if kernel is not None:
             raise SonicError("--kernel is for one weight, and not a whole model. Leave it out.")
-        work = read_weight(file, shape, model, sparsity, op, dtype)
+        layers = read_model(model, file, shape, sparsity, op, dtype)
         checkpoint = find_model(model, with_weights=True).weights if sparsity is None else None
-        result = _run_model(work, checkpoint, where, asked, ranks)
+
+        from sonic.models.running.job import run_model
+
+        result = run_model(layers, checkpoint, where, asked, ranks)
     elif op != Operation.MATMUL:
         work = elementwise(op, file, shape, sparsity, dtype)
         result = _run_weight(plan_with(work, where, asked), None, ranks, kernel)
@@ -95,22 +92,6 @@ def _run_weight(
     on_gpu = chosen.machine.pes[0].kind == "gpu" and not is_rank()
     weight = source.tensor(on_gpu=on_gpu) if isinstance(source, FromShape | FromFile) else source
     return run(chosen, weight, ranks=ranks, kernel=kernel)
-
-
-def _run_model(
-    work: "Tensor | Workload | ModelWorkload",
-    checkpoint: Path | None,
-    machine: Machine,
-    asked: Options,
-    ranks: int | None,
-) -> "RunResult[ModelPlan]":
-    from sonic.models.running.job import run_model
-    from sonic.runtime.distributed import is_rank, rank_and_ranks
-
-    count = rank_and_ranks()[1] if is_rank() else ranks
-    chosen = plan_with(work, machine, replace(asked, ranks=count))
-    assert not isinstance(chosen, Plan)
-    return run_model(chosen, checkpoint, ranks)
 
 
 def _show(result: "RunResult[Plan | ModelPlan]", *, as_json: bool) -> None:

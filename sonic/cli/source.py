@@ -61,18 +61,23 @@ def read_weight(
     dtype: str | None,
 ) -> "Tensor | Workload | ModelWorkload":
     """Whichever of them the options name, as `sonic.plan` takes it."""
-    if model is not None and op != Operation.MATMUL:
-        raise SonicError("--op is for a --shape. Leave it out with --model.")
     if model is not None:
-        return read_model(model, file, shape, sparsity, dtype)
+        return read_model(model, file, shape, sparsity, op, dtype)
     if op == Operation.MATMUL:
         return read_source(file, shape, sparsity, dtype).stand_in
     return elementwise(op, file, shape, sparsity, dtype)
 
 
 def read_model(
-    model: str, file: str | None, shape: str | None, sparsity: str | None, dtype: str | None
+    model: str,
+    file: str | None,
+    shape: str | None,
+    sparsity: str | None,
+    op: str,
+    dtype: str | None,
 ) -> ModelWorkload:
+    if op != Operation.MATMUL:
+        raise SonicError("--op is for a --shape. Leave it out with --model.")
     if file is not None or shape is not None:
         raise SonicError("--model takes the place of a FILE and of --shape. Give only one of them.")
     return Workload.from_model(model, sparsity=sparsity, dtype=dtype)

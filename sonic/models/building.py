@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from sonic.models.findings import Findings
@@ -19,11 +18,6 @@ from sonic.planner.models.plan import ModelPlan
 from sonic.planner.models.ways import Split
 from sonic.runtime.devices import Devices
 from sonic.runtime.distributed import Team
-
-
-def library_kernel(device: torch.device) -> str:
-    """The name of the code path of a layer that PyTorch itself multiplies."""
-    return "dense" if device.type == "cuda" else "torch"
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from torch import nn
 from sonic.core.alignment import MAX_PADDING, has_cliffs, is_irregular, parse_max_padding
 from sonic.core.errors import SonicError, warn
 from sonic.core.formatting import counted
-from sonic.models.building import Builder, library_kernel
+from sonic.kernels.dense import library_kernel
+from sonic.models.building import Builder
 from sonic.models.layers.peers import Peers, introduce
 from sonic.models.layers.tied import TiedLinear
 from sonic.models.noticeboard import Noticeboard

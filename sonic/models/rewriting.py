@@ -55,7 +55,7 @@ def enclose_widened(pairings: Iterable[Pairing]) -> None:
                 continue
             form = layer.form
             stays_wide = form.is_local and form.way.split is Split.ROWS
-            if form.way.shape[0] > form.given_shape[0] and not stays_wide:
+            if form.way.shape[0] > form.way.given_shape[0] and not stays_wide:
                 found.setdefault(pairing.parent, []).append(layer)
     for parent in sorted(found, key=lambda one: len(list(one.modules()))):
         seal = Enclosure(parent).seal

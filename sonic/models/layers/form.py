@@ -37,11 +37,7 @@ class Form:
     @property
     def shape(self) -> tuple[int, int]:
         """Of what this process holds."""
-        return self.given_shape if self.peers is None else self.pieces[0].shape
-
-    @property
-    def given_shape(self) -> tuple[int, int]:
-        return self.way.shape if self.way.widening is None else self.way.widening.shape
+        return self.way.given_shape if self.peers is None else self.pieces[0].shape
 
     def widened(self, whole: Tensor) -> Tensor:
         """A weight or bias as its pieces have it: with rows repeated, and columns of zeros."""

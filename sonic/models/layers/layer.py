@@ -42,7 +42,7 @@ class RewrittenLinear(nn.Module):
         super().__init__()
         self.form, self.launch = form, launch
         way = form.way
-        self.out_features, self.in_features = form.given_shape
+        self.out_features, self.in_features = way.given_shape
         self._width = way.shape[1]
         if form.is_local and way.split is Split.ROWS:
             self.out_features = form.shape[0]

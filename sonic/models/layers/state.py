@@ -44,7 +44,7 @@ def changed_state(
             missing.append(prefix + name + ("_orig" if name in form.masked else ""))
             continue
         new = tensor.detach().T if form.transposed and tensor.ndim == 2 else tensor.detach()
-        if new.shape != old.shape and new.shape == form.given_shape[: old.ndim]:
+        if new.shape != old.shape and new.shape == form.way.given_shape[: old.ndim]:
             new = cut(form.widened(new), form.pieces[0])
         if new.shape != old.shape:
             needed = tuple(old.shape[:: -1 if form.transposed else 1])

@@ -1,7 +1,7 @@
 """The trial of a model's plan, and the files through which new ranks get it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -10,23 +10,35 @@ from sonic.core.errors import SonicError
 from sonic.core.formatting import counted
 from sonic.models.running.trial import try_out
 from sonic.planner.models.plan import ModelPlan
+from sonic.planner.models.workload import ModelWorkload
+from sonic.planner.options import Options, best_plan
 from sonic.runtime.distributed import is_rank, rank_and_ranks
 from sonic.runtime.jobs import MOST_RANKS, carry_out
 from sonic.runtime.result import RunResult
 from sonic.runtime.trial import Trial
 from sonic.runtime.worker import PLAN, serve
+from sonic.topologies.machine import Machine
 
 _CHECKPOINT = "checkpoint-path"
 
 
-def run_model(plan: ModelPlan, checkpoint: Path | None, ranks: int | None) -> RunResult[ModelPlan]:
-    """`checkpoint` is the file of weights that the plan was made from, if any."""
+def run_model(
+    model: ModelWorkload,
+    checkpoint: Path | None,
+    machine: Machine,
+    options: Options,
+    ranks: int | None,
+) -> RunResult[ModelPlan]:
+    """Plans for the ranks that will run it. `checkpoint` is the file of its weights, if any."""
+    count = rank_and_ranks()[1] if is_rank() else ranks
+    options.check(model)
+    plan = best_plan(model, machine, replace(options, ranks=count))
+    assert isinstance(plan, ModelPlan)
     if ranks is not None and ranks > MOST_RANKS:
         raise SonicError(
             f"{ranks} ranks are too many for one computer. Ask for up to {MOST_RANKS}."
         )
-    span, count = len(plan.pes), rank_and_ranks()[1] if is_rank() else ranks
-    if count is not None and count % span:
+    if count is not None and count % (span := len(plan.pes)):
         raise SonicError(
             f"{counted(count, 'rank')} cannot run a plan that spans {counted(span, 'PE')}. "
             f"Ask for a multiple of {span}, or force a number of shards that divides {count}."

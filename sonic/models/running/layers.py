@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from sonic.models.building import Builder, library_kernel
+from sonic.kernels.dense import library_kernel
+from sonic.models.building import Builder
 from sonic.models.layers.form import indices
 from sonic.models.layers.layer import RewrittenLinear
 from sonic.models.layers.peers import Peers

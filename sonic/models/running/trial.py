@@ -94,8 +94,7 @@ def _check_room(plan: ModelPlan, home: torch.device, team: Team | None) -> None:
 def _connect(plan: ModelPlan, home: torch.device, team: Team | None) -> dict[int, Peers]:
     if team is None:
         return {}
-    counts = sorted({len(one.way.pieces) for one in plan.layers if one.way} - {1})
-    peers = {count: Peers(team, count) for count in counts}
+    peers = {count: Peers(team, count) for count in plan.piece_counts}
     connect([], home, team)
     introduce(list(peers.values()), home)
     return peers

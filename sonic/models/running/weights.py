@@ -40,7 +40,7 @@ class Weights:
         """A tied weight is stored under another name, and is drawn: it stays dense in any case."""
         assert layer.way is not None
         way, archive = layer.way, self.values.archive
-        shape = way.widening.shape if way.widening else way.shape
+        shape = way.given_shape
         is_stored = archive is not None and key_of(layer.name, "weight") in archive.tensors
         transposed = is_stored and layer.name in self.transposed
         if is_stored:
