@@ -27,6 +27,7 @@ Matrix = Tensor | MatrixFile
 
 _SLAB_ELEMENTS = 1 << 24
 _CALLS_A_ROUND = 16
+_FEWEST_SUMS = 64
 
 _Pairs = Iterator[tuple[Tensor, Tensor]]
 """Pieces of a result, each beside the same in float64."""
@@ -60,20 +61,23 @@ def try_out(
     with torch.no_grad():
         layers = [layer] if layer.emulated or weight is None else _copies(layer, home, together)
         for batch, share in plan.batch.shares:
-            shape = plan.op.inputs if weight is None else batch, layer.in_features
-            x = random_x(shape, seed=batch)
-            if plan.op is Operation.DIV:
-                x[1] += x[1].sign()  # A divisor near zero would overflow fp16.
-            x = x.to(home, torch_dtype(plan.dtype))
-            parts = [layer.scatter(one) for one in (x.unbind() if weight is None else [x])]
+            checked = batch if weight is None else batch_to_check(batch, weight.shape[0])
+            x, parts = _inputs(layer, checked)
             if (y := layer(*parts)) is not None:
                 y = layer.gather(y)
                 pairs = _elements(y, x, plan.op) if weight is None else _slabs(y, x, weight, bias)
                 error = max(error, _distance(pairs))
+            if checked != batch:
+                _, parts = _inputs(layer, batch)
             calls = [functools.partial(one, *parts) for one in layers]
             seconds += share * median_seconds(calls, home)
     own = Trial(seconds, error, layer.kernel, str(home), layer.emulated)
     return worst_among_ranks(own, home, lambda trial: trial.relative_error)
+
+
+def batch_to_check(batch: int, outputs: int) -> int:
+    """A few sums alone may cancel to nearly nothing, and make any rounding look large."""
+    return max(batch, math.ceil(_FEWEST_SUMS / outputs))
 
 
 def random_x(shape: tuple[int, int], *, seed: int) -> Tensor:
@@ -111,6 +115,17 @@ def worst_among_ranks(own: Trial, home: torch.device, wrongness: Callable[[Trial
 def relative_error(y: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None) -> float:
     """The L2 distance of `y` from the float64 product, relative to that product's norm."""
     return _distance(_slabs(y, x, weight, bias))
+
+
+def _inputs(layer: Layer, batch: int) -> tuple[Tensor, list[Tensor]]:
+    """A whole `x`, whose rows are an elementwise plan's operands, and what the layer takes here."""
+    op = layer.plan.op
+    is_matmul = op is Operation.MATMUL
+    x = random_x((batch if is_matmul else op.inputs, layer.in_features), seed=batch)
+    if op is Operation.DIV:
+        x[1] += x[1].sign()  # A divisor near zero would overflow fp16.
+    x = x.to(layer.device, torch_dtype(layer.plan.dtype))
+    return x, [layer.scatter(one) for one in ([x] if is_matmul else x.unbind())]
 
 
 def _slabs(y: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None) -> _Pairs:

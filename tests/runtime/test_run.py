@@ -44,6 +44,16 @@ def test_the_check_accepts_zeros_and_nans_that_are_really_there():
 
 
 @pytest.mark.filterwarnings("ignore:The plan")
+def test_a_single_output_that_cancels_is_correct_and_timed_at_its_own_batch(monkeypatch):
+    timed = []
+    monkeypatch.setattr(trial, "median_seconds", lambda calls, _: timed.append(calls[0]()) or 1.0)
+    x, weight = trial.random_x((1, 768), seed=1), trial.random_x((1, 768), seed=2)
+    weight -= x * (weight @ x.T) / (x @ x.T)
+    assert sonic.run(sonic.plan(weight, "local", batch=1), weight).correct
+    assert [y.shape for y in timed] == [(1, 1)]
+
+
+@pytest.mark.filterwarnings("ignore:The plan")
 def test_a_result_that_overflows_is_not_correct():
     weight = torch.full((4, 256), 60000.0, dtype=torch.float16)
     with pytest.warns(SonicWarning, match="overflow"):

@@ -17,12 +17,10 @@ from sonic.planner.steps import Span
 from sonic.runtime.agreement import Occasion, digest, model_facts, together
 from sonic.runtime.devices import Devices, choose_devices
 from sonic.runtime.distributed import Team, connect, team_of
-from sonic.runtime.trial import Trial, median_seconds, random_x, worst_among_ranks
+from sonic.runtime.trial import Trial, batch_to_check, median_seconds, random_x, worst_among_ranks
 from sonic.topologies.local import host_memory_bytes, local_ranks
 
 _RUNNING = Occasion("run", "model", "sonic run")
-_FEWEST_SUMS = 256
-"""In a check. One sum alone may cancel to nearly nothing, and make any rounding look large."""
 
 _Calls = list[tuple[nn.Module, Tensor]]
 
@@ -43,10 +41,10 @@ def try_out(plan: ModelPlan, checkpoint: Path | None, device: torch.device | Non
         for launch in plan.launches:
             built = list(build(launch, weights, devices, team, peers))
             kernels.add(built[0].kernel)
-            fewest = -(-_FEWEST_SUMS // min(one.way.shape[0] for one in launch if one.way))
+            outputs = min(one.way.shape[0] for one in launch if one.way)
             for batch, own in calls.items():
                 for one in built:
-                    error = one.error(*inputs(one, max(batch, fewest)))
+                    error = one.error(*inputs(one, batch_to_check(batch, outputs)))
                     errors[one.name] = max(errors[one.name], error)
                 own += [(one.module, inputs(one, batch)[1]) for one in built] * launch[0].calls
         seconds = sum(
