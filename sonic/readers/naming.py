@@ -9,6 +9,9 @@ from sonic.core.errors import SonicError, suggest, warn
 from sonic.core.files import as_path
 
 _INDICES = re.compile("index|indices|idx|coord", re.IGNORECASE)
+_WEIGHT = re.compile("(qweight|weight_packed|weight)$")
+_SCALES = ("weight_scale", "weight.absmax", "scale_weight", "scales", "SCB")
+"""What quantising libraries call the tensor that they keep beside a layer's weight."""
 
 
 def split_name(path: object, endings: tuple[str, ...]) -> tuple[Path, str | None]:
@@ -51,7 +54,8 @@ def choose_matrix(file: Path, name: str | None, shapes: Mapping[str, Sequence[in
 def _lists_places(key: str, shapes: Mapping[str, Sequence[int]]) -> bool:
     pair, entries = shapes[key]
     has_values = pair == 2 < entries and [entries] in map(list, shapes.values())
-    return has_values or (2 in shapes[key] and bool(_INDICES.search(key)))
+    is_named_so = 2 in shapes[key] and bool(_INDICES.search(key))
+    return is_named_so or (has_values and not _WEIGHT.search(key))
 
 
 def _warn_if_partial(file: Path, key: str, keys: Container[str]) -> None:
@@ -61,9 +65,10 @@ def _warn_if_partial(file: Path, key: str, keys: Container[str]) -> None:
             f'{file}: "{key}" is the weight before pruning, and "{mask}" is not applied to it. '
             "Multiply the two, or call torch.nn.utils.prune.remove before saving."
         )
-    for scale in (f"{key}_scale", f"{key}_scale_inv", f"{key.removesuffix('weight')}SCB"):
-        if scale in keys:
-            warn(
-                f'{file}: "{key}" is read as it is stored, and "{scale}" is not applied to it. '
-                "If it is quantised, save it dequantised."
-            )
+    layer = _WEIGHT.sub("", key)
+    scales = (f"{key}_scale", f"{key}_scale_inv", *(layer + name for name in _SCALES))
+    if scale := next((name for name in scales if name in keys), None):
+        warn(
+            f'{file}: "{key}" is read as it is stored, and "{scale}" is not applied to it. '
+            "If it is quantised, save it dequantised."
+        )

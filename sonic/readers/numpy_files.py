@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sonic.core.errors import SonicError
+from sonic.core.formatting import counted
 from sonic.readers.contents import check_archive
 from sonic.readers.naming import choose_matrix
 from sonic.readers.sparse_files import listed
@@ -89,9 +90,16 @@ def _shape(opened: IO[bytes], nbytes: int) -> tuple[int, ...]:
     """numpy allocates all that a header announces before it reads, so that is checked first."""
     is_first = npy.read_magic(opened) == (1, 0)
     shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(opened)
-    room = nbytes - opened.tell()
-    if not dtype.hasobject and not 0 <= math.prod(shape) * max(dtype.itemsize, 1) <= room:
+    if dtype.hasobject:
+        return shape
+    room, needed = nbytes - opened.tell(), math.prod(shape) * max(dtype.itemsize, 1)
+    if not 0 <= needed <= room:
         raise ValueError(f"it is too short for the shape {shape} that it announces")
+    if surplus := room - needed:
+        raise ValueError(
+            f"it has {counted(surplus, 'byte')} more than its shape {shape} takes, as after a "
+            "transfer in text mode or a second save to one file"
+        )
     return shape
 
 

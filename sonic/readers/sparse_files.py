@@ -15,9 +15,6 @@ from sonic.core.text import decode
 from sonic.kernels.sparse_tensors import quietly
 from sonic.readers.contents import unpacked
 
-# torch cannot sum these, and their signed twins sum to the same bits.
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-
 
 def read_smtx(file: Path) -> Tensor:
     """Three lines: rows, columns and nonzeros; where each row starts; the columns."""
@@ -53,11 +50,15 @@ def listed(
 ) -> Tensor:
     """A sparse tensor in which repeated entries are summed."""
     places = torch.from_numpy(np.array([rows, cols], dtype=np.int64))
-    terms = values.view(_SIGNED.get(values.dtype, values.dtype))
+    is_whole = not (values.is_floating_point() or values.is_complex() or values.dtype is torch.bool)
+    # Whole numbers could wrap around in their own type, and torch cannot sum the unsigned ones.
+    terms = values.long() if is_whole else values
     try:
         with quietly():
             found = torch.sparse_coo_tensor(places, terms, shape, check_invariants=True).coalesce()
-            sums = found.values().view(values.dtype)
+            sums = found.values().to(values.dtype)
+            if is_whole and not sums.long().equal(found.values()):
+                return found
             return torch.sparse_coo_tensor(found.indices(), sums, shape, is_coalesced=True)
     except RuntimeError as error:
         raise SonicError(

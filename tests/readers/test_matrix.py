@@ -1,3 +1,4 @@
+import warnings
 import zipfile
 
 import numpy as np
@@ -113,6 +114,15 @@ def test_a_sparse_matrix_of_unsigned_counts_keeps_its_top_bit_and_sums_repeats(n
     assert sonic.load_matrix("counts.npz", "fp64").to_dense().tolist() == [[0, 7], [2 * half, 0]]
 
 
+@pytest.mark.parametrize("name", ["int8", "uint8", "int16", "uint32"])
+def test_repeated_entries_are_summed_past_the_largest_of_their_type(name):
+    most = np.iinfo(name).max
+    sparse.save_npz(
+        "counts.npz", sparse.coo_array((np.array([most, most], name), ([0, 0], [1, 1])))
+    )
+    assert sonic.load_matrix("counts.npz", "fp64").to_dense().tolist() == [[0, 2 * most]]
+
+
 @pytest.mark.parametrize(("save", "name"), [(save_file, "q.safetensors"), (torch.save, "q.pt")])
 def test_the_scales_of_a_four_bit_weight_are_not_taken_for_the_files_one_matrix(save, name):
     weight = torch.ones(6, 8, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
@@ -171,6 +181,30 @@ def test_a_truncated_file_is_refused(tmp_path, name, kept):
         sonic.load_matrix(name)
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda data: data.replace(b"\n", b"\r\n"), id="sent as text"),
+        pytest.param(lambda data: data.replace(b"(6, 10)", b"(5, 10)"), id="smaller shape"),
+        pytest.param(lambda data: data + data, id="saved twice"),
+    ],
+)
+def test_an_array_with_bytes_left_over_is_refused(tmp_path, damage):
+    content = damage((tmp_path / "w.npy").read_bytes())
+    (tmp_path / "w.npy").write_bytes(content)
+    with zipfile.ZipFile("w.npz", "w") as archive:
+        archive.writestr("w.npy", content)
+    for name in ("w.npy", "w.npz"):
+        with pytest.raises(SonicError, match="more than its shape"):
+            sonic.load_matrix(name)
+
+
+def test_a_head_of_two_outputs_beside_a_norm_is_not_taken_for_indices():
+    model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.Linear(8, 2))
+    torch.save(model.state_dict(), "head.pt")
+    assert sonic.load_matrix("head.pt").equal(model[1].weight)
+
+
 @pytest.mark.parametrize("name", ["indices", "ij"])
 def test_the_indices_of_a_sparse_matrix_are_not_taken_for_a_weight(name):
     np.savez("coo.npz", **{name: np.array([[0, 1, 2], [2, 1, 0]])}, values=np.ones(3))
@@ -187,6 +221,19 @@ def test_a_scale_or_a_mask_that_is_left_out_is_named(save, file):
     save({"weight_orig": MATRIX, "weight_mask": torch.zeros_like(MATRIX)}, file)
     with pytest.warns(sonic.SonicWarning, match="is the weight before pruning"):
         sonic.load_matrix(f"{file}:weight_orig")
+
+
+@pytest.mark.parametrize(
+    ("weight", "scale"),
+    [("weight_packed", "weight_scale"), ("qweight", "scales"), ("weight", "scale_weight")],
+)
+def test_a_scale_is_named_whatever_its_library_calls_it(weight, scale):
+    tensors = {f"fc.{weight}": MATRIX.int(), f"fc.{scale}": random(6), "out.weight": MATRIX}
+    save_file(tensors, "q.safetensors")
+    with pytest.warns(sonic.SonicWarning, match=f'"fc.{scale}" is not applied'):
+        sonic.load_matrix(f"q.safetensors:fc.{weight}", "fp32")
+    with warnings.catch_warnings(action="error"):
+        sonic.load_matrix("q.safetensors:out.weight")
 
 
 def test_a_changed_value_in_a_torch_file_is_caught_by_its_checksum(tmp_path):
