@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import importlib
 import os
 import sys
 from collections.abc import Iterable
@@ -135,6 +136,9 @@ def connect(groups: Iterable[Ranks], device: torch.device, team: Team | None = N
 
 
 def start_process_group(device: torch.device, rendezvous: str = "env://") -> None:
+    # Imported later, as by transformers, this would hold the group in its default arguments, and
+    # gloo's threads would outlive it and may abort the process as it ends.
+    importlib.import_module("torch.distributed.nn.functional")
     (rank, ranks), shared = rank_and_ranks(), _rendezvous(rendezvous)
     if device.type == "cuda":
         torch.cuda.set_device(device)

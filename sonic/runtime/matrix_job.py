@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from sonic.core.errors import SonicError
 from sonic.kernels.sparse_tensors import coo
 from sonic.planner.plan import Plan
 from sonic.readers.matrix_file import MatrixFile, open_matrix
@@ -43,7 +44,13 @@ class MatrixJob:
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         if self.bias is not None:
             tensors["bias"] = self.bias.detach().cpu().clone(memory_format=torch.contiguous_format)
-        save_file(tensors, folder / _TENSORS, notes)
+        try:
+            save_file(tensors, folder / _TENSORS, notes)
+        except SafetensorError as error:
+            raise SonicError(
+                f"{folder.parent}: cannot write the weight for the ranks to read ({error}). "
+                "Make room, or set TMPDIR to another folder."
+            ) from error
 
     @classmethod
     def read(cls, folder: Path) -> "MatrixJob":

@@ -2,6 +2,7 @@ import math
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -115,6 +116,35 @@ time.sleep(300)
     assert addresses
     assert addresses <= {"0100007F", "0" * 24 + "01000000"}
     assert not (tmp_path / "job").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_late_import_does_not_keep_gloos_threads_past_their_group(tmp_path):
+    rank = f"""
+import pathlib, torch
+from sonic.runtime.worker import join
+def threads():
+    return sum("gloo" in one.read_text() for one in pathlib.Path("/proc/self/task").glob("*/comm"))
+join(pathlib.Path({str(tmp_path)!r}), torch.device("cpu"))
+import torch.distributed.nn
+torch.distributed.barrier()
+print(threads() > 0)
+torch.distributed.destroy_process_group()
+print(threads())
+"""
+    launch(["-c", rank], 1, tmp_path)
+    assert (tmp_path / "rank-0.log").read_text().split()[-2:] == ["True", "0"]
+
+
+def test_a_weight_that_cannot_be_written_for_the_ranks_names_the_remedy():
+    resource, weight = pytest.importorskip("resource"), mixed_weight()
+    plan, limits = plan_with(weight, {"rows": 2}), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (weight.nbytes // 2, limits[1]))
+    try:
+        with warnings.catch_warnings(action="ignore"), pytest.raises(SonicError, match="TMPDIR"):
+            sonic.run(plan, weight, ranks=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def listening_addresses(process):
