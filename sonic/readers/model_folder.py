@@ -22,7 +22,7 @@ WEIGHTS = (
 """The files that a checkpoint starts from, the preferred first."""
 
 _MOST_JSON_MIB = 64
-_SAVED_DATA = "sonic-*/*"
+_SAVED_DATA = f"sonic-{16 * '[0-9a-f]'}/*"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth")
 
@@ -86,6 +86,11 @@ def _weights_in(path: Path) -> Path | None:
         raise SonicError(
             f"{path}: has {len(loose)} .safetensors files and no {WEIGHTS[0]}. "
             "Add the index, or name the one file to read."
+        )
+    if not loose and any(path.glob(_SAVED_DATA)):
+        raise SonicError(
+            f"{path}: has the data that sonic.save wrote, but not its {MANIFEST}. "
+            "Copy that too, or save the model again."
         )
     return loose[0] if loose else None
 

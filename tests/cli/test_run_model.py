@@ -200,6 +200,19 @@ def test_a_model_too_large_for_the_host_is_refused_at_once(sonic_command, tmp_pa
     assert "Use sonic plan" in sonic_command(line, status=2).err
 
 
+def test_a_saved_model_that_lost_its_manifest_is_not_run_with_random_weights(
+    sonic_command, tmp_path
+):
+    sonic.save(tiny("llama"), tmp_path)
+    (tmp_path / "sonic-model.json").unlink()
+    assert "not its sonic-model.json" in sonic_command(f"run --model {tmp_path}", status=2).err
+
+
+def test_a_file_without_layers_is_named(sonic_command, tmp_path):
+    save_file({"w": torch.ones(8, 8)}, file := tmp_path / "w.safetensors")
+    assert f"{file} has no linear layer" in sonic_command(f"run --model {file}", status=2).err
+
+
 def test_a_reserve_is_refused_for_one_weight(sonic_command):
     assert "whole models" in sonic_command("run --shape 8x8 --reserve 1GiB", status=2).err
 

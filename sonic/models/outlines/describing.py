@@ -26,13 +26,13 @@ def describe_model(source: object, sparsity: str | None, dtype: object) -> Model
         workload = inspect_checkpoint(folder, workload, transposed, rename)
     assert workload is not None
     if sparsity is None and folder.weights is None:
-        note = "It has no weights here and no sparsity was given, so it is planned as dense."
+        note = "Only its config was read and no sparsity was given, so it is planned as dense."
         workload = replace(workload, notes=(*workload.notes, note))
     if not workload.stages:
         first = f" {workload.skipped[0].as_the_first()}" if workload.skipped else ""
         raise SonicError(
-            f"{folder.name} has no linear layer that can be planned.{first} "
-            "Give a model with floating-point weights."
+            f"{folder.weights or folder.name} has no linear layer that can be planned.{first} "
+            'Give a model with floating-point matrices whose names end in "weight".'
         )
     return workload.with_values(sparsity=sparsity, dtype=dtype)
 
