@@ -51,7 +51,7 @@ class Menus:
     def alone(self, stage: Stage, pes: int) -> list[Option]:
         """With all of `x` and of each `y` on every PE. Empty if it cannot be cut so often."""
         if (key := (_nameless(stage), pes)) not in self._known:
-            self._known[key] = list(self._alone(stage.layers, pes))
+            self._known[key] = list(self._alone(stage, pes))
         return self._known[key]
 
     def paired(self, first: Stage, second: Stage, pes: int) -> list[Option]:
@@ -63,11 +63,11 @@ class Menus:
         """Whether it stays within the cap, if this `share` is added to any widening."""
         return (1 + layer.padding) * (1 + share) <= 1 + self._max_padding
 
-    def _alone(self, layers: Sequence[Layer], pes: int) -> Iterator[Option]:
+    def _alone(self, stage: Stage, pes: int) -> Iterator[Option]:
         for split in [Split.WHOLE] if pes == 1 else [Split.ROWS, Split.COLS]:
-            forms = [self._lone_forms(layer, split, pes) for layer in layers]
+            forms = [self._lone_forms(layer, split, pes) for layer in stage.layers]
             if pes == 1 or any(own[0].ways[0].split is split for own in forms):
-                yield from (self._best(layers, forms, merit) for merit in _MERITS)
+                yield from (self._best(stage, forms, merit) for merit in _MERITS)
 
     def _lone_forms(self, layer: Layer, split: Split, pes: int) -> list[Option]:
         (rows, cols), axis = whole_region(layer), int(split is Split.COLS)
@@ -102,7 +102,7 @@ class Menus:
             regions = [(whole_region(last)[0], block.cols(span)) for span in spans]
             ends = self._forms(last, Split.COLS, regions, paired=True)
             for merit in _MERITS:
-                yield self._best(first.layers, forms, merit) + min(ends, key=merit)
+                yield self._best(first, forms, merit) + min(ends, key=merit)
 
     def _forms(
         self, layer: Layer, split: Split, regions: Sequence[Region], *, paired: bool = False
@@ -126,18 +126,18 @@ class Menus:
         shares = padding_share(way.blocks.rows, way.blocks.cols)
         return self.allows_padding(layer, float(shares.max()))
 
-    def _best(self, layers: Sequence[Layer], forms: list[list[Option]], merit: _Merit) -> Option:
+    def _best(self, stage: Stage, forms: list[list[Option]], merit: _Merit) -> Option:
         """Each layer in its best form, or those that can be packed alike in one launch."""
         apart = [min(own, key=merit) for own in forms]
         found = [sum(apart, Option())]
-        for storage in (Storage.MOSAIC, Storage.EXPANDED):
+        for storage in (Storage.MOSAIC, Storage.EXPANDED) if stage.may_share_launch else ():
             alike = {
                 index: min(fitting, key=merit).ways[0]
                 for index, own in enumerate(forms)
                 if (fitting := [one for one in own if _may_share(one.ways[0], storage)])
             }
             if len(alike) > 1 and len({(way.split, way.dtype) for way in alike.values()}) == 1:
-                found.append(self._shared(layers[0], apart, alike))
+                found.append(self._shared(stage.layers[0], apart, alike))
         return min(found, key=merit)
 
     def _shared(self, leader: Layer, apart: list[Option], alike: dict[int, Way]) -> Option:
@@ -164,10 +164,18 @@ def _may_share(way: Way, storage: Storage) -> bool:
 
 
 def _nameless(stage: Stage) -> object:
-    return stage.block, *(
-        (one.census, one.dtype, one.calls, one.may_be_padded)
-        + (() if one.untouchable else (one.packed, one.reductions, not one.violation, one.widening))
-        for one in stage.layers
+    return (
+        stage.block,
+        stage.may_share_launch,
+        *(
+            (one.census, one.dtype, one.calls, one.may_be_padded)
+            + (
+                ()
+                if one.untouchable
+                else (one.packed, one.reductions, not one.violation, one.widening)
+            )
+            for one in stage.layers
+        ),
     )
 
 

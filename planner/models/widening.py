@@ -39,10 +39,8 @@ def _wider(first: Stage, last: Stage, block: Block) -> list[Stage]:
     hidden, stacked = padded_size(block.units), block.stacked
     firsts = (_resized(one, (stacked * hidden, one.shape[1]), stacked) for one in first.layers)
     lasts = (_resized(one, (one.shape[0], hidden), 1) for one in last.layers)
-    return [
-        Stage(tuple(firsts), Block.mlp(hidden, layers=len(first.layers), stacked=stacked)),
-        replace(last, layers=tuple(lasts)),
-    ]
+    wider = Block.mlp(hidden, layers=len(first.layers), stacked=stacked)
+    return [replace(first, layers=tuple(firsts), block=wider), replace(last, layers=tuple(lasts))]
 
 
 def _resized(layer: Layer, shape: tuple[int, int], stacked: int) -> Layer:

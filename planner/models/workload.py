@@ -120,6 +120,8 @@ class Stage:
     layers: tuple[Layer, ...]
     block: Block | None = None
     """If their results reach nothing but the one layer of the next stage, and only unit by unit."""
+    may_share_launch: bool = True
+    """Whether nothing can write to that tensor between their calls, so one launch may serve all."""
 
 
 @dataclass(frozen=True, repr=False)

@@ -45,7 +45,9 @@ def inspect_checkpoint(
     found = [tuple(filter(None, map(inspected, stage.layers))) for stage in outline.stages]
     is_whole = [len(own) == len(one.layers) for own, one in zip(found, outline.stages, strict=True)]
     stages = tuple(
-        Stage(layers, stage.block if all(is_whole[index : index + 2]) else None)
+        replace(
+            stage, layers=layers, block=stage.block if all(is_whole[index : index + 2]) else None
+        )
         for index, (layers, stage) in enumerate(zip(found, outline.stages, strict=True))
         if layers
     )
