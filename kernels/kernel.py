@@ -63,6 +63,16 @@ def is_tracked(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
+def is_traced() -> bool:
+    """Whether a tracer records this call, to replay it later with no Python and in any grad mode.
+
+    `torch.compile` does not count, since it guards on what a call has branched on.
+    """
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    return torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def torch_dtype(dtype: DType) -> torch.dtype:
     found: torch.dtype = getattr(torch, dtype.torch_name)
     return found
