@@ -8,7 +8,8 @@ from torch import nn
 
 from sonic.core.errors import SonicError
 from sonic.core.sparsity import Sparsity
-from sonic.models.declared import declared_by_caller, declared_by_config, matching
+from sonic.models.declared import declared_by_caller, declared_by_config
+from sonic.models.exclusion import excluded_names
 from sonic.models.sites import Site, find_sites
 from sonic.models.stored.archive import Archive
 from sonic.models.stored.loading import load_all_but, load_generation_config, slots, tie_again
@@ -37,9 +38,7 @@ def open_model(
         tie_again(model)
     sites, skipped = find_sites(model)
     names = [site.name for site in sites]
-    globs = exclude if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
-    every = names + [one.name for one in skipped]
-    excluded = {name for g in globs if g is not None for name in matching(g, every, "exclude")}
+    excluded = excluded_names(exclude, names + [one.name for one in skipped])
     sites = [replace(s, untouchable="excluded") if s.name in excluded else s for s in sites]
     prunable = [site.name for site in sites if site.is_prunable]
     by_caller = declared_by_caller(sparsity, names, prunable)

@@ -11,6 +11,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.kernels.kernel import torch_dtype
+from sonic.models.heads import find_heads
 from sonic.planner.models.workload import READ_DIRECTLY, TIED, Layer, Skipped
 
 _FLOATS = {torch_dtype(dtype) for dtype in DType}
@@ -104,8 +105,7 @@ def find_sites(model: nn.Module) -> tuple[list[Site], list[Skipped]]:
     """The layers that can be read, and the others."""
     owners = Counter(place for module in model.modules() for place in set(_places(module)))
     read = {id(child) for m in model.modules() if isinstance(m, _READERS) for child in m.children()}
-    getter = getattr(model, "get_output_embeddings", None)
-    head = getter() if callable(getter) else None
+    heads = find_heads(model, [module for module in model.modules() if _seems_linear(module)])
     sites, skipped, inside = [], [], set()
     for name, module in model.named_modules():
         if module in inside or not _seems_linear(module):
@@ -116,7 +116,7 @@ def find_sites(model: nn.Module) -> tuple[list[Site], list[Skipped]]:
             continue
         is_tied = owners[_place(_own(module, "weight"))] > 1
         why = TIED if is_tied else READ_DIRECTLY if id(module) in read else None
-        sites.append(Site(name, module, _is_conv1d(module), why, is_tied, module is head))
+        sites.append(Site(name, module, _is_conv1d(module), why, is_tied, module in heads))
     return sites, skipped
 
 

@@ -1,0 +1,98 @@
+"""Finds a model's task heads: the layers that turn its features into logits, scores or boxes."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from torch import nn
+
+_HEAD_NAME = re.compile(r"(\w+_)?(heads?|classifier|score|regressor)|qa_outputs|head_dist")
+_LAST_LAYER_NAMES = ("fc", "fc_out", "last_linear", "output")
+"""These name a head only where they follow a feature extractor, as `fc` does in a ResNet."""
+_FEATURE_EXTRACTORS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.Embedding, nn.EmbeddingBag)
+_HEAD_GETTERS = ("get_output_embeddings", "get_classifier")
+"""The methods by which transformers and timm models give their last layer."""
+
+
+def find_heads(model: nn.Module, layers: Sequence[nn.Module]) -> set[nn.Module]:
+    """Returns the modules that are in a task head. `layers` are the model's linear layers."""
+    declared = [head for module in model.modules() for head in _declared_heads(module)]
+    heads = list(_heads_below(model, in_transformers=False, in_block=False))
+    if {p for head in heads for p in head.parameters()} == set(model.parameters()):
+        # With no backbone before it, a "classifier" is the whole model.
+        heads = []
+    elif _modules_of(heads).issuperset(layers):
+        # VGG and AlexNet keep all their linear layers, hidden ones too, in their classifier.
+        heads = [layer for head in heads for layer in _layers_in(head, layers)[-1:]]
+    return _modules_of([*declared, *heads])
+
+
+def is_transformers_model(module: nn.Module) -> bool:
+    """Tells without importing transformers, which may be absent."""
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+def _declared_heads(module: nn.Module) -> Iterator[nn.Module]:
+    for name in _HEAD_GETTERS:
+        with suppress(AttributeError, NotImplementedError, TypeError):
+            found = getattr(module, name)() if hasattr(type(module), name) else None
+            heads = found if isinstance(found, tuple) else (found,)
+            yield from (head for head in heads if isinstance(head, nn.Module))
+
+
+def _heads_below(
+    module: nn.Module, *, in_transformers: bool, in_block: bool
+) -> Iterator[nn.Module]:
+    """Yields what stands beside a transformers backbone, and what is named as a head.
+
+    `in_block` says that `module` is inside one of a stack of alike blocks, where no head is.
+    """
+    children = dict(module.named_children())
+    adds_head = any(map(is_transformers_model, children.values()))
+    if is_transformers_model(module):
+        adds_head = adds_head and _is_task_model(module)
+        in_transformers = True
+        in_block = False
+    elif in_transformers:
+        adds_head = False
+    in_block = in_block or _is_attention(module)
+    is_stack = isinstance(module, nn.ModuleList | nn.Sequential)
+    kinds = Counter(map(type, children.values()))
+    for name, child in children.items():
+        is_candidate = adds_head or (not in_block and _is_named_as_head(name, children))
+        if is_candidate and not _is_backbone(child):
+            yield child
+        else:
+            is_block = in_block or (is_stack and kinds[type(child)] > 1)
+            yield from _heads_below(child, in_transformers=in_transformers, in_block=is_block)
+
+
+def _is_task_model(model: nn.Module) -> bool:
+    """Tells `BertForQuestionAnswering` and `GPT2LMHeadModel` from `BertModel`."""
+    return model.base_model is not model or bool(re.search("For[A-Z]", type(model).__name__))
+
+
+def _is_named_as_head(name: str, siblings: dict[str, nn.Module]) -> bool:
+    if name not in _LAST_LAYER_NAMES:
+        return bool(_HEAD_NAME.fullmatch(name))
+    weighted = [one for one in siblings.values() if list(one.parameters())]
+    if not weighted or weighted[-1] is not siblings[name]:
+        return False
+    return any(isinstance(module, _FEATURE_EXTRACTORS) for module in _modules_of(weighted[:-1]))
+
+
+def _is_backbone(module: nn.Module) -> bool:
+    return any(is_transformers_model(one) or _is_attention(one) for one in module.modules())
+
+
+def _is_attention(module: nn.Module) -> bool:
+    return type(module).__name__.endswith(("Attention", "Attn"))
+
+
+def _layers_in(head: nn.Module, layers: Sequence[nn.Module]) -> list[nn.Module]:
+    return [module for module in head.modules() if module in layers]
+
+
+def _modules_of(parents: Sequence[nn.Module]) -> set[nn.Module]:
+    return {module for parent in parents for module in parent.modules()}
