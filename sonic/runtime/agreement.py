@@ -20,6 +20,9 @@ Facts = dict[str, str]
 _REFUSAL = "refusal"
 _MOST_CUTS_SHOWN = 9
 _MOST_VALUES_SHOWN = 3
+_SAME_ARGUMENTS = (
+    "Give all the same arguments. To be sure of one plan, save it once and load it on every rank."
+)
 
 
 class Occasion(NamedTuple):
@@ -82,22 +85,34 @@ def _agree(team: Team, occasion: Occasion, facts: Facts, refusal: Exception | No
             f"To {verb} one alone, pass a group= of one rank.",
         )
     for topic in facts:
-        _compare(topic, {rank: note[topic] for rank, note in notes.items() if topic in note})
+        compare(topic, {rank: note[topic] for rank, note in notes.items() if topic in note})
     for rank, note in notes.items():
         if _REFUSAL in note and refusal is None:
             raise SonicError(f"rank {rank} cannot {verb} the {noun}: {note[_REFUSAL]}")
 
 
-def _compare(topic: str, values: Mapping[int, str]) -> None:
+def exchange_facts(team: Team, occasion: Occasion, facts: Facts) -> dict[int, Facts]:
+    """Returns the facts of each of the team's ranks, which may differ. All must call this."""
+    return meet(
+        PrefixStore(digest(team.ranks), store()),
+        f"to compare values for a {occasion.noun}",
+        team.ranks,
+        team.rank,
+        facts,
+        remedy="Look in their output for the first error.",
+        must_match=False,
+    )
+
+
+def compare(topic: str, values: Mapping[int, str], remedy: str = _SAME_ARGUMENTS) -> None:
+    """Raises unless the ranks, which are the keys of `values`, all have the same value."""
     holders: dict[str, list[int]] = {}
     for rank, value in values.items():
         holders.setdefault(value, []).append(rank)
     if len(holders) > 1:
         sides = [f"{value} on {named(ranks)}" for value, ranks in holders.items()]
-        raise SonicError(
-            f"ranks disagree on {topic}: {'; '.join(sides[:_MOST_VALUES_SHOWN])}. Give all the "
-            "same arguments. To be sure of one plan, save it once and load it on every rank."
-        )
+        shown = "; ".join(sides[:_MOST_VALUES_SHOWN])
+        raise SonicError(f"ranks disagree on {topic}: {shown}. {remedy}")
 
 
 def _listed(numbers: list[int]) -> str:

@@ -15,8 +15,9 @@ from sonic.runtime.elementwise import ElementwiseLayer
 from sonic.runtime.executor import groups_needed, own_shard
 from sonic.runtime.layers import Layer, WholeLayer
 from sonic.runtime.sharded import ShardedLayer
+from sonic.runtime.shared_values import compare_values
 from sonic.runtime.slicing import Slicer
-from sonic.runtime.weights import WeightLike, check_operands
+from sonic.runtime.weights import Source, WeightLike, check_operands
 
 _BUILDING = Occasion("build", "layer", "sonic.build")
 
@@ -32,8 +33,8 @@ def build(
 ) -> Layer:
     """Makes the `nn.Module` that computes `x @ weight.T + bias` as planned.
 
-    Among ranks, every rank must call this with the same plan; rank i keeps only PE i's shard.
-    Alone, one process drives all the shards.
+    Among ranks, every rank must call this with the same plan and values; rank i keeps only
+    PE i's shard. Alone, one process drives all the shards.
 
     Args:
         weight: [out, in], of the planned shape and dtype. The layer keeps no reference to it.
@@ -45,28 +46,34 @@ def build(
     """
     team = team_of(group)
     device = device_of_group(group) if device is None else device
-    if team is None:
-        return _build_here(plan, weight, bias, device, kernel, None)
-
     with together(team, _BUILDING) as facts:
-        facts |= _facts(plan, weight, bias)
-        layer = _build_here(plan, weight, bias, device, kernel, team)
+        facts |= _facts(plan, weight, bias) if team else {}
+        source = check_operands(plan, weight, bias)
+        local_bias = bias.to_local() if is_dtensor(bias) else bias
+        layer = _build_here(plan, source, local_bias, device, kernel, team)
         facts["the kind of device"] = layer.device.type
+    layer.weight_wants_gradient = any(getattr(t, "requires_grad", False) for t in (weight, bias))
+    if team is None:
+        return layer
+
     if groups := groups_needed(plan.layout, team):
+        # Ranks that send each other nothing may each have a weight of their own.
+        if source is not None and len(team) > 1:
+            compare_values(team, _BUILDING, source, local_bias)
         connect(groups, layer.device, team)
     return layer
 
 
 def _build_here(
     plan: Plan,
-    weight: object,
+    source: Source | None,
     bias: Tensor | None,
     device: DeviceLike | None,
     kernel: str | None,
     team: Team | None,
 ) -> Layer:
     """Sends nothing."""
-    source, layout = check_operands(plan, weight, bias), plan.layout
+    layout = plan.layout
     if team is not None and len(team) < layout.reach:
         raise _too_few_ranks(plan, len(team))
     pes = [team.pe] if team else [shard.pe for shard in plan.shards]
@@ -79,17 +86,13 @@ def _build_here(
             raise SonicError(f'kernel "{kernel}" does not run {plan.op}. Leave out kernel=.')
         return ElementwiseLayer(plan, team, devices)
 
-    slicer = Slicer(layout, source, bias.to_local() if is_dtensor(bias) else bias, kernel)
+    slicer = Slicer(layout, source, bias, kernel)
     is_alone = team is None or len(team) == 1 or layout.ends.repeats
-    layer: Layer
     if layout.reach == 1 and (is_alone or (pes == [0] and layout.ends.are(Data.ONE))):
-        layer = WholeLayer(plan, team, slicer.linear(plan.shards[0], devices.home))
-    else:
-        own = plan.shards if team is None else filter(None, [own_shard(layout, team)])
-        shards = {shard.pe: slicer.linear(shard, devices.by_pe[shard.pe]) for shard in own}
-        layer = ShardedLayer(plan, team, devices, shards, slicer.late_bias(devices.home))
-    layer.weight_wants_gradient = any(getattr(t, "requires_grad", False) for t in (weight, bias))
-    return layer
+        return WholeLayer(plan, team, slicer.linear(plan.shards[0], devices.home))
+    own = plan.shards if team is None else filter(None, [own_shard(layout, team)])
+    shards = {shard.pe: slicer.linear(shard, devices.by_pe[shard.pe]) for shard in own}
+    return ShardedLayer(plan, team, devices, shards, slicer.late_bias(devices.home))
 
 
 def _facts(plan: object, weight: object, bias: object) -> Facts:

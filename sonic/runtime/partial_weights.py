@@ -11,18 +11,25 @@ from torch import Tensor
 from sonic.core.census import TileCensus
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
+from sonic.core.files import reading
 from sonic.core.pattern import Pattern
 from sonic.core.tiles import TILE, tiles_along
 from sonic.kernels.entries import Entries, entries_of
 from sonic.kernels.inspector import as_weight, take_census
 from sonic.planner.steps import Span
 from sonic.readers.matrix_file import MatrixFile
+from sonic.runtime.agreement import digest
+from sonic.runtime.checksum import checksum
+from sonic.runtime.distributed import is_rank
 from sonic.runtime.dtensors import local_block
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 _BAND_ELEMENTS = 1 << 23
+
+_file_checksums: dict[str, str] = {}
+"""The checksum of each matrix that this rank has read from a file to plan, by `file_identity`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +54,11 @@ class LocalBlock:
     def device(self) -> torch.device:
         return self.values.device
 
+    @property
+    def place(self) -> str:
+        """Where this part lies in the whole, written as slices."""
+        return _text(self.rows, self.cols)
+
     def __getitem__(self, block: tuple[slice, slice]) -> Tensor:
         rows, cols = (Span(*part.indices(n)[:2]) for part, n in zip(block, self.shape, strict=True))
         if not (rows.length and cols.length):
@@ -55,7 +67,7 @@ class LocalBlock:
         if any(want.start < have.start or want.stop > have.stop for want, have in pairs):
             raise SonicError(
                 f"this rank needs {_text(rows, cols)} of the weight, and its part of the DTensor "
-                f"is {_text(self.rows, self.cols)}. Pass weight.full_tensor()."
+                f"is {self.place}. Pass weight.full_tensor()."
             )
         return self.values[tuple(slice(w.start - h.start, w.stop - h.start) for w, h in pairs)]
 
@@ -65,10 +77,17 @@ PartialWeight = MatrixFile | LocalBlock
 
 def census_by_bands(weight: PartialWeight) -> TileCensus:
     found, across = [], tiles_along(weight.shape[1])
+    # Ranks will compare the file's values when they build, and need not then read it again.
+    takes_checksum = isinstance(weight, MatrixFile) and is_rank()
+    checksums = []
     for top, band in _bands(weight):
+        if takes_checksum:
+            checksums.append(checksum(band))
         census = take_census(band)
         places = (census.tile_rows + top // TILE) * across + census.tile_cols
         found.append((places, census.nonzeros, census.fits_two_four))
+    if isinstance(weight, MatrixFile) and takes_checksum:
+        _file_checksums[file_identity(weight)] = digest(checksums)
     places, nonzeros, fits = map(np.concatenate, zip(*found, strict=True))
     return TileCensus.choosing(weight.shape, places, nonzeros, fits, DType.parse(weight.dtype))
 
@@ -81,7 +100,21 @@ def entries_by_bands(weight: PartialWeight) -> Entries:
     return Entries(Pattern(weight.shape, rows, cols), values)
 
 
-def _bands(weight: PartialWeight) -> Iterator[tuple[int, Tensor]]:
+def checksum_by_bands(weight: MatrixFile | Tensor) -> str:
+    """Returns a checksum that is the same for a file and for a tensor of the same values."""
+    if isinstance(weight, MatrixFile) and file_identity(weight) in _file_checksums:
+        return _file_checksums[file_identity(weight)]
+    return digest([checksum(band) for _, band in _bands(weight)])
+
+
+def file_identity(weight: MatrixFile) -> str:
+    """Returns a text that ranks share only if they have opened one version of one file."""
+    with reading(weight.path, "Give a file that every rank can read."):
+        status = weight.path.stat()
+    return digest((weight.name, weight.stamp, status.st_ino, status.st_ctime_ns))
+
+
+def _bands(weight: PartialWeight | Tensor) -> Iterator[tuple[int, Tensor]]:
     """Whole rows of tiles, each with its first row."""
     rows, cols = weight.shape
     height = max(1, _BAND_ELEMENTS // TILE // max(cols, 1)) * TILE

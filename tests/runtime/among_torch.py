@@ -1,10 +1,13 @@
 """What ranks do with meshes, groups, DTensors and files, and when they disagree."""
 
 import copy
+import itertools
 import os
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
+import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -53,6 +56,51 @@ def disagreements(device, folder):
     )
     x = random(3, 256).to(device)
     return found | {"afterwards": error(sonic.build(**usual)(x), product(x, weight))}
+
+
+def values(device, folder):
+    """Rank 2 has a weight or a bias that differs from the others' in one entry."""
+    rank, mesh = dist.get_rank(), DeviceMesh(device.type, [[0, 1], [2, 3]])
+    weight, x = scattered_weight(256, 256), random(3, 256).to(device)
+    odd = weight.clone()
+    odd[5, 0] += rank == 2
+    plan = plan_with(sonic.Workload.matmul(weight.shape), {"rows": 2})
+    numbers = itertools.count()
+
+    def in_file(values):
+        path = folder / f"values-{rank}-{next(numbers)}.safetensors"
+        save_file({"w": values}, path)
+        return sonic.open_matrix(path)
+
+    def planned_file(values):
+        sonic.plan(file := in_file(values), "dgx-h100")
+        return file
+
+    def dtensor(values):
+        local = values.chunk(2)[rank % 2].to(device)
+        return DTensor.from_local(local, mesh, [Replicate(), Shard(0)], run_check=False)
+
+    forms = {
+        "dense": torch.clone,
+        "sparse": torch.Tensor.to_sparse_csr,
+        "mosaic": sonic.pack,
+        "file": in_file,
+        "planned file": planned_file,
+        "DTensor": dtensor,
+        "mixed": [torch.clone, torch.Tensor.to_sparse, in_file, sonic.pack][rank],
+        "mixed dense": [in_file, torch.Tensor.numpy][rank % 2],
+    }
+    build = partial(sonic.build, plan, device=device)
+    found = {
+        name: [
+            error(build(form(weight))(x), product(x, weight)),
+            refusal(partial(build, form(odd))),
+        ]
+        for name, form in forms.items()
+    }
+    found["bias"] = refusal(lambda: build(weight, odd[:, 0]))
+    alone = sonic.build(plan_with(weight, {}), odd, device=device)
+    return found | {"alone": error(alone(x), product(x, odd))}
 
 
 def groups(device, folder):
@@ -135,8 +183,11 @@ def file_slices(device, folder):
         read.append(list((values := real(file, block)).shape))
         return values
 
+    dist.barrier()
     with mock.patch.object(MatrixFile, "__getitem__", spy):
         layer = sonic.build(plan, sonic.open_matrix(path), device=device)
+        # Only rank 0 has read this one, but all can tell that they have the same file.
+        sonic.build(plan, sonic.open_matrix(folder / "weight-0.safetensors"), device=device)
     own = list(plan.shards[dist.get_rank()].shape)
     return {"read": read, "own": own, "error": error(layer(x), product(x, weight))}
 
@@ -157,4 +208,4 @@ def teams(device, folder):
     return found
 
 
-STAGES = {4: (disagreements, file_slices, groups, dtensors), 8: (teams,)}
+STAGES = {4: (disagreements, values, file_slices, groups, dtensors), 8: (teams,)}

@@ -169,9 +169,27 @@ def test_all_ranks_stop_at_build_and_name_the_difference(seen, device, differenc
 
 
 @every_device
+@pytest.mark.parametrize(
+    "form", ["dense", "sparse", "mosaic", "file", "planned file", "DTensor", "mixed", "mixed dense"]
+)
+def test_all_ranks_stop_at_build_if_one_value_of_the_weight_differs(seen, device, form):
+    for found in seen(device, 4, "values"):
+        error_if_alike, refusal = found[form]
+        assert error_if_alike < 1e-3
+        assert re.search("disagree on the weight's values.* on rank 2", refusal)
+
+
+@every_device
+def test_the_bias_is_compared_too_and_ranks_that_work_alone_may_differ(seen, device):
+    for found in seen(device, 4, "values"):
+        assert "disagree on the bias's values" in found["bias"]
+        assert found["alone"] < 1e-3
+
+
+@every_device
 def test_a_rank_reads_only_its_slice_of_a_file(seen, device):
     for found in seen(device, 4, "file_slices"):
-        assert found["read"] == [found["own"]]
+        assert found["read"] == [found["own"]] * 2
         assert found["error"] < 1e-3
 
 
