@@ -11,10 +11,13 @@ from sonic.kernels.sparse_tensors import csr
 
 
 class CompressedRows:
+    layout = None
+
     def __init__(self, entries: Scattered, shape: tuple[int, int], target: Target) -> None:
         self._shape, self._dtype, self._out_dtype = shape, entries.values.dtype, target.out_dtype
         self._matrix = matrix = _as_csr(entries, shape)
-        self.tensors = (matrix.crow_indices(), matrix.col_indices(), matrix.values())
+        self.tensors = (matrix.crow_indices(), matrix.col_indices(), matrix.values().detach())
+        self.buffers = self.tensors
 
     def entries(self) -> Scattered:
         starts, cols, values = self.tensors

@@ -1,6 +1,7 @@
 """The `dense` path: a plain matrix and the device's own library, for when that is faster."""
 
 from dataclasses import replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ def library_kernel(device: torch.device) -> str:
 
 
 class DenseKernel:
+    layout = None
+
     def __init__(self, weight: Tiled | Tensor, target: Target) -> None:
         if isinstance(weight, Tensor):
             self.weight = weight.to(target.device, copy=True, memory_format=torch.contiguous_format)
@@ -30,10 +33,14 @@ class DenseKernel:
         self.name = library_kernel(target.device)
         self._out_dtype = target.out_dtype
         self._bias = None if target.bias is None else target.bias.to(target.out_dtype)
+        self.buffers = (self.weight, self._bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         with exactly(x.device):
             return self._multiply(x)
+
+    def adopt_census(self, source: Self) -> None:
+        """A plain matrix has no census."""
 
     def _multiply(self, x: Tensor) -> Tensor:
         if not self._on_gpu and x.dtype is torch.float32 and x.shape[1] > LONGEST_SUM:
@@ -60,6 +67,8 @@ class DenseKernel:
 class PaddedKernel:
     """The same at regular sizes. Zeros meet only zeros, and the rows that they add are dropped."""
 
+    layout = None
+
     def __init__(self, weight: Tiled | Tensor, target: Target) -> None:
         plain = weight if isinstance(weight, Tensor) else to_dense(weight, target.device)
         self._rows, self._cols = rows, cols = plain.shape
@@ -69,7 +78,11 @@ class PaddedKernel:
         self._kernel = DenseKernel(wide, replace(target, bias=bias))
         self.name, self.tensors = self._kernel.name, self._kernel.tensors
         self.weight = self._kernel.weight[:rows, :cols]
+        self.buffers = self._kernel.buffers
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self._kernel(x if self._width == self._cols else padded(x, self._width))
         return y if self._height == self._rows else stripped(y, self._rows)
+
+    def adopt_census(self, source: Self) -> None:
+        """A plain matrix has no census."""

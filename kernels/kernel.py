@@ -1,17 +1,22 @@
 """What a code path must offer."""
 
 import contextlib
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from sonic.core.census import TileCensus
 from sonic.core.dtypes import DType
 from sonic.kernels.tiled import Tiled
 
 LONGEST_SUM = 1 << 16
 """Terms that a library may add one by one in fp32. Their error is 4e-6, and grows as the root."""
+
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
 class KernelFailure(RuntimeError):
@@ -35,7 +40,19 @@ class Target:
     """On `device`, in the accumulator's type."""
 
 
-class Kernel(Protocol):
+class Buffered(Protocol):
+    """Something whose launches read a weight from fixed addresses, where another can be written."""
+
+    @property
+    def buffers(self) -> tuple[Tensor | None, ...]:
+        """Every tensor that a launch reads and that `layout` does not determine, with any bias."""
+
+    @property
+    def layout(self) -> Hashable:
+        """What a launch depends on, beside the shapes and the contents of `buffers`."""
+
+
+class Kernel(Buffered, Protocol):
     @property
     def name(self) -> str: ...
 
@@ -49,6 +66,14 @@ class Kernel(Protocol):
 
     def __call__(self, x: Tensor) -> Tensor:
         """Takes [batch, in] with any strides to a contiguous [batch, out]. No size is zero."""
+
+    def adopt_census(self, source: Self) -> None:
+        """Takes the counts of nonzeros from a kernel whose buffers were copied into this one's."""
+
+
+def tile_layout(census: TileCensus) -> Hashable:
+    """The place and the format of each tile."""
+    return census.tile_rows.tobytes(), census.tile_cols.tobytes(), census.formats.tobytes()
 
 
 def exactly(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -70,7 +95,28 @@ def is_traced() -> bool:
     """
     if torch.compiler.is_compiling():
         return torch.compiler.is_exporting()
-    return torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    return (
+        torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
+
+
+def needs_dispatch(x: Tensor) -> bool:
+    """Whether PyTorch must see what is done with `x`, so that no kernel may be launched directly.
+
+    Autograd, a compiler, a tracer or a transform would miss the launch. The values of a subclass
+    or of a negated view are not those in its memory.
+    """
+    return (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or (x.requires_grad and torch.is_grad_enabled())
+        or is_traced()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or x.is_neg()
+    )
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:

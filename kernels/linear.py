@@ -1,13 +1,11 @@
 """One shard of a linear layer on one device, as an `nn.Module`."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from sonic.core.cost import Storage
 from sonic.core.dtypes import DType
@@ -15,9 +13,11 @@ from sonic.core.errors import SonicError
 from sonic.kernels import op
 from sonic.kernels.entries import Entries, as_matrix
 from sonic.kernels.inspector import as_weight
-from sonic.kernels.kernel import Target, accumulator
-from sonic.kernels.mosaic import Mosaic, Weight
+from sonic.kernels.kernel import Target, accumulator, needs_dispatch
+from sonic.kernels.mosaic import Mosaic, Weight, plain
 from sonic.kernels.product import Product
+from sonic.kernels.read_only import ReadOnly
+from sonic.kernels.read_only_sparse import read_only
 
 _VAST = 1 << 28
 
@@ -48,21 +48,12 @@ def check_bias(bias: Tensor | None, rows: int) -> None:
         )
 
 
-def _is_recorded(x: Tensor) -> bool:
-    """Whether something follows the operations on `x`, and would miss a direct launch."""
-    if torch.compiler.is_compiling() or torch._C._is_tracing():
-        return True
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
-        raise SonicError("a Sonic layer has no forward-mode derivative. Use backward().")
-    return x.requires_grad and torch.is_grad_enabled()
-
-
 class ShardLinear(nn.Module):
     """`x @ weight.T + bias`, for `x` of [..., in] and a constant weight of [out, in].
 
     A `partial` result stays in the accumulator's type, to be summed with other shards'.
-    `kernel` forces a code path. The state dict holds a plain weight and bias, on the CPU; the
-    weight is sparse only if it is vast and nearly all zeros.
+    `kernel` forces a code path. The state dict holds read-only copies of the plain weight and
+    bias, on the CPU; the weight is sparse only if it is vast and nearly all zeros.
     """
 
     _handle: Tensor
@@ -80,7 +71,10 @@ class ShardLinear(nn.Module):
         super().__init__()
         self._storage, self._partial, self._forced = Storage(storage), partial, kernel
         is_tiled = isinstance(weight, Mosaic | Entries)
-        self._bind(weight if is_tiled else as_weight(weight), bias, device)
+        product = self._new_product(weight if is_tiled else as_weight(weight), bias, device)
+        self._binding = op.Binding(product)
+        self._handles: list[Tensor] = []
+        self._bind(product)
 
     @property
     def kernel(self) -> str:
@@ -94,36 +88,63 @@ class ShardLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         check_input(x, self.in_features, self.dtype, self.device)
-        flat = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), self.in_features)
         # The operator's dispatch costs more than a small product, so plain calls go around it.
-        if _is_recorded(x):
-            y: Tensor = op.linear(flat, self._handle, self.out_features, self._out_dtype)
-        else:
-            y = self.product(flat)
-        return y if x.ndim == 2 else y.view(*x.shape[:-1], self.out_features)
+        if needs_dispatch(x):
+            return op.dispatch(x, self._handle, self.out_features, self._out_dtype)
+        return op.over_rows(self.product, x)
 
     def matmul(self, columns: Tensor) -> Tensor:
         """`weight @ columns + bias`, for [in, batch]."""
         check_input(x := columns.t(), self.in_features, self.dtype, self.device)
-        return self.forward(x).T if _is_recorded(x) else self.product.matmul(columns)
+        if needs_dispatch(columns):
+            return self.forward(x).T.clone()
+        y = self.product.matmul(columns)
+        return y.detach() if y._is_view() else y
+
+    def reload(self, weight: Weight, bias: Tensor | None) -> None:
+        """Takes another weight of the same shape, cast to this layer's dtype, and another bias.
+
+        With the same layout, as with the same pattern of zeros, the values are written into the
+        memory in use, and CUDA graphs follow. Otherwise a graph captured before gives NaN.
+        """
+        if tuple(weight.shape) != (self.out_features, self.in_features):
+            raise SonicError(
+                f"the weight has shape {tuple(weight.shape)}, and this layer needs "
+                f"{(self.out_features, self.in_features)}. Build a new layer for another shape."
+            )
+        product = self._new_product(_cast(weight, self.dtype), bias, self.device)
+        # A backward pass that is still to come must fail, as after any change of a saved tensor.
+        torch.autograd.graph.increment_version(self._handles)
+        if not self.product.overwrite(product):
+            self._replace(product)
 
     def extra_repr(self) -> str:
         return f"in={self.in_features}, out={self.out_features}, kernel={self.kernel}"
 
-    def _bind(self, weight: Weight, bias: Tensor | None, device: torch.device) -> None:
+    def _new_product(self, weight: Weight, bias: Tensor | None, device: torch.device) -> Product:
         device = torch.empty(0, device=device).device
         sums = accumulator(weight.dtype)
         if bias is not None:
             bias = bias.detach().to(device, sums, copy=True).contiguous()
         target = Target(device, sums if self._partial else weight.dtype, bias)
         check_bias(bias, weight.shape[0])
-        self.product = product = Product(weight, target, self._storage, self._forced)
+        return Product(weight, target, self._storage, self._forced)
+
+    def _bind(self, product: Product) -> None:
+        self.product = self._binding.product = product
         self.out_features, self.in_features = product.out_features, product.in_features
-        self.device, self.dtype, self._out_dtype = device, weight.dtype, target.out_dtype
+        self.device, self.dtype = product.target.device, product.dtype
+        self._out_dtype = product.target.out_dtype
         self._buffers.clear()
         for number, tensor in enumerate(product.kernel.tensors):
             self.register_buffer(f"_weight_{number}", tensor, persistent=False)
-        self.register_buffer("_handle", op.new_handle(product), persistent=False)
+        self._handles.append(op.new_handle(self._binding))
+        self.register_buffer("_handle", self._handles[-1], persistent=False)
+
+    def _replace(self, product: Product) -> None:
+        old = self.product
+        self._bind(product)
+        old.retire()
 
     def _plain_weight(self) -> Tensor:
         weight = self.product.plain()
@@ -131,19 +152,17 @@ class ShardLinear(nn.Module):
 
     def _plain_bias(self) -> Tensor | None:
         bias = self.product.target.bias
-        return None if bias is None else bias.cpu()
+        return None if bias is None else bias.to("cpu", copy=True)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Serves `.to()`. A layout belongs to a device and a type, so the weight is laid anew."""
         wanted = fn(torch.empty(0, dtype=self.dtype, device=self.device))
         if wanted.is_meta:
             raise SonicError("a Sonic layer needs its values. Keep it off the meta device.")
-        if wanted.dtype != self.dtype:
+        if (wanted.dtype, wanted.device) != (self.dtype, self.device):
             DType.parse(wanted.dtype)
-            weight = as_matrix(self._plain_weight().to(wanted.dtype))
-            self._bind(weight, self._plain_bias(), wanted.device)
-        elif wanted.device != self.device:
-            self._bind(self.product.packed(), self._plain_bias(), wanted.device)
+            weight = _cast(self.product.packed(), wanted.dtype)
+            self._replace(self._new_product(weight, self._plain_bias(), wanted.device))
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -158,9 +177,11 @@ class ShardLinear(nn.Module):
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         weight = self._plain_weight()
-        state[prefix + "weight"] = weight if weight.numel() > _VAST else weight.to_dense()
+        state[prefix + "weight"] = read_only(
+            weight if weight.numel() > _VAST else weight.to_dense()
+        )
         if (bias := self._plain_bias()) is not None:
-            state[prefix + "bias"] = bias
+            state[prefix + "bias"] = read_only(bias)
 
     def _load_from_state_dict(
         self,
@@ -188,4 +209,14 @@ class ShardLinear(nn.Module):
         if usable and not wrong:
             weight = usable["weight"] if "weight" in usable else self._plain_weight()
             bias = usable.get("bias", self._plain_bias())
-            self._bind(as_matrix(weight.to(self.dtype)), bias, self.device)
+            self.reload(weight, bias)
+
+
+def _cast(weight: Weight, dtype: torch.dtype) -> Weight:
+    if isinstance(weight, Tensor):
+        values = weight._read() if isinstance(weight, ReadOnly) else weight
+        return as_matrix(values.to(dtype))
+    if weight.dtype == dtype:
+        return weight
+    unpacked = plain(weight, weight.orders) if isinstance(weight, Mosaic) else weight
+    return _cast(unpacked if isinstance(unpacked, Tensor) else unpacked.to_sparse(), dtype)

@@ -5,11 +5,9 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_functorch_wrapped_tensor
-from torch.autograd import forward_ad
 
 from sonic.core.errors import warn
-from sonic.kernels.kernel import KernelFailure, is_tracked
+from sonic.kernels.kernel import KernelFailure, needs_dispatch
 
 Copy = Callable[[Tensor, Tensor, bool], None]
 """Between a ragged matrix and a padded one: into the second if told to pad, else the first."""
@@ -54,15 +52,7 @@ def joined(left: Tensor, right: Tensor) -> Tensor:
 
 def is_plain(x: Tensor) -> bool:
     """Whether it is on a GPU, and nothing that follows operations would miss a direct launch."""
-    if torch.compiler.is_compiling() or not x.is_cuda or type(x) is not Tensor:
-        return False
-    return not (
-        is_tracked(x)
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or forward_ad._current_level >= 0
-        or is_functorch_wrapped_tensor(x)
-    )
+    return x.is_cuda and not needs_dispatch(x)
 
 
 def _copy_for(matrix: Tensor) -> Copy | None:

@@ -1,7 +1,8 @@
 """A weight bound to the best code path that works, stepping down when one fails."""
 
+from collections.abc import Hashable
 from dataclasses import replace
-from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ from sonic.kernels.cuda import architecture_of, prepare_aside
 from sonic.kernels.dense import DenseKernel, PaddedKernel
 from sonic.kernels.entries import Entries
 from sonic.kernels.formats.scattered import Scattered
-from sonic.kernels.kernel import Kernel, KernelFailure, Target, accumulator, exactly
+from sonic.kernels.graphs import Graph, graph_in_capture, keep_alive
+from sonic.kernels.kernel import Buffered, Kernel, KernelFailure, Target, accumulator, exactly
 from sonic.kernels.mosaic import Mosaic, Weight, collect, plain
 from sonic.kernels.reference import TorchKernel, multiply_transposed
 from sonic.kernels.split import Scatter, SplitKernel, WithoutScatter
@@ -51,12 +53,16 @@ class Product:
             if target.bias is not None:
                 self._kernels_target = replace(target, bias=target.bias[self._permutation.rows])
         self._retired: list[Kernel] = []
+        self._transposed_scatter: Scatter | None = None
+        self._on_gpu = target.device.type == "cuda"
+        self._graphs: set[Graph] = set()
         self.kernel = self._first_that_works(stored)
-        if target.device.type == "cuda":
+        if self._on_gpu:
             # From here on the weight may be read from any stream, and ahead of its turn.
             torch.cuda.current_stream(target.device).synchronize()
 
     def __call__(self, x: Tensor) -> Tensor:
+        self._note_capture()
         if not (x.numel() and self.out_features):
             y = x.new_zeros(len(x), self.out_features, dtype=self.target.out_dtype)
             return y if self.target.bias is None else y.copy_(self.target.bias)
@@ -72,6 +78,7 @@ class Product:
         """The same for [in, batch], giving [out, batch]. Kernels read it as it lies."""
         if not (isinstance(self.kernel, SplitKernel) and columns.numel()):
             return self(columns.T).T
+        self._note_capture()
         try:
             if (order := self._permutation) is None:
                 return self.kernel.matmul(columns)
@@ -82,6 +89,7 @@ class Product:
 
     def transposed(self, y: Tensor) -> Tensor:
         """`y @ weight`, in the weight's type."""
+        self._note_capture()
         weight, order = self.kernel.weight, self._permutation
         with exactly(y.device):
             if isinstance(weight, Tensor):
@@ -89,7 +97,7 @@ class Product:
             y = y if order is None else y[:, order.rows]
             x = multiply_transposed(weight, y)
         if isinstance(self.kernel, SplitKernel) and len(y):
-            x = self._transposed_scatter(y.T, x.T, transposed=True)
+            x = self._scatter_for_gradients()(y.T, x.T, transposed=True)
         return (x if order is None else x[:, order.cols.argsort()]).to(self.dtype).contiguous()
 
     def packed(self) -> Tensor | Mosaic:
@@ -100,18 +108,89 @@ class Product:
         return replace(collect(weight, _CPU), orders=self._orders)
 
     def plain(self) -> Tensor | Entries:
+        """A copy of the weight on the host, in the caller's numbering."""
         weight = self.kernel.weight
         if isinstance(weight, Tensor):
-            return weight.contiguous().cpu()
+            return weight.to(_CPU, copy=True, memory_format=torch.contiguous_format)
         return plain(weight, self._orders)
 
-    @cached_property
-    def _transposed_scatter(self) -> Scatter:
-        """A second copy of the entries, made for the first gradient."""
+    def overwrite(self, source: Self) -> bool:
+        """Copies the values of `source` into this product's memory, if both have one layout.
+
+        Returns whether it did. CUDA graphs then multiply by the new values.
+        """
+        if self._transposed_scatter is not None and isinstance(source.kernel, SplitKernel):
+            source._scatter_for_gradients()
+        if self._layout() != source._layout():
+            return False
+        self._wait_for_device()
+        # Only inference mode may write to the tensors of a layer that was built in it.
+        with torch.inference_mode():
+            for own, new in zip(self._buffers(), source._buffers(), strict=True):
+                if own is not None and new is not None:
+                    own.copy_(new)
+        self.kernel.adopt_census(source.kernel)
+        # Under programmatic dependent launch, a kernel reads its weight ahead of stream order.
+        self._wait_for_device()
+        return True
+
+    def retire(self) -> None:
+        """Ends this product's use. A CUDA graph that captured it gives NaN from now on.
+
+        Its memory is kept for as long as such a graph exists, and no longer.
+        """
+        self._wait_for_device()
+        graphs = [graph for graph in self._graphs if graph.exists()]
+        if not graphs:
+            return
+        keep_alive(self, graphs)
+        with torch.inference_mode():
+            for buffer in self._buffers():
+                if buffer is not None and buffer.is_floating_point():
+                    buffer.fill_(torch.nan)
+        self._wait_for_device()
+        warn(
+            "A Sonic layer was moved, cast or given another pattern of zeros after a CUDA graph "
+            "captured it, so that graph now gives NaN. Capture it again; torch.compile does so "
+            "by itself."
+        )
+
+    def _note_capture(self) -> None:
+        if not (self._on_gpu and torch._C._cuda_isCurrentStreamCapturing()):
+            return
+        graph = graph_in_capture(self.target.device)
+        if graph is not None and graph not in self._graphs:
+            self._graphs -= {old for old in list(self._graphs) if not old.exists()}
+            self._graphs.add(graph)
+
+    def _wait_for_device(self) -> None:
+        if self._on_gpu:
+            torch.cuda.synchronize(self.target.device)
+
+    def _parts(self) -> list[Buffered]:
+        """Everything that a CUDA graph may have captured a launch of."""
+        parts = (self.kernel, self._transposed_scatter, *self._retired)
+        return [part for part in parts if part is not None]
+
+    def _buffers(self) -> list[Tensor | None]:
+        return [self.target.bias, *(buffer for part in self._parts() for buffer in part.buffers)]
+
+    def _layout(self) -> tuple[list[Hashable], ...]:
+        return (
+            [(type(part), part.layout) for part in self._parts()],
+            [None if b is None else (b.shape, b.dtype, b.device) for b in self._buffers()],
+            [order.tobytes() for order in self._orders or ()],
+        )
+
+    def _scatter_for_gradients(self) -> Scatter:
+        """A second copy of the entries, transposed, which is made for the first gradient."""
         assert isinstance(self.kernel, SplitKernel)
-        entries, shape = self.kernel.scattered(self.target.device), self.kernel.census.shape
-        target = Target(self.target.device, self.dtype, None)
-        return _scatter(self._paths[0], entries.transposed(), shape[::-1], target)
+        if self._transposed_scatter is None:
+            entries = self.kernel.scattered(self.target.device).transposed()
+            shape = (self.in_features, self.out_features)
+            target = Target(self.target.device, self.dtype, None)
+            self._transposed_scatter = _scatter(self._paths[0], entries, shape, target)
+        return self._transposed_scatter
 
     def _replace_kernel(self, failure: KernelFailure) -> None:
         self._step_down(failure)

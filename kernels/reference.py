@@ -1,6 +1,8 @@
 """The `torch` path: a mosaic multiplied with plain PyTorch, on any device."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -8,18 +10,30 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from sonic.core.tiles import TILE, tiles_along
-from sonic.kernels.kernel import Target, accumulator, exactly
+from sonic.kernels.kernel import Target, accumulator, exactly, tile_layout
 from sonic.kernels.mosaic import collect
 from sonic.kernels.tiled import Tiled
 
 
-class TorchKernel:
-    name = "torch"
+class MosaicKernel:
+    """A kernel that reads a mosaic in its stored form."""
 
     def __init__(self, weight: Tiled, target: Target) -> None:
         self.weight = collect(weight, target.device)
         self.tensors = self.weight.tensors
+        self.buffers: tuple[Tensor | None, ...] = (*self.tensors, target.bias)
         self._target = target
+
+    @property
+    def layout(self) -> Hashable:
+        return tile_layout(self.weight.census)
+
+    def adopt_census(self, source: Self) -> None:
+        self.weight = replace(self.weight, census=source.weight.census)
+
+
+class TorchKernel(MosaicKernel):
+    name = "torch"
 
     def __call__(self, x: Tensor) -> Tensor:
         with exactly(x.device):

@@ -1,9 +1,9 @@
 """A mosaic with scattered tiles: its other tiles run first, and the entries join their sums."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -12,11 +12,11 @@ from torch import Tensor
 from sonic.core.census import TileCensus
 from sonic.core.tiles import Format
 from sonic.kernels.formats.scattered import Scattered
-from sonic.kernels.kernel import Kernel, Target
+from sonic.kernels.kernel import Buffered, Kernel, Target
 from sonic.kernels.tiled import Chunk, Tiled
 
 
-class Scatter(Protocol):
+class Scatter(Buffered, Protocol):
     """What multiplies the scattered entries, and keeps the only copy of them."""
 
     @property
@@ -63,10 +63,20 @@ class SplitKernel:
         self.tiles, self._scatter = tiles, scatter
         self._bias = None if target.bias is None else target.bias[:, None]
         self.tensors = (*(tiles.tensors if tiles else ()), *scatter.tensors)
+        self.buffers = (*(tiles.buffers if tiles else ()), *scatter.buffers, self._bias)
 
     @property
     def weight(self) -> Tiled:
         return self
+
+    @property
+    def layout(self) -> Hashable:
+        return self.name, self.tiles.layout if self.tiles else None, self._scatter.layout
+
+    def adopt_census(self, source: Self) -> None:
+        self.census = source.census
+        if self.tiles and source.tiles:
+            self.tiles.adopt_census(source.tiles)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._scatter(x.T, self._base(x), transposed=True)

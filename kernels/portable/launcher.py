@@ -9,22 +9,25 @@ from sonic.core.tiles import TILE, Format, tiles_along
 from sonic.kernels.formats import FORMATS
 from sonic.kernels.formats.bitmap import count_bits
 from sonic.kernels.kernel import Target
-from sonic.kernels.mosaic import collect
 from sonic.kernels.portable.checking import check_once, current
 from sonic.kernels.portable.kernel import portable_matmul
+from sonic.kernels.reference import MosaicKernel
 from sonic.kernels.tiled import Tiled
 
 _BLOCK_ROWS = 64
 _SMALL_BATCH, _LARGE_BATCH = 16, 64
 
 
-class PortableKernel:
+class PortableKernel(MosaicKernel):
     name = "portable"
 
     def __init__(self, weight: Tiled, target: Target) -> None:
-        self.weight, self._target = collect(weight, target.device), target
-        self.tensors = self.weight.tensors
+        super().__init__(weight, target)
         census = weight.census
+        # Always a bias, so that NaN there reaches the rows without tiles too.
+        self._bias = target.bias
+        if self._bias is None:
+            self._bias = torch.zeros(census.shape[0], dtype=torch.float32, device=target.device)
         self._arrays: list[Tensor] = []
         for format in FORMATS:
             mine = census.stored_as(format)
@@ -38,6 +41,7 @@ class PortableKernel:
         mask = self.weight.payloads[Format.BITMAP][0]
         counts = count_bits(mask.view(-1, _BLOCK_ROWS * TILE // 8))
         self._arrays.append(counts.cumsum(0) - counts)
+        self.buffers = (*self._arrays, self._bias)
         self._widen = weight.dtype is torch.bfloat16 and not _multiplies_bf16(target.device)
 
     @classmethod
@@ -56,7 +60,7 @@ class PortableKernel:
         sizes = (batch, rows, cols, *x.stride())
         with current(x.device):
             portable_matmul[grid](
-                x, y, self._target.bias, *self._arrays, *sizes, _BLOCK_ROWS, block, self._widen
+                x, y, self._bias, *self._arrays, *sizes, _BLOCK_ROWS, block, self._widen
             )
         return y
 

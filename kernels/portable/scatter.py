@@ -1,5 +1,7 @@
 """Checks and launches the kernel for scattered entries."""
 
+from collections.abc import Hashable
+
 import numpy as np
 import torch
 import triton
@@ -33,6 +35,11 @@ class PortableScatter:
 
         self._first, self._second = tables(first), tables(second) if second else ()
         self.tensors = (self._cols, self._values, *self._first, *self._second)
+        self.buffers = (self._cols, self._values)
+
+    @property
+    def layout(self) -> Hashable:
+        return self._lengths.numpy().tobytes()
 
     @classmethod
     def checked(

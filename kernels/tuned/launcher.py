@@ -1,8 +1,9 @@
 """Runs a weight on a tuned kernel: prepares a launch for each size of batch, once."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from sonic.core.alignment import VECTOR, padded_size
 from sonic.core.tiles import TILE, tiles_along
 from sonic.kernels.cuda import prepare_aside
-from sonic.kernels.kernel import Target
+from sonic.kernels.kernel import Target, tile_layout
 from sonic.kernels.padding import padded
 from sonic.kernels.tiled import Tiled
 from sonic.kernels.tuned import memo, rule
@@ -52,6 +53,7 @@ class TunedKernel:
         )
         if target.bias is not None:
             self._bias[: self._rows] = target.bias
+        self.buffers = (self.weight.stream, self._bias)
         self.steps: dict[int, Steps] = {}
         self._step_tables: dict[int, Tensor] = {}
         self._configs = configs_for(name, weight.census)
@@ -71,6 +73,13 @@ class TunedKernel:
         for x_part, y_part in zip(x.split(sizes), y.split(sizes), strict=True):
             self._run(x_part, y_part)
         return y
+
+    @property
+    def layout(self) -> Hashable:
+        return self.name, tile_layout(self.weight.census), self.weight.lines.tobytes()
+
+    def adopt_census(self, source: Self) -> None:
+        self.weight.census = source.weight.census
 
     def launch_sizes(self, batch: int) -> list[int]:
         """The parts of a batch that each get a launch."""
