@@ -5,8 +5,10 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from sonic.cli import bench, calibrate, collective, doctor, inspect, machine, plan, run, whatif
+from sonic.cli.repeats import GroupRefusingRepeats
 
 app = Typer(
+    cls=GroupRefusingRepeats,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -6,12 +6,15 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from sonic.cli import options
+from sonic.cli.repeats import GroupRefusingRepeats
 from sonic.core.files import write_atomically
 from sonic.core.formatting import format_table
 from sonic.topologies import catalog
 from sonic.topologies.machine import LOCAL, Machine
 
-app = Typer(help="Look at machines, and import them.", no_args_is_help=True)
+app = Typer(
+    cls=GroupRefusingRepeats, help="Look at machines, and import them.", no_args_is_help=True
+)
 
 Name = Annotated[str, Argument(metavar="MACHINE", help='A name, a file or "local".')]
 Picture = Annotated[

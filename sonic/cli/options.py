@@ -71,7 +71,7 @@ def print_json(data: object) -> None:
 
 def adjusted(machine: Machine, settings: Sequence[str] | None, select: str | None) -> Machine:
     if settings:
-        machine = machine.with_values(dict(map(_parse_setting, settings)))
+        machine = machine.with_values(_parse_settings(settings))
     if select is not None:
         machine = machine.select(chain.from_iterable(map(_parse_range, select.split(","))))
     return machine
@@ -122,11 +122,18 @@ def parse_batch(text: str) -> int | dict[int, float]:
     return mix
 
 
-def _parse_setting(text: str) -> tuple[str, str]:
-    path, equals, value = text.partition("=")
-    if not equals:
-        raise SonicError(f'--set "{text}" is not PATH=VALUE, as in node.link.bandwidth=25GB/s.')
-    return path.strip(), value.strip()
+def _parse_settings(texts: Sequence[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for text in texts:
+        path, equals, value = (part.strip() for part in text.partition("="))
+        if not equals:
+            raise SonicError(f'--set "{text}" is not PATH=VALUE, as in node.link.bandwidth=25GB/s.')
+        if path in found:
+            raise SonicError(
+                f'--set has "{path}" twice. Give it one value, or several with sonic whatif --vary.'
+            )
+        found[path] = value
+    return found
 
 
 def _parse_range(text: str) -> range:

@@ -3,8 +3,14 @@
 from typer import Typer
 
 from sonic.cli.bench import alignment, codec, links, model, mosaic, planner
+from sonic.cli.repeats import GroupRefusingRepeats
 
-app = Typer(help="Measure Sonic beside its peers.", no_args_is_help=True, rich_markup_mode=None)
+app = Typer(
+    cls=GroupRefusingRepeats,
+    help="Measure Sonic beside its peers.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
 app.command("mosaic")(mosaic.command)
 app.command("alignment")(alignment.command)
 app.command("model")(model.command)
