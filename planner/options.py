@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from sonic.core.alignment import MAX_PADDING, parse_max_padding
 from sonic.core.errors import SonicError
+from sonic.planner.models.unpriced import check_priceable
 from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.plan import Plan
 from sonic.planner.problem import Problem
@@ -68,7 +69,7 @@ class Options:
         return replace(self, goal=replace(self.goal, deadline=None))
 
     def check(self, workload: object) -> None:
-        """Refuses an option of one weight for a model, and the reverse."""
+        """Refuses an option of one weight for a model, the reverse, and what cannot be priced."""
         if not isinstance(workload, ModelWorkload):
             if self.reserve_bytes is not None:
                 raise SonicError(
@@ -81,6 +82,8 @@ class Options:
             )
         elif self.goal.tolerance is not None:
             raise SonicError("tolerance is for one weight, and not a whole model. Leave it out.")
+        else:
+            check_priceable(workload)
 
 
 def best_plan(

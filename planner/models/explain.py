@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from sonic.core.formatting import counted, format_bytes, format_seconds, format_table
 from sonic.planner.models.layer_plan import Decision, LayerPlan
 from sonic.planner.models.plan import COMPUTE, Alternative, ModelPlan
+from sonic.planner.models.unpriced import caveats
 from sonic.planner.models.ways import Split
 
 SCOPE = (
@@ -17,7 +18,8 @@ _HEADINGS = ("layer", "shape", "pattern", "tiles", "decision", "split", "time", 
 
 
 def summary(plan: ModelPlan) -> str:
-    return f"{_subject(plan)}: {plan.strategy}, {format_seconds(plan.seconds)}"
+    partly = f", with {counted(len(plan.unpriced), 'weight')} not priced" if plan.unpriced else ""
+    return f"{_subject(plan)}: {plan.strategy}, {format_seconds(plan.seconds)}{partly}"
 
 
 def explain(plan: ModelPlan) -> str:
@@ -44,6 +46,7 @@ def headline(plan: ModelPlan) -> str:
             f"It computes for {format_seconds(plan.compute_seconds)} and spends "
             f"{format_seconds(plan.communication_seconds)} in {sent}."
         )
+    lines += caveats(plan.unpriced)
     rewritten = sum(layer.decision is Decision.REWRITTEN for layer in plan.layers)
     reserve = f", beside {format_bytes(plan.reserve_bytes)} reserved" if plan.reserve_bytes else ""
     lines += [

@@ -12,6 +12,7 @@ from sonic.planner.base_plan import BasePlan
 from sonic.planner.confidence import Confidence
 from sonic.planner.models.costs import Costs
 from sonic.planner.models.layer_plan import LayerPlan
+from sonic.planner.models.unpriced import Unpriced
 from sonic.planner.models.ways import Way
 from sonic.planner.usage import BatchMix
 from sonic.planner.workload import whole_number
@@ -63,6 +64,8 @@ class ModelPlan(BasePlan):
     forced: bool
     alternatives: tuple[Alternative, ...]
     notes: tuple[str, ...]
+    unpriced: tuple[Unpriced, ...]
+    """What the times leave out or miscount, besides all that has no weight."""
 
     def __repr__(self) -> str:
         from sonic.planner.models.explain import summary

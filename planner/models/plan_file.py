@@ -13,6 +13,7 @@ from sonic.core.dtypes import DType
 from sonic.core.validation import Section
 from sonic.planner.models.layer_plan import Decision, LayerPlan
 from sonic.planner.models.plan import Alternative, ModelPlan
+from sonic.planner.models.unpriced import Unpriced
 from sonic.planner.models.ways import Piece, Split, Way
 from sonic.planner.models.workload import Reduction, Violation, Widening
 from sonic.planner.plan_header import (
@@ -88,6 +89,11 @@ class _Alternative(Section):
     missing_bytes: Bytes
 
 
+class _Unpriced(Section):
+    name: str
+    reason: str
+
+
 class _File(Header):
     kind: Literal["model"]
     name: str
@@ -101,6 +107,7 @@ class _File(Header):
     layers: list[_Layer]
     alternatives: list[_Alternative]
     notes: list[str]
+    unpriced: list[_Unpriced] | None = None
 
 
 def plan_to_data(plan: ModelPlan) -> dict[str, Any]:
@@ -119,6 +126,9 @@ def plan_to_data(plan: ModelPlan) -> dict[str, Any]:
         "alternatives": list(map(asdict, plan.alternatives)),
         "notes": list(plan.notes),
     }
+    if plan.unpriced:
+        own["covers"] = 'the linear layers and their communication, except what is "unpriced"'
+        own["unpriced"] = [one._asdict() for one in plan.unpriced]
     return with_header(plan, _VERSION, own)
 
 
@@ -138,11 +148,18 @@ def read_model_plan(path: str | os.PathLike[str]) -> ModelPlan:
         forced=file.forced,
         alternatives=tuple(Alternative(**dict(entry)) for entry in file.alternatives),
         notes=tuple(file.notes),
+        unpriced=tuple(_unpriced(file)),
     )
     for fault in _faults(plan):
         raise document.error(("layers",), f"{fault} {REPLAN}")
     check_unedited(document)
     return plan
+
+
+def _unpriced(file: _File) -> list[Unpriced]:
+    """A file without that key still tells which of its layers were skipped."""
+    skipped = [layer for layer in file.layers if layer.decision is Decision.SKIPPED]
+    return [Unpriced(one.name, one.reason) for one in file.unpriced or skipped]
 
 
 def _faults(plan: ModelPlan) -> Iterator[str]:

@@ -14,6 +14,7 @@ from sonic.planner.models.costs import Costs
 from sonic.planner.models.layer_plan import layer_plans
 from sonic.planner.models.menus import Menus, Option
 from sonic.planner.models.plan import Alternative, ModelPlan
+from sonic.planner.models.unpriced import unpriced_in
 from sonic.planner.models.widening import widened
 from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.usage import BatchMix, Goal, Rank
@@ -85,6 +86,7 @@ def plan_model(model: ModelWorkload, machine: Machine, request: Request) -> Mode
         forced=request.shards is not None,
         alternatives=tuple(others[pes] for pes in sorted(others)),
         notes=model.notes,
+        unpriced=unpriced_in(model),
     )
 
 

@@ -113,6 +113,13 @@ class Skipped(NamedTuple):
         return f"The first, {self.name}, {self.reason}."
 
 
+class OutsideWeight(NamedTuple):
+    """A weight that the model multiplies by outside any linear layer, such as a convolution's."""
+
+    name: str
+    shape: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Stage:
     """Layers that read the same tensor."""
@@ -136,6 +143,9 @@ class ModelWorkload:
     """What every PE holds whole: embeddings, norms, biases and untouchable weights."""
     skipped: tuple[Skipped, ...] = ()
     notes: tuple[str, ...] = ()
+    outside_weights: tuple[OutsideWeight, ...] = ()
+    quantisation: str | None = None
+    """A clause that says how its weights are known to be quantised. Its layers are as if not."""
 
     def __repr__(self) -> str:
         return f"ModelWorkload({self.name!r}, {len(self.layers)} layers, {self.dtype})"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from sonic.planner.models.explain import SCOPE
+from sonic.planner.models.unpriced import caveats, unpriced_in
 from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.whatif import workers, workloads
 from sonic.planner.whatif.bottlenecks import Gain, bottlenecks
@@ -61,7 +62,7 @@ class Findings:
         if "sparsity" in paths and workloads.is_real(question.workload):
             yield "With sparsity varied, only the weight's shape is used, and not its own zeros."
         if isinstance(question.workload, ModelWorkload):
-            yield from (SCOPE, *question.workload.notes)
+            yield from (SCOPE, *caveats(unpriced_in(question.workload)), *question.workload.notes)
         if paths and (self.bottlenecks or self.failures):
             yield "Bottlenecks and failures are those before anything is varied."
         if any(

@@ -110,13 +110,13 @@ def test_a_checkpoints_declared_pattern_is_checked_and_a_leftover_one_is_harmles
     assert error(loaded(IDS).logits, model(IDS).logits) < 1e-5
 
 
-def test_a_quantised_layer_is_skipped_in_a_plan_and_refused_in_a_plain_model(tmp_path):
+def test_a_quantised_layer_is_refused_in_a_plan_and_in_a_plain_model(tmp_path):
     store(model := tiny("llama"), tmp_path, "plain")
     name, file = "model.layers.0.mlp.up_proj", tmp_path / "model.safetensors"
     tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
     save_file(tensors | {f"{name}.weight": torch.ones(320, 128, dtype=torch.int8)}, file)
-    plan = sonic.plan(sonic.Workload.from_model(tmp_path), "dgx-h100", shards=2)
-    assert by_name(plan)[name].decision == "skipped"
+    with pytest.raises(sonic.SonicError, match=f"{name} is quantised"):
+        sonic.plan(sonic.Workload.from_model(tmp_path), "dgx-h100", shards=2)
     with pytest.raises(sonic.SonicError, match=f"{name} is quantised"):
         reopened(model, tmp_path)
 

@@ -7,17 +7,15 @@ import torch
 from torch import nn
 
 from sonic.core.errors import SonicError
-from sonic.core.formatting import format_bytes
 from sonic.kernels.kernel import torch_dtype
 from sonic.models.outlines import families
+from sonic.models.outlines.outside_weights import outside_weights
 from sonic.models.sites import find_sites
 from sonic.models.stored.renaming import Renamer, renamer_of
 from sonic.models.trials.structure import find_structure
 from sonic.models.trials.understudy import cause
 from sonic.planner.models.workload import ModelWorkload
 from sonic.readers.model_folder import ModelFolder
-
-_NOTABLE_SHARE = 0.1
 
 
 def workload_from_transformers(
@@ -32,13 +30,8 @@ def workload_from_transformers(
         return None, frozenset(), str
     sites, skipped = find_sites(model)
     workload = find_structure(folder.name, model, sites, skipped, None, pairs=True).workload
-    stacks = sum(p.numel() * p.element_size() for p in model.parameters() if p.ndim > 2)
-    if stacks > _NOTABLE_SHARE * sum(layer.dense_bytes for layer in workload.layers):
-        note = (
-            f"{format_bytes(stacks)} of its weights, such as stacked experts or convolutions, are "
-            "in no linear layer. Every PE holds them whole, and their time is not counted."
-        )
-        workload = replace(workload, notes=(*workload.notes, note))
+    names = [site.name for site in sites] + [one.name for one in skipped]
+    workload = replace(workload, outside_weights=outside_weights(model, names))
     return workload, frozenset(site.name for site in sites if site.transposed), renamer_of(model)
 
 

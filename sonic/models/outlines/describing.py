@@ -3,43 +3,70 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.core.sparsity import parse_sparsity
 from sonic.models.outlines import families
+from sonic.models.outlines.quantisation import declared_quantisation
+from sonic.planner.models.unpriced import is_refused
 from sonic.planner.models.workload import ModelWorkload
 from sonic.readers.model_folder import CONFIG, ModelFolder, find_model
+
+Outline = tuple[ModelWorkload | None, frozenset[str], Callable[[str], str]]
 
 
 def describe_model(source: object, sparsity: str | None, dtype: object) -> ModelWorkload:
     if sparsity is not None:
         parse_sparsity(sparsity)
-    folder = find_model(source, with_weights=sparsity is None)
+    is_restated = sparsity is not None and dtype is not None
+    folder = find_model(source, with_weights=False)
+    outline = _outline_of_config(folder)
+    workload = outline[0]
+    # Weights that could change nothing are neither fetched nor read.
+    if workload is None or not (is_restated or is_refused(workload)):
+        folder = find_model(source, with_weights=sparsity is None)
+        workload = _with_weights(folder, outline, sparsity)
+    if not (workload.stages or workload.skipped):
+        raise SonicError(
+            f"{folder.weights or folder.name} has no linear layer that can be planned. "
+            'Give a model with floating-point matrices whose names end in "weight".'
+        )
+    if workload.quantisation is not None and is_restated:
+        note = f"It is planned unquantised in {DType.parse(dtype)}, though {workload.quantisation}."
+        workload = replace(workload, quantisation=None, notes=(*workload.notes, note))
+    return workload.with_values(sparsity=sparsity, dtype=dtype)
+
+
+def _outline_of_config(folder: ModelFolder) -> Outline:
+    """A config that cannot be built is no error yet, as weights may come with it."""
+    try:
+        workload, transposed, rename = outline_of(folder)
+    except SonicError:
+        return None, frozenset(), str
+    if workload is not None:
+        workload = replace(workload, quantisation=declared_quantisation(folder))
+    return workload, transposed, rename
+
+
+def _with_weights(folder: ModelFolder, outline: Outline, sparsity: str | None) -> ModelWorkload:
     if folder.config_file is None and folder.weights is None:
         raise SonicError(
             f"{folder.path}: has no {CONFIG}{'' if sparsity else ' and no weights'}. "
             "Give the folder that the model was saved in."
         )
-    workload, transposed, rename = outline_of(folder)
+    workload, transposed, rename = outline_of(folder) if outline[0] is None else outline
     if folder.weights is not None:
         from sonic.models.outlines.inspecting import inspect_checkpoint
 
-        workload = inspect_checkpoint(folder, workload, transposed, rename)
+        return inspect_checkpoint(folder, workload, transposed, rename)
     assert workload is not None
-    if sparsity is None and folder.weights is None:
-        note = "Only its config was read and no sparsity was given, so it is planned as dense."
-        workload = replace(workload, notes=(*workload.notes, note))
-    if not workload.stages:
-        first = f" {workload.skipped[0].as_the_first()}" if workload.skipped else ""
-        raise SonicError(
-            f"{folder.weights or folder.name} has no linear layer that can be planned.{first} "
-            'Give a model with floating-point matrices whose names end in "weight".'
-        )
-    return workload.with_values(sparsity=sparsity, dtype=dtype)
+    if sparsity is not None:
+        return workload
+    note = "Only its config was read and no sparsity was given, so it is planned as dense."
+    return replace(workload, notes=(*workload.notes, note))
 
 
-def outline_of(
-    folder: ModelFolder,
-) -> tuple[ModelWorkload | None, frozenset[str], Callable[[str], str]]:
+def outline_of(folder: ModelFolder) -> Outline:
     """Also the layers that are stored transposed, and how a checkpoint's names become its own.
 
     The workload is None if only the weights can describe it.

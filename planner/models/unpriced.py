@@ -1,0 +1,102 @@
+"""Weights whose time Sonic cannot predict. A plan refuses them, or names them beside its time."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sonic.core.errors import SonicError
+from sonic.core.formatting import counted
+from sonic.planner.models.workload import ModelWorkload
+
+_MINOR_SHARE = 0.1
+"""Weights outside linear layers are only named if they are at most this share of those inside.
+
+That admits the patch embedding of a vision transformer, and the convolutions of Whisper.
+"""
+_EXPERT = re.compile(r"(^|\.)(?!shared)\w*experts?(\.|_\d+\.)")
+_LISTED_EXPERT = re.compile(r"(^|\.)(?!shared)\w*experts?[._]\d+(\.|$)")
+
+
+class Unpriced(NamedTuple):
+    """A weight or a layer whose true time is not in a plan's time."""
+
+    name: str
+    reason: str
+    """The rest of a sentence that begins with the name."""
+
+
+def unpriced_in(model: ModelWorkload) -> tuple[Unpriced, ...]:
+    """Lists all that the time of this model's plan would leave out or miscount."""
+    outside = "is a weight outside any linear layer"
+    routed = "is an expert's, and is counted as if every token were routed to it"
+    return (
+        *(Unpriced(one.name, one.reason) for one in model.skipped),
+        *(Unpriced(one.name, outside) for one in model.outside_weights),
+        *(Unpriced(one.name, routed) for one in model.layers if _LISTED_EXPERT.search(one.name)),
+    )
+
+
+def caveats(unpriced: Sequence[Unpriced]) -> list[str]:
+    """Gives one sentence for each reason, which names the first weight that it holds for."""
+    names: dict[str, list[str]] = {}
+    for name, reason in unpriced:
+        names.setdefault(reason, []).append(name or "the model")
+    return [f"Not priced: {_first_of(own)} {reason}." for reason, own in names.items()]
+
+
+def check_priceable(model: ModelWorkload) -> None:
+    """Refuses a model whose predicted time would leave out more than a few minor weights."""
+    if fault := _fault_of_shapes(model):
+        raise SonicError(f"cannot predict the time of {model.name}: {fault}")
+    if model.quantisation is not None:
+        raise SonicError(
+            f"cannot predict the time of {model.name}: {model.quantisation}, and Sonic prices "
+            "only floating-point weights of 16 bits or more. To plan the same shapes unquantised, "
+            "give both a sparsity and a dtype: --sparsity dense --dtype bf16, or "
+            'sparsity="dense", dtype="bf16" in Workload.from_model.'
+        )
+
+
+def is_refused(model: ModelWorkload) -> bool:
+    """Tells whether `check_priceable` would raise."""
+    return model.quantisation is not None or _fault_of_shapes(model) is not None
+
+
+def _fault_of_shapes(model: ModelWorkload) -> str | None:
+    experts = [one for one in model.outside_weights if _EXPERT.search(one.name)]
+    routed = [one for one in model.layers if _LISTED_EXPERT.search(one.name)]
+    if experts or routed:
+        names = [one.name for one in experts] + [one.name for one in routed]
+        return (
+            f"{_first_of(names)} belongs to a mixture of experts, and Sonic does not price routing "
+            f"tokens to experts. {_plan_alone((experts or routed)[0].shape[-2:])}"
+        )
+    if model.skipped:
+        shape = model.layers[0].shape if model.layers else (4096, 4096)
+        names = [one.name for one in model.skipped]
+        return f"{_first_of(names)} {model.skipped[0].reason}. {_plan_alone(shape)}"
+    outside = sum(math.prod(one.shape) for one in model.outside_weights)
+    inside = sum(math.prod(one.shape) for one in model.layers)
+    if outside <= _MINOR_SHARE * inside:
+        return None
+    ranked = sorted(model.outside_weights, key=lambda one: -math.prod(one.shape))
+    rows, *others = ranked[0].shape
+    return (
+        f"{_first_of([one.name for one in ranked])} is outside any linear layer, and Sonic prices "
+        f"only those. Such weights are {outside / (outside + inside):.0%} of its matrices. "
+        f"{_plan_alone((rows, math.prod(others)))}"
+    )
+
+
+def _plan_alone(shape: Sequence[int]) -> str:
+    rows, cols = shape
+    return (
+        f"Plan its matrices one at a time: --shape {rows}x{cols} in place of --model, or "
+        f"sonic.Workload.matmul(({rows}, {cols}))."
+    )
+
+
+def _first_of(names: Sequence[str]) -> str:
+    others = len(names) - 1
+    return f"{names[0]}, like {counted(others, 'other')}," if others else names[0]
