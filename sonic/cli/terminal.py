@@ -1,23 +1,18 @@
 """How errors, warnings and other text reach a terminal, whatever it can show."""
 
-import codecs
 import io
 import sys
 from contextlib import suppress
 
 _LONGEST = 2000
-_PLAIN = {"×": "x", "…": "...", "µ": "u", "μ": "u", "→": "->", "±": "+-"}
-_PLAIN |= dict(zip("·▒█▞∴│", ".+#%:|", strict=True))
-_HANDLER = "sonic.plain"
 
 
 def accept_any_text() -> None:
     """In an ASCII locale, or piped on Windows, a stream would raise at the first "×"."""
-    codecs.register_error(_HANDLER, _plainly)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # By lines, so that a full disk is met in the command and not as Python exits.
-            stream.reconfigure(errors=_HANDLER, line_buffering=True)
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
 
 
 def drop_unwritten() -> None:
@@ -34,19 +29,5 @@ def say(label: str, message: object) -> None:
     text = str(message).replace("\n", " | ")
     if len(text) > _LONGEST:
         text = f"{text[: _LONGEST // 2]} … {text[-_LONGEST // 2 :]}"
-    shown = (c if c.isprintable() or _is_byte(c) else ascii(c)[1:-1] for c in text)
+    shown = (c if c.isprintable() else ascii(c)[1:-1] for c in text)
     print(f"{label}: {''.join(shown)}", file=sys.stderr)
-
-
-def _is_byte(letter: str) -> bool:
-    """Python keeps so each byte of a path that the locale cannot decode."""
-    return "\udc80" <= letter <= "\udcff"
-
-
-def _plainly(error: UnicodeError) -> tuple[str | bytes, int]:
-    if not isinstance(error, UnicodeEncodeError):
-        raise error
-    letter = error.object[error.start]
-    if _is_byte(letter):
-        return letter.encode(errors="surrogateescape"), error.start + 1
-    return _PLAIN.get(letter, ascii(letter)[1:-1]), error.start + 1

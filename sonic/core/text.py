@@ -1,14 +1,29 @@
 """Turns a file that someone saved or pasted into plain text, for every reader of text."""
 
-import codecs
+import math
 import re
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from sonic.core.errors import SonicError
 from sonic.core.files import reading
 
 MIB = 1 << 20
 
+_ENCODINGS = ["ascii", "utf_8", "utf_32", "utf_16", "cp1252", "latin_1"]
+"""The first that fits is taken. A few accents are too little to tell other code pages apart."""
+_REPLACEMENTS = {
+    "\N{BYTE ORDER MARK}": "",
+    "ï»¿": "",
+    "Â\N{NO-BREAK SPACE}": " ",
+    "\N{NO-BREAK SPACE}": " ",
+    "\r\r\n": "\n",
+    "\r\n": "\n",
+    "\r": "\n",
+}
+"""Joining files leaves marks inside, and may leave UTF-8's mark and no-break space in Latin-1.
+Converting a file twice doubles its carriage returns."""
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _FENCE = re.compile(r"^```.*", re.MULTILINE)
 _PROMPT = re.compile(
@@ -18,7 +33,7 @@ _PROMPT = re.compile(
 _LONGEST_PROMPT = 500
 
 
-def read_text(path: Path, *, kind: str, most_mib: int, strict: bool = True) -> str:
+def read_text(path: Path, *, kind: str, most_mib: int) -> str:
     """`kind` is what the file should be, such as "a machine file"."""
     content = bytearray()
     with reading(path, f"Give {kind}."), path.open("rb") as file:
@@ -29,27 +44,23 @@ def read_text(path: Path, *, kind: str, most_mib: int, strict: bool = True) -> s
             size = len(content)
     if size > most_mib * MIB:
         raise SonicError(f"{path}: is over {most_mib:,} MiB, the limit for {kind}. Is it one?")
-    return decode(content, path, strict=strict)
+    return decode(content, path)
 
 
-def decode(content: bytes | bytearray, where: Path, *, strict: bool = True) -> str:
-    """Reads UTF-8, or UTF-16 with its mark. Every line keeps its number and ends in "\\n".
+def decode(content: bytes | bytearray, where: Path) -> str:
+    """Returns the text, in which every line keeps its number and ends in "\\n".
 
     What a terminal or a web page adds is taken out: colours, no-break spaces, code fences, and the
-    command that printed the file. Unless `strict`, bytes that are no text become "�".
+    command that printed the file.
     """
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-16" if is_wide else "utf-8"
-    try:
-        text = content.decode(encoding, "strict" if strict else "replace")
-    except UnicodeDecodeError as error:
-        line = content[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise SonicError(f"{where}:{line}: is not UTF-8 text. Save it as UTF-8.") from error
-    if "\0" in text[:4]:
-        raise SonicError(f"{where}: is not UTF-8 text, as it has NUL bytes. Save it as UTF-8.")
-    # Joining files leaves marks inside, and converting one twice doubles its carriage returns.
-    text = text.replace("\N{BYTE ORDER MARK}", "").replace("\r\r\n", "\n")
-    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
+    matches = from_bytes(
+        content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    text = str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
+    if "\0" in text[:2]:
+        raise SonicError(f"{where}: is not text, as it has NUL bytes. Save it as UTF-8.")
+    for old, new in _REPLACEMENTS.items():
+        text = text.replace(old, new)
     text = _COLOUR.sub("", text)
     text = _FENCE.sub("", text) if "```" in text else text
     first = text[:_LONGEST_PROMPT].lstrip().partition("\n")[0]

@@ -72,7 +72,7 @@ def read_matrix_market(file: Path) -> Tensor:
 
 def _content(file: Path) -> bytes:
     """With its banner on the first line, where scipy needs it, and all others where they were."""
-    content = decode(unpacked(file), file, strict=False).encode() + b"\n"
+    content = decode(unpacked(file), file).encode() + b"\n"
     if content[:1].isspace():
         banner, _, rest = (stripped := content.lstrip()).partition(b"\n")
         return banner + b"\n" * (1 + content.count(b"\n", 0, len(content) - len(stripped))) + rest

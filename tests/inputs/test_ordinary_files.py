@@ -10,6 +10,7 @@ import pytest
 import sonic
 from sonic import SonicError
 from sonic.cli.terminal import accept_any_text
+from sonic.core.text import decode
 from tests.inputs.samples import NODE, SAMPLES, TEXT, read
 from tests.nccl_logs import log
 
@@ -61,12 +62,29 @@ def test_utf16_without_its_mark_is_refused_with_the_remedy(name, tmp_path):
         read(name, TEXT[name].content.decode().encode("utf-16-le"), tmp_path)
 
 
-def test_latin1_is_refused_by_line_where_names_are_kept_and_passed_over_elsewhere(clean, tmp_path):
-    machine = TEXT["machine.yaml"].content.replace(b"two-nodes", b"Gen\xe8ve")
-    with pytest.raises(SonicError, match=r"machine\.yaml:2: is not UTF-8"):
-        read("machine.yaml", machine, tmp_path)
-    matrix = TEXT["m.mtx"].content.replace(b"a note", b"Gen\xe8ve")
-    assert read("m.mtx", matrix, tmp_path) == clean("m.mtx")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-32"])
+@pytest.mark.parametrize("name", ["Genève", "Ångström-€", "Zoë", "Ü"])
+def test_a_name_keeps_its_accents(name, encoding, tmp_path):
+    text = TEXT["machine.yaml"].content.decode().replace("two-nodes", name)
+    (file := tmp_path / "machine.yaml").write_text(f"# coding: latin-1\n{text}", encoding)
+    assert sonic.Machine.load(file).name == name
+
+
+@pytest.mark.parametrize("text", ["", "é", "Ã©", "×·▒█▞∴│" * 300, "µ¶§\x01\x02" * 9, "重み 😀"])
+def test_utf8_is_never_taken_for_another_encoding(text, tmp_path):
+    assert decode(text.encode(), tmp_path) == text
+
+
+@pytest.mark.parametrize("name", ["m.mtx", "run.log"])
+def test_stray_bytes_in_a_comment_are_harmless(name, clean, tmp_path):
+    content = TEXT[name].content.decode().replace(" ", "\xa0").encode("utf-8-sig")
+    comment = b"\n% Gen\xe8ve \x81\xff\n" if name == "m.mtx" else b"\n# Gen\xe8ve \x81\xff\n"
+    assert read(name, content.replace(b"\n", comment, 1), tmp_path) == clean(name)
+
+
+def test_a_log_in_utf16_that_ends_inside_a_character_is_read(clean, tmp_path):
+    content = (TEXT["run.log"].content.decode() + "#").replace("\n", "\r\n").encode("utf-16")
+    assert read("run.log", content[:-1], tmp_path) == clean("run.log")
 
 
 def test_a_run_that_powershell_appended_to_a_log_is_read(tmp_path):
@@ -95,7 +113,9 @@ def test_a_plan_prints_on_a_terminal_that_has_only_ascii(monkeypatch):
     monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), "ascii"))
     accept_any_text()
     print(sonic.plan(sonic.Workload.matmul((64, 32)), NODE).explain(), "é", flush=True)
-    assert re.fullmatch(rb"(?s)64x32 fp16 .*8 x h100-sxm.* \\xe9\n", stream.buffer.getvalue())
+    assert re.fullmatch(
+        rb"(?s)64\\xd732 fp16 .*8 \\xd7 h100-sxm.* \\xe9\n", stream.buffer.getvalue()
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")

@@ -83,7 +83,7 @@ def read_tables(path: Path) -> Iterator[Table]:
 
 def _lines(path: Path) -> Iterator[str]:
     """A row that NCCL broke is given whole at its last line, so that lines keep their numbers."""
-    text = read_text(path, kind="a log of nccl-tests", most_mib=_MOST_MIB, strict=False)
+    text = read_text(path, kind="a log of nccl-tests", most_mib=_MOST_MIB)
     if text.count("\n") > _MOST_LINES:
         raise SonicError(
             f"{path}: has over {_MOST_LINES:,} lines. Keep only the runs to be fitted."
