@@ -4,6 +4,7 @@ import bz2
 import gzip
 import zipfile
 import zlib
+from collections import Counter
 from pathlib import Path
 
 from sonic.core.errors import SonicError
@@ -40,6 +41,9 @@ def check_growth(file: Path, *, stored: int, unpacked: int) -> None:
 def check_archive(file: Path, archive: zipfile.ZipFile) -> None:
     members = archive.infolist()
     check_growth(file, stored=file.stat().st_size, unpacked=sum(m.file_size for m in members))
+    for name, count in Counter(archive.namelist()).items():
+        if count > 1:
+            raise SonicError(f'{file}: has {count} members named "{name}". Save it anew.')
     # zipfile unpacks other methods with no bound, whatever size a member states.
     if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
         raise SonicError(

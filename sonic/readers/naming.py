@@ -47,7 +47,13 @@ def choose_matrix(file: Path, name: str | None, shapes: Mapping[str, Sequence[in
             f'{file}: "{matrices[0]}" looks like the indices of a sparse matrix. Save that with '
             f'scipy.sparse.save_npz, or write "{file}:{matrices[0]}" if this is the weight.'
         )
-    _warn_if_partial(file, key := name or matrices[0], shapes)
+    key = name or matrices[0]
+    if name is None and (scale := _scale_of(key, shapes)):
+        raise SonicError(
+            f'{file}: "{key}" looks quantised, as "{scale}" lies beside it. Save it dequantised, '
+            f'or write "{file}:{key}" for the values as they are stored.'
+        )
+    _warn_if_partial(file, key, shapes)
     return key
 
 
@@ -65,10 +71,14 @@ def _warn_if_partial(file: Path, key: str, keys: Container[str]) -> None:
             f'{file}: "{key}" is the weight before pruning, and "{mask}" is not applied to it. '
             "Multiply the two, or call torch.nn.utils.prune.remove before saving."
         )
-    layer = _WEIGHT.sub("", key)
-    scales = (f"{key}_scale", f"{key}_scale_inv", *(layer + name for name in _SCALES))
-    if scale := next((name for name in scales if name in keys), None):
+    if scale := _scale_of(key, keys):
         warn(
             f'{file}: "{key}" is read as it is stored, and "{scale}" is not applied to it. '
             "If it is quantised, save it dequantised."
         )
+
+
+def _scale_of(key: str, keys: Container[str]) -> str | None:
+    layer = _WEIGHT.sub("", key)
+    scales = (f"{key}_scale", f"{key}_scale_inv", *(layer + name for name in _SCALES))
+    return next((name for name in scales if name in keys), None)

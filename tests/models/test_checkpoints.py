@@ -14,7 +14,6 @@ from tests.models.zoo import (
     GPU,
     IDS,
     ON_CPU,
-    by_name,
     error,
     forced,
     mlp,

@@ -1,3 +1,4 @@
+import re
 import warnings
 import zipfile
 
@@ -217,7 +218,7 @@ def test_the_indices_of_a_sparse_matrix_are_not_taken_for_a_weight(name):
 def test_a_scale_or_a_mask_that_is_left_out_is_named(save, file):
     save({"fc.weight": MATRIX.to(torch.float8_e4m3fn), "fc.weight_scale": torch.ones(())}, file)
     with pytest.warns(sonic.SonicWarning, match='"fc.weight_scale" is not applied'):
-        sonic.load_matrix(file, "fp16")
+        sonic.load_matrix(f"{file}:fc.weight", "fp16")
     save({"weight_orig": MATRIX, "weight_mask": torch.zeros_like(MATRIX)}, file)
     with pytest.warns(sonic.SonicWarning, match="is the weight before pruning"):
         sonic.load_matrix(f"{file}:weight_orig")
@@ -248,3 +249,36 @@ def test_a_torch_file_saved_without_checksums_is_read():
     with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
         torch.save(MATRIX, "bare.pt")
     assert torch.equal(sonic.load_matrix("bare.pt"), MATRIX)
+
+
+@pytest.mark.parametrize(
+    ("content", "both"),
+    [
+        (lambda a, b: {"fc.w": a, "fc": {"w": b}}, "['fc.w'] and ['fc']['w']"),
+        (lambda a, b: {0: a, "0": b}, "[0] and ['0']"),
+        (lambda a, b: {"w": [a], "w.0": b}, "['w'][0] and ['w.0']"),
+    ],
+)
+def test_two_tensors_of_one_name_are_refused_and_others_stay_readable(tmp_path, content, both):
+    tensors = content(torch.zeros(2, 2), torch.ones(2, 2)) | {"other": torch.eye(2)}
+    torch.save(tensors, file := tmp_path / "w.pt")
+    with pytest.raises(SonicError, match=re.escape(both)):
+        sonic.load_matrix(file)
+    assert sonic.load_matrix(f"{file}:other").equal(torch.eye(2))
+
+
+def test_an_archive_with_one_name_twice_is_refused(tmp_path):
+    np.savez(file := tmp_path / "w.npz", w=np.eye(2))
+    with zipfile.ZipFile(file, "a") as archive, pytest.warns(UserWarning, match="Duplicate"):
+        archive.writestr("w.npy", archive.read("w.npy"))
+    with pytest.raises(SonicError, match=r'2 members named "w\.npy"'):
+        sonic.load_matrix(file)
+
+
+def test_quantised_codes_are_not_taken_for_the_weight_unless_they_are_named(tmp_path):
+    codes = {"weight": torch.ones(2, 2, dtype=torch.int8), "weight_scale": torch.tensor(0.5)}
+    torch.save(codes, file := tmp_path / "w.pt")
+    with pytest.raises(SonicError, match="looks quantised"):
+        sonic.load_matrix(file, "fp16")
+    with pytest.warns(sonic.SonicWarning, match="as it is stored"):
+        assert sonic.load_matrix(f"{file}:weight", "fp16").sum() == 4

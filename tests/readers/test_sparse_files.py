@@ -97,10 +97,42 @@ def test_a_download_cut_short_and_an_integer_that_would_be_rounded_are_refused(l
         load(f"%%MatrixMarket matrix coordinate integer general\n1 1 1\n1 1 {2**53 + 1}")
 
 
-def test_a_symmetric_file_that_lists_both_halves_is_pointed_out(load):
-    with pytest.warns(SonicWarning, match="both sides of the diagonal"):
-        matrix = load("%%MatrixMarket matrix coordinate real symmetric\n2 2 2\n1 2 5\n2 1 5")
-    assert matrix.to_dense().tolist() == [[0, 10], [10, 0]]
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("real symmetric\n2 2 3\n1 2 5\n2 1 5\n2 2 1", [[0, 5], [5, 1]]),
+        ("real symmetric\n2 2 3\n1 2 5\n2 1 2\n2 1 3", [[0, 5], [5, 0]]),
+        ("integer skew-symmetric\n2 2 2\n1 2 -5\n2 1 5", [[0, -5], [5, 0]]),
+        ("pattern symmetric\n3 3 3\n1 2\n2 1\n2 3", [[0, 1, 0], [1, 0, 1], [0, 1, 0]]),
+        ("real symmetric\n3 3 2\n1 2 5\n3 1 7", [[0, 5, 7], [5, 0, 0], [7, 0, 0]]),
+    ],
+)
+def test_a_symmetric_file_that_lists_both_halves_is_not_doubled(load, text, expected):
+    assert load(f"%%MatrixMarket matrix coordinate {text}").to_dense().tolist() == expected
+
+
+def test_halves_that_disagree_are_refused(load):
+    with pytest.raises(SonicError, match=r"\(2, 1\) and \(1, 2\) disagree"):
+        load("%%MatrixMarket matrix coordinate real symmetric\n2 2 2\n1 2 5\n2 1 6")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("coordinate integer general\n1 2 2\n1 1 2\n1 2 1e+05", [[2, 100_000]]),
+        ("coordinate integer general\n1 2 2\n1 1 -1.5E3\n1 2 7.", [[-1500, 7]]),
+        ("coordinate real general\n1e+00 2.0 1\n1.000e+00 2.000e+00 2.5e-01", [[0, 0.25]]),
+        ("array integer general\n1 2\n3e+05\n4.0", [[300_000, 4]]),
+    ],
+)
+def test_a_whole_number_may_be_written_with_a_point_or_an_exponent(load, text, expected):
+    assert load(f"%%MatrixMarket matrix {text}").to_dense().tolist() == expected
+
+
+@pytest.mark.parametrize("line", ["1 1 15e-1", "1.5 1 1", "1 1 1e999", f"1 1 {2**53 + 1}.0"])
+def test_a_number_that_is_no_exact_integer_is_refused_where_one_is_due(load, line):
+    with pytest.raises(SonicError, match=r"whole numbers|beyond 2\^53"):
+        load(f"%%MatrixMarket matrix coordinate integer general\n2 2 1\n{line}")
 
 
 def test_smtx_gives_ones_and_says_so(load):
