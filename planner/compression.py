@@ -13,8 +13,8 @@ from sonic.planner.phases import Phase, phases
 from sonic.planner.placement import Placement
 from sonic.planner.pricing import compressed_seconds, exchange_seconds, price, price_compressed
 from sonic.planner.problem import Problem
-from sonic.planner.steps import Collective, Op, Step
-from sonic.planner.wire import formats_for, is_within
+from sonic.planner.steps import Collective, Step
+from sonic.planner.wire import Choice, formats_for, is_within
 
 
 class _Option(NamedTuple):
@@ -44,6 +44,21 @@ def with_compression(
     if not any(formats := tuple(option.format for option in best)):
         return None
     return replace(layout, compression=formats), max(option.extra_bytes for option in best)
+
+
+def within_tolerance(layout: Layout, tolerance: float) -> Layout:
+    """Gives each step that could exceed the tolerance a finer format, or none.
+
+    A version-1 plan file may hold such steps. Every other step keeps its format.
+    """
+    kept: list[Choice] = []
+    for op, tensor, given in layout.choices:
+        options = [given, *formats_for(op, tensor, layout.dtype, tolerance)] if given else []
+        choices = ((op, tensor, format) for format in options)
+        allowed = (one for one in choices if is_within([*kept, one], layout.dtype, tolerance))
+        kept.append(next(allowed, (op, tensor, None)))
+    formats = tuple(format for _, _, format in kept)
+    return replace(layout, compression=formats if any(formats) else ())
 
 
 def best_ratio(problem: Problem, phase: Phase) -> float:
@@ -91,6 +106,11 @@ def _options(
 
 
 def _extra_bytes(step: Collective) -> int:
-    """Bins, and the messages that they are copied to. Both are gone before `y` is joined."""
-    is_joined = step.tensor == "y" and step.op in (Op.GATHER, Op.ALL_GATHER)
-    return max(0, 2 * step.nbytes - is_joined * replace(step, format=None).nbytes)
+    """A sum receives its terms beside those that it sends, and then its messages.
+
+    A gather holds its own piece unrounded. Its messages are gone before `y` is joined.
+    """
+    if step.op.sums:
+        return step.term_bytes + step.nbytes
+    unrounded = replace(step, format=None, dtype=step.dtype.accumulator)
+    return unrounded.nbytes // len(step.groups[0].pes)

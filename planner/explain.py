@@ -8,7 +8,7 @@ from sonic.planner.placement import Placement
 from sonic.planner.plan import Plan
 from sonic.planner.steps import Collective
 from sonic.planner.tables import runners_up_table, shards_table, split_name, steps_table
-from sonic.planner.wire import formats_for
+from sonic.planner.wire import can_compress, formats_for
 
 
 def summary(plan: Plan) -> str:
@@ -108,6 +108,8 @@ def _compression(plan: Plan) -> str:
         why = f"{plan.dtype} alone may be off by {plan.dtype.tolerance:g}"
     elif plan.op.is_elementwise or not moves:
         why = "it has no collective of a matmul's shards"
+    elif not any(can_compress(step.op, step.tensor) for step in moves):
+        why = "it sends only x and partial sums, whose errors would have no bound in y"
     elif not any(formats_for(step.op, step.tensor, plan.dtype, plan.tolerance) for step in moves):
         why = "no format that is smaller is also accurate enough"
     else:

@@ -1,15 +1,17 @@
 """The plan file: JSON, version 1. It embeds its machine, so it needs no other file."""
 
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from sonic.core.cost import Storage
+from sonic.core.errors import warn
 from sonic.core.operations import Operation
 from sonic.core.validation import Section
 from sonic.core.wire import WireFormat
+from sonic.planner.compression import within_tolerance
 from sonic.planner.grid import Axis, Grid
 from sonic.planner.layout import Layout
 from sonic.planner.outcome import Outcome
@@ -152,7 +154,14 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
     if file.steps != [_step_data(step) for step in plan.steps]:
         raise document.error(("steps",), f"are not those that these shards need. {REPLAN}")
     check_unedited(document)
-    return plan
+    bounded = within_tolerance(layout, file.tolerance or 0)
+    if bounded.compression == layout.compression:
+        return plan
+    warn(
+        f"{path}: has compression that could exceed its tolerance of {file.tolerance:g}, so those "
+        "steps are sent more finely or exactly. Planning again may find a faster split."
+    )
+    return replace(plan, layout=bounded)
 
 
 def _grid(splits: list[_Split]) -> Grid:

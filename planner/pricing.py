@@ -17,7 +17,7 @@ from sonic.planner.overlap import added_seconds, contention_on
 from sonic.planner.placement import Placement
 from sonic.planner.steps import Collective, Compute, Exchange, Op, Shard, Step
 from sonic.planner.usage import Data
-from sonic.planner.wire import carriers, codec_work
+from sonic.planner.wire import codec_work
 
 _CPU_PACKING_ROWS = 20
 """A CPU's matmul first copies the weight into panels, which takes as long as so many rows of `x`.
@@ -90,11 +90,13 @@ def compressed_seconds(
     if not nbytes:
         return CompressedCost(0.0, 0.0, 0.0)
     pes, elements = np.asarray(groups), nbytes * format.block / format.block_bytes(dtype)
-    links_s = sum(
-        exchange_seconds(by, nbytes, pes, placement, in_place=True) for by in carriers(op)
-    )
+    gather = Op.ALL_GATHER if op.sums else op
+    links_s = exchange_seconds(gather, nbytes, pes, placement, in_place=True)
+    if op.sums:
+        term_bytes = elements * dtype.nbytes
+        links_s += exchange_seconds(Op.ALL_TO_ALL, term_bytes, pes, placement, in_place=True)
     work = codec_work(op, pes.shape[1], elements, dtype, nbytes)
-    times = [(d.kind, *codec_seconds(work, format, dtype, d)) for d, _ in placement.devices]
+    times = [(d.kind, *codec_seconds(work, dtype, d)) for d, _ in placement.devices]
     codec_s = max(launches_s + passes_s for _, launches_s, passes_s in times)
     wary_s = max(start_s + _CODEC_WARINESS[kind] * passes_s for kind, start_s, passes_s in times)
     return CompressedCost(links_s, codec_s, links_s + wary_s)

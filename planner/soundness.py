@@ -1,15 +1,15 @@
 """Whether a layout that was read from a file gives the whole product exactly once."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from sonic.core.wire import WIRE_FORMATS
+from sonic.core.wire import WIRE_FORMATS, WireFormat
 from sonic.planner.layout import Layout, batch_spans, parts_of
 from sonic.planner.steps import Collective, Span
 from sonic.planner.usage import Data
-from sonic.planner.wire import is_within
 
 
 class Fault(NamedTuple):
@@ -53,9 +53,14 @@ def compression_fault(layout: Layout, tolerance: float) -> Fault | None:
         can_be = isinstance(move, Collective) and not layout.op.is_elementwise
         if format and not (can_be and format in WIRE_FORMATS):
             return Fault("compression", f"has {format}, which that step cannot be sent as.")
-    if not is_within(layout.choices, layout.dtype, tolerance):
+    if any(format and _least_tolerance(format) > tolerance for format in layout.compression):
         return Fault("compression", f"is too coarse for the tolerance of {tolerance:g}.")
     return None
+
+
+def _least_tolerance(format: WireFormat) -> float:
+    """Returns a tolerance below which no release has written this format into a plan file."""
+    return min(math.sqrt(format.block / 12) / (format.radius + 1), format.worst_error)
 
 
 def _covers_once(layout: Layout, batch: int) -> bool:

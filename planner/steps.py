@@ -104,7 +104,10 @@ class Shard:
 
 @dataclass(frozen=True)
 class Compute:
-    """Every shard multiplies its block of `x`, giving results of `dtype`."""
+    """Every shard multiplies its block of `x`, giving results of `dtype`.
+
+    A compressed step that follows reads them before they are rounded to that.
+    """
 
     shards: tuple[Shard, ...]
     dtype: DType
@@ -163,7 +166,7 @@ class Collective:
     in_place: bool = False
     """Whether the pieces lie side by side in memory as they are, and need no packing."""
     format: WireFormat | None = None
-    """What it is compressed to, from `dtype`."""
+    """What it is compressed to. Of a sum, only the total is, and the terms travel in `dtype`."""
 
     def message_blocks(self, group: Group) -> int:
         """In each compressed message. A sum has one for each member, cut anywhere if it may be."""
@@ -171,6 +174,14 @@ class Collective:
         blocks = max(self.format.blocks(*block.shape) for block in set(group.blocks))
         is_cut = self.op.sums and not self.op.moves_pieces
         return self.format.slot_blocks(blocks, len(group.pes) if is_cut else 1)
+
+    @property
+    def term_bytes(self) -> int:
+        """The largest buffer of a compressed sum's terms, which travel exactly. 0 for any other."""
+        if not (self.format and self.op.sums):
+            return 0
+        blocks = self.nbytes // self.format.block_bytes(self.dtype)
+        return blocks * self.format.block * self.dtype.nbytes
 
     def bytes_of(self, group: Group) -> int:
         """The whole buffer of a group, as in the size column of nccl-tests."""

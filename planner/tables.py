@@ -7,7 +7,6 @@ from sonic.planner.outcome import Outcome
 from sonic.planner.plan import Plan
 from sonic.planner.pricing import price
 from sonic.planner.steps import Compute, Exchange, Shard, Span, Step
-from sonic.planner.wire import stages
 
 _MOST_LISTED = 8
 
@@ -68,7 +67,9 @@ def _step(step: Step) -> tuple[str, str]:
     if isinstance(step, Exchange):
         return "exchange", f"{sent}, {counted(len(step.messages), 'message')}"
     if step.format:
-        sent += f" as {step.format}" + (f" ({', '.join(stages(step.op))})" if step.op.sums else "")
+        sent += f" as {step.format}"
+    if step.term_bytes:
+        sent += f", after {format_bytes(step.term_bytes)} of exact terms"
     return step.op, f"{sent}, {counted(len(step.groups), 'group')} of {len(step.groups[0].pes)}"
 
 

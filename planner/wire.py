@@ -1,7 +1,7 @@
 """What a collective becomes once it is compressed: its traffic, its work and its error."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from sonic.core.dtypes import DType
 from sonic.core.wire import WIRE_FORMATS, CodecWork, WireFormat
@@ -14,70 +14,68 @@ _VIA = {
     Op.REDUCE: (Op.ALL_TO_ALL, Op.GATHER),
     Op.REDUCE_SCATTER: (Op.ALL_TO_ALL,),
 }
+"""The collectives that carry each sum, as a plan file lists them. Only an all-reduce is planned."""
 _ROUNDING = {DType.FP16: 2.1e-4, DType.BF16: 1.7e-3, DType.FP32: 2.5e-8, DType.FP64: 4.7e-17}
 """The relative L2 error of rounding Gaussian values to each type."""
-_AMPLIFICATION = 2.5
-"""How many times the expected error `y` may get from `x`, or from partial sums that cancel.
-
-In the layers of two small language models it was up to 1.9.
-"""
+_CODEC_ROUNDINGS = 16
+"""More roundings than a value goes through in being encoded and decoded."""
 
 
-def carriers(op: Op) -> tuple[Op, ...]:
-    """NCCL cannot add bins. So each member is sent one piece of every sum, and adds that itself."""
-    return _VIA.get(op, (op,))
+def can_compress(op: Op, tensor: TensorName) -> bool:
+    """Whether the collective sends finished values of `y`, as an all-reduce does in the end.
+
+    An error in `x` or in a partial sum can be any multiple of `y`, unknown to its sender.
+    """
+    return tensor == "y" and op in (Op.GATHER, Op.ALL_GATHER, Op.ALL_REDUCE)
 
 
 def stages(op: Op) -> list[str]:
-    first, *others = carriers(op)
+    """Names what a compressed collective does in turn. In a sum, each member adds one piece."""
+    first, *others = _VIA.get(op, (op,))
     return [first.value, *["add"] * op.sums, *(other.value for other in others)]
 
 
 def codec_work(op: Op, members: int, elements: float, dtype: DType, nbytes: float) -> CodecWork:
     """For a whole buffer of so many `elements` of `dtype`, which compress to `nbytes`.
 
-    One end codes all of it, and the other its piece. Each copies bins to or from its messages.
+    A member encodes its own piece and decodes every piece. Then a gather joins the pieces, where
+    a sum has first added up its own.
     """
-    coded, plain_bytes = 1 + (1 / members if op.moves_pieces else 1), elements * dtype.nbytes
-    moved_bytes = coded * (plain_bytes + 3 * nbytes)
-    moved_bytes += op.moves_pieces * 2 * plain_bytes + op.sums * 3 * nbytes
-    return CodecWork(coded * elements, op.sums * elements, moved_bytes, 10 if op.sums else 6)
+    plain_bytes = elements * dtype.nbytes
+    encoding_bytes = (elements * dtype.accumulator.nbytes + nbytes) / members
+    decoding_bytes = nbytes + plain_bytes
+    other_bytes = plain_bytes * (1 + 1 / members if op.sums else 2)
+    moved_bytes = encoding_bytes + decoding_bytes + other_bytes
+    return CodecWork(elements * (1 + 1 / members), moved_bytes, 8 if op.sums else 6)
 
 
 def expected_error(choices: Iterable[Choice], dtype: DType) -> float:
-    """Of `y`, for Gaussian values. The errors of different binnings are independent."""
-    errors = (format.expected_error for format, _ in _binnings(choices))
+    """Of `y`, for Gaussian values. The errors of different steps are independent."""
+    errors = (format.expected_error for _, _, format in choices if format)
     return math.hypot(_ROUNDING[dtype], *errors)
 
 
 def is_within(choices: Iterable[Choice], dtype: DType, tolerance: float) -> bool:
-    """Leaves room for outliers in every block, and for the error of an exact plan."""
-    errors = [
-        max(format.allowed_error, 0 if is_y else _AMPLIFICATION * format.expected_error)
-        for format, is_y in _binnings(choices)
-    ]
-    return not errors or math.hypot(dtype.tolerance, *errors) <= tolerance
+    """Whether the relative L2 error of `y` is within the tolerance for every input.
+
+    The first compressed step reads sums that are not yet rounded to `dtype`, and each rounds what
+    it decodes. Errors may line up, so they are not added in quadrature.
+    """
+    compressed = [(op, tensor, format) for op, tensor, format in choices if format]
+    if not all(can_compress(op, tensor) for op, tensor, _ in compressed):
+        return False
+    growth = 1 + dtype.accumulator.tolerance
+    for _, _, format in compressed:
+        growth *= 1 + format.worst_error + _CODEC_ROUNDINGS * dtype.accumulator.roundoff
+        growth *= 1 + dtype.roundoff
+    return not compressed or growth - 1 <= tolerance
 
 
 def formats_for(op: Op, tensor: TensorName, dtype: DType, tolerance: float) -> list[WireFormat]:
-    """Those that shrink this collective and are within the tolerance alone, the smallest first.
-
-    An outlier in `x` coarsens its neighbours, which the weight may care more about. So `x` always
-    gets the transform, which spreads the outlier thin.
-    """
+    """Those that shrink this collective and are within the tolerance alone, the smallest first."""
     sent = dtype.accumulator if op.sums else dtype
     return [
         format
         for format in WIRE_FORMATS
         if format.ratio(sent) > 1 and is_within([(op, tensor, format)], dtype, tolerance)
-        if tensor == "y" or format.transform == "dct"
     ]
-
-
-def _binnings(choices: Iterable[Choice]) -> Iterator[tuple[WireFormat, bool]]:
-    """Each with whether it is of `y` itself. A sum is binned as its terms, then as its total."""
-    for op, tensor, format in choices:
-        if format and op.sums:
-            yield format, False
-        if format:
-            yield format, tensor == "y"

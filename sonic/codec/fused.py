@@ -1,4 +1,4 @@
-"""Launches the fused kernels, with the functions and results of `reference`."""
+"""Launches the fused kernels, with the functions and results of `reference` and `messages`."""
 
 import math
 from dataclasses import dataclass, field
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from sonic.codec import kernels
+from sonic.codec.messages import Fields, overflow_threshold
 from sonic.codec.scheme import WIDEST_MATRIX, ComputeMode, Scheme
 from sonic.codec.tiling import Bins, Tiling
 from sonic.codec.transforms import block_matrix
+from sonic.core.wire import WireFormat
 from sonic.kernels.cuda import prepare_aside
 
 _WIDEST_ROW = 1024
@@ -108,6 +110,33 @@ def add(scheme: Scheme, first: Bins, others: Bins, constant: float) -> Bins:
         enable_fp_fusion=False,  # Fused, a tensor less itself would leave a rounding error.
     )
     return total
+
+
+def encode_message(format: WireFormat, values: Tensor, into: Fields, dtype: torch.dtype) -> None:
+    count, blocks = into.codes.shape[1], _TILE_ELEMENTS // format.block
+    kernels.encode_message[-(-count // blocks),](
+        values,
+        *into,
+        count,
+        OVERFLOW=overflow_threshold(dtype),
+        RADIUS=format.radius,
+        BLOCKS=blocks,
+        WIDTH=format.block,
+    )
+
+
+def decode_messages(format: WireFormat, fields: Fields, into: Tensor) -> None:
+    count, blocks = fields.codes.shape[1], _TILE_ELEMENTS // format.block
+    kernels.decode_messages[-(-count // blocks), len(into)](
+        into,
+        *fields,
+        fields.codes.stride(0),
+        fields.scales.stride(0),
+        count,
+        RADIUS=format.radius,
+        BLOCKS=blocks,
+        WIDTH=format.block,
+    )
 
 
 def moments(scheme: Scheme, a: Bins, b: Bins) -> Tensor:

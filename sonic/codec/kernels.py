@@ -151,3 +151,62 @@ def moments(
     found = sum_a, sum_b, sum_ab, sum_aa, sum_bb
     for row in tl.static_range(5):
         tl.store(sums + row * tl.num_programs(0) + tl.program_id(0), tl.sum(found[row]))
+
+
+@triton.jit
+def encode_message(
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    count: int,
+    OVERFLOW: tl.constexpr,
+    RADIUS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Writes the codes and scales of `count` blocks, as `sonic.codec.messages` defines them."""
+    blocks, exists, offsets = _message_tile(count, BLOCKS, WIDTH)
+    found = tl.load(values + offsets, exists[:, None], other=0).to(tl.float32)
+    is_finite = tl.abs(found) < OVERFLOW
+    magnitudes = tl.where(is_finite, tl.abs(found), 0.0)
+    peaks = tl.max(magnitudes, 1)
+    peaks = tl.where(peaks > 0, peaks, 1.0)
+    tl.store(scales + blocks, peaks, exists)
+    steps = (tl.sqrt(magnitudes / peaks[:, None]) * RADIUS + 0.5).to(tl.int32)
+    steps = tl.where(is_finite, steps, RADIUS + 1)
+    steps = tl.where(found < 0, -steps, steps)
+    steps = tl.where(found != found, -RADIUS - 2, steps)
+    tl.store(codes + offsets, steps.to(codes.dtype.element_ty), exists[:, None])
+
+
+@triton.jit
+def decode_messages(
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    codes_stride: int,
+    scales_stride: int,
+    count: int,
+    RADIUS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Decodes messages of `count` blocks each. The grid's second axis counts the messages."""
+    message = tl.program_id(1).to(tl.int64)
+    blocks, exists, offsets = _message_tile(count, BLOCKS, WIDTH)
+    steps = tl.load(codes + message * codes_stride + offsets, exists[:, None], other=0)
+    steps = steps.to(tl.float32)
+    shares = tl.minimum(steps * steps * (1 / RADIUS**2), 1.0)
+    shares = tl.where(tl.abs(steps) > RADIUS, float("inf"), shares)
+    shares = tl.where(steps < 0, -shares, shares)
+    shares = tl.where(steps < -RADIUS - 1, float("nan"), shares)
+    peaks = tl.load(scales + message * scales_stride + blocks, exists, other=1)
+    found = (shares * peaks[:, None]).to(values.dtype.element_ty)
+    tl.store(values + message * count * WIDTH + offsets, found, exists[:, None])
+
+
+@triton.jit
+def _message_tile(count: int, BLOCKS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """Returns this program's blocks, which of them exist, and the offsets of their values."""
+    blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
+    return blocks, blocks < count, blocks[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]

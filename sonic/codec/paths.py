@@ -11,16 +11,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from sonic.codec import reference
+from sonic.codec import messages, reference
 from sonic.codec.bounds import Extent
 from sonic.codec.scheme import Scheme
 from sonic.codec.tiling import Bins, Tiling
+from sonic.core.dtypes import DType
 from sonic.core.errors import warn
+from sonic.core.wire import WireFormat
 from sonic.kernels.kernel import KernelFailure
 
 T = TypeVar("T")
 
-_failed: set[tuple[str, Scheme]] = set()
+_Coding = Scheme | WireFormat
+
+_failed: set[tuple[str, _Coding]] = set()
 _per_thread = threading.local()
 
 
@@ -70,11 +74,36 @@ def moments(scheme: Scheme, a: Bins, b: Bins) -> Tensor:
     return reference.moments(scheme, a, b)
 
 
-def _is_fused(name: str, scheme: Scheme, like: Tensor, tiling: Tiling | None = None) -> bool:
+def encode_message(format: WireFormat, values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the bytes, in one row, of whole blocks of flat values that are to end as `dtype`."""
+    nbytes = len(values) // format.block * format.block_bytes(DType.parse(dtype))
+    message = values.new_empty(1, nbytes, dtype=torch.uint8)
+    fields = messages.Fields.of(format, message, dtype)
+    if _is_fused("encode_message", format, values):
+        _launch(messages.encode_message, values, format, values, fields, dtype)
+    else:
+        messages.encode_message(format, values, fields, dtype)
+    return message
+
+
+def decode_messages(format: WireFormat, received: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns a row of values for each row of bytes."""
+    fields = messages.Fields.of(format, received, dtype)
+    values = received.new_empty(len(received), fields.codes[0].numel(), dtype=dtype)
+    if _is_fused("decode_messages", format, values):
+        _launch(messages.decode_messages, values, format, fields, values)
+    else:
+        messages.decode_messages(format, fields, values)
+    return values
+
+
+def _is_fused(name: str, scheme: _Coding, like: Tensor, tiling: Tiling | None = None) -> bool:
     if not (like.is_cuda and like.numel()) or like.dtype is torch.float64:
         return False
     if (fused := fused_on(like.device)) is None or (name, scheme) in _failed:
         return False
+    if isinstance(scheme, WireFormat):
+        return True
     return bool(fused.can_transform(scheme, tiling) if tiling else fused.can_combine(scheme))
 
 
@@ -92,7 +121,7 @@ def fused_on(device: torch.device) -> ModuleType | None:
     return fused
 
 
-def _launch(plain: Callable[..., T], like: Tensor, scheme: Scheme, *args: Any, **more: Any) -> T:
+def _launch(plain: Callable[..., T], like: Tensor, scheme: _Coding, *args: Any, **more: Any) -> T:
     """Runs the fused namesake of `plain`; or if that cannot be built, `plain` from now on."""
     kernel: Callable[..., T] = getattr(fused_on(like.device), plain.__name__)
     try:

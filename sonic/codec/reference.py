@@ -36,7 +36,7 @@ def encode(scheme: Scheme, tiling: Tiling, tensor: Tensor) -> tuple[Bins, Tensor
     scales = tensor.new_empty(tiling.blocks, dtype=accumulator(tensor.dtype))
     dropped = None if scheme.kept is None else torch.empty_like(scales)
     with exactly(tensor.device):
-        for band, alike in groupby(tiling.bands(_band_elements(tensor)), key=itemgetter(2)):
+        for band, alike in groupby(tiling.bands(band_elements(tensor)), key=itemgetter(2)):
             forward = Forward(scheme.transform, band, scratch)
             found = forward.coefficients[:, : scheme.width]
             binner = Binner(scheme, found, scratch.like(found), Bins(indices, scales))
@@ -56,7 +56,7 @@ def decode(scheme: Scheme, tiling: Tiling, bins: Bins, dtype: torch.dtype, limit
     working = _working_dtype(dtype, values.device)
     scratch = Scratch(working, values.device)
     with exactly(values.device):
-        for rows, blocks, band in tiling.bands(_band_elements(values)):
+        for rows, blocks, band in tiling.bands(band_elements(values)):
             found = scratch.copy(bins.indices[blocks].T)
             if scheme.kept is not None:
                 kept = _places(scheme, values.device)[0]
@@ -115,11 +115,11 @@ def _flagged(scales: Tensor) -> Tensor:
 
 def _runs(bins: Bins) -> Iterator[slice]:
     blocks, width = bins.indices.shape
-    step = max(1, _band_elements(bins.scales) // width)
+    step = max(1, band_elements(bins.scales) // width)
     return (slice(start, start + step) for start in range(0, blocks, step))
 
 
-def _band_elements(like: Tensor) -> int:
+def band_elements(like: Tensor) -> int:
     """Each thread brings its own cache, and needs enough work to be worth waking."""
     if like.device.type != "cpu":
         return _ACCELERATOR_BAND_ELEMENTS

@@ -38,6 +38,12 @@ class DType(StrEnum):
         """The guaranteed bound on relative L2 error against float64."""
         return _TOLERANCE[self]
 
+    @property
+    def roundoff(self) -> float:
+        """The largest relative error of rounding a value that neither overflows nor underflows."""
+        return 2.0 ** -_SIGNIFICAND_BITS[self]
+
 
 _BYTES = {DType.FP16: 2, DType.BF16: 2, DType.FP32: 4, DType.FP64: 8}
+_SIGNIFICAND_BITS = {DType.FP16: 11, DType.BF16: 8, DType.FP32: 24, DType.FP64: 53}
 _TOLERANCE = {DType.FP16: 1e-3, DType.BF16: 8e-3, DType.FP32: 1e-5, DType.FP64: 1e-12}

@@ -1,7 +1,7 @@
 """The codec as it is used on links: its formats, their errors, and the time that it takes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from sonic.core.device import Device
@@ -19,10 +19,11 @@ class WireFormat:
 
     bits: int
     block: int
-    transform: Literal["dct", "none"] = "dct"
+    transform: Literal["dct", "none"] = field(default="none", compare=False)
+    """A plan file may name a transform. It changes no size, and none is applied."""
 
     def __str__(self) -> str:
-        return f"int{self.bits}×{self.block}" + (" DCT" if self.transform == "dct" else "")
+        return f"int{self.bits}×{self.block}"
 
     def blocks(self, rows: int, width: int) -> int:
         return rows * -(-width // self.block)
@@ -38,37 +39,42 @@ class WireFormat:
         return self.block * dtype.nbytes / self.block_bytes(dtype)
 
     @property
+    def radius(self) -> int:
+        """The code of a block's largest magnitude. Three codes are left for ±infinity and NaN."""
+        return (1 << self.bits - 1) - 2
+
+    @property
     def expected_error(self) -> float:
-        """Relative L2, of one binning of Gaussian values."""
-        # The mean square of the largest of n Gaussians, within 1% from 8 to 64.
-        peak_squared = 1.67 * math.log(self.block) - 0.05
-        return self._noise * math.sqrt(peak_squared)
+        """The relative L2 error for Gaussian values."""
+        # This is the root mean square of the largest of n Gaussians, within 1% from 8 to 64.
+        peak = math.sqrt(1.67 * math.log(self.block) - 0.05)
+        sum_of_others = self.block * math.sqrt(2 / math.pi) - peak
+        return math.sqrt(peak * sum_of_others / (3 * self.block)) / self.radius
 
     @property
-    def allowed_error(self) -> float:
-        """The same where each block is all in one coefficient, which makes its bins widest."""
-        return self._noise * math.sqrt(self.block)
+    def worst_error(self) -> float:
+        """The largest relative L2 error that any block can have.
 
-    @property
-    def _noise(self) -> float:
-        """The RMS error of a coefficient, as a share of the block's largest."""
-        return 1 / ((1 << self.bits - 1) - 1) / math.sqrt(12)
+        With R for the radius, a value v in a block of peak p is sent as round(R √(|v| / p)), so it
+        is off by at most √(|v| p) / R + p / 4R². The peak is exact. If the n other values have the
+        norm r, the squares of their first terms sum to at most p r √n / R², and p r is at most
+        half of the block's squared norm.
+        """
+        root = math.sqrt(self.block - 1)
+        return math.sqrt(root / 2) / self.radius + root / (4 * self.radius**2)
 
 
 WIRE_FORMATS = tuple(
-    WireFormat(bits, block, transform)
-    for bits, block in ((8, 64), (8, 32), (8, 16), (8, 8), (16, 64))
-    for transform in ("dct", "none")
+    WireFormat(bits, block) for bits, block in ((8, 64), (8, 32), (8, 16), (8, 8), (16, 64))
 )
-"""The smallest first, and then the more accurate. On a GPU the transform takes no time."""
+"""The formats that a collective can be sent in, the smallest first."""
 
 
 class CodecWork(NamedTuple):
     """What one PE does for a compressed collective."""
 
-    transformed: float
-    """Elements that it encodes or decodes."""
-    added: float
+    elements: float
+    """Those that it encodes or decodes."""
     moved_bytes: float
     """Read and written in its memory."""
     launches: int
@@ -78,7 +84,7 @@ class _Rates(NamedTuple):
     bandwidth: float
     """The share of the memory's that its passes reach."""
     flops: float
-    """What an element's conversions and binning are worth, besides the transform's product."""
+    """What an element's conversions and coding are worth."""
 
 
 _FUSED = _Rates(0.75, 0.0)
@@ -87,21 +93,17 @@ _PLAIN_LAUNCHES = 8
 """The operations of plain PyTorch that stand for one fused kernel."""
 
 
-def codec_seconds(
-    work: CodecWork, format: WireFormat, dtype: DType, device: Device
-) -> tuple[float, float]:
+def codec_seconds(work: CodecWork, dtype: DType, device: Device) -> tuple[float, float]:
     """The time of its launches, and that of its passes over the data."""
     wide, launches_s = dtype.accumulator, work.launches * device.launch_s
     if device.kind == "gpu" and wide is DType.FP32:
         return launches_s, work.moved_bytes / (_FUSED.bandwidth * device.bytes_per_s)
-    elements, moved_bytes = work.transformed + work.added, work.moved_bytes
+    elements, moved_bytes = work.elements, work.moved_bytes
     if device.kind == "gpu":
         # There, no cache holds what one operation leaves for the next.
         moved_bytes += elements * _PLAIN_LAUNCHES * wide.nbytes
     rate = device.dense_flops.get(wide) or min(device.dense_flops.values())
     flops = _PLAIN.flops * elements
-    if format.transform == "dct":
-        flops += 2 * format.block * work.transformed
     passes_s = moved_bytes / (_PLAIN.bandwidth * device.bytes_per_s) + flops / rate
     return _PLAIN_LAUNCHES * launches_s, passes_s
 

@@ -126,11 +126,12 @@ class Executor:
             assert self.sparse is not None
             return self.sparse.run(after, step.batch, like, devices)
         for group in step.groups:
-            given = {pe: after.pop(pe).to(like.dtype) for pe in group.pes if pe in after}
+            given = {pe: after.pop(pe) for pe in group.pes if pe in after}
             if step.format and group.slot:
                 send = self._sender(like.new_empty(0, dtype=torch.uint8), devices)
                 after |= exchange_compressed(send, step, group, given, chunk.x.dtype)
             else:
+                given = {pe: tensor.to(like.dtype) for pe, tensor in given.items()}
                 after |= self._sender(like, devices)(step.op, group, given)
         return after
 
@@ -146,7 +147,8 @@ class Executor:
                 self._schedules.clear()
             layout = self.layout
             if DType.parse(dtype) is not layout.dtype:
-                layout = replace(layout, dtype=DType.parse(dtype))
+                # The formats keep the tolerance only with the rounding of the planned dtype.
+                layout = replace(layout, dtype=DType.parse(dtype), compression=())
             if self._team is None:
                 # A single process takes `x` from its caller and hands back `y`, whichever PE it is.
                 every, used = layout.steps(batch, layout.reach), set(layout.pes.tolist())

@@ -37,7 +37,7 @@ class Slicer:
             bias,
             device=device,
             storage=shard.storage,
-            partial=self._layout.grid.shape[2] > 1,
+            partial=self._layout.grid.shape[2] > 1 or bool(self._layout.compression),
             kernel=self._kernel,
         )
 

@@ -9,7 +9,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from sonic.codec import fused
+from sonic.codec.messages import Fields
 from sonic.codec.tiling import Bins
+from sonic.core.wire import WIRE_FORMATS
 from tests.codec.fused_cases import operands
 
 
@@ -38,6 +40,11 @@ def main():
     fused.decode(scheme, tiling, bins, x.dtype, 1.0)
     fused.add(scheme, bins, Bins(bins.indices[None], bins.scales[None]), 1.0)
     fused.moments(scheme, bins, Bins(*bins))
+    values, format = torch.ones(4096), WIRE_FORMATS[0]
+    fields = Fields.of(format, torch.empty(1, 64 * 68, dtype=torch.uint8), torch.float16)
+    for dtype in torch.float32, torch.bfloat16, torch.float16:
+        fused.encode_message(format, values, fields, dtype)
+        fused.decode_messages(format, fields, values.to(dtype)[None])
     print(json.dumps({"triton": triton.__version__, "kernels": found}))
 
 

@@ -5,8 +5,10 @@ import math
 import torch
 
 from sonic import Codec
-from sonic.codec import reference
+from sonic.codec import messages, reference
 from sonic.codec.tiling import Bins, tiling_of
+from sonic.core.dtypes import DType
+from sonic.core.wire import WIRE_FORMATS
 from tests.codec.samples import LOW_QUARTER, error, noise
 
 F16, B16, F32, I16 = torch.float16, torch.bfloat16, torch.float32, torch.int16
@@ -73,7 +75,34 @@ def check(name, device):
     assert fused.decode(scheme, tiling, bins, x.dtype, 2.0).view(-1)[0].isnan()
 
 
+def check_messages(format, dtype, device):
+    from sonic.codec import fused
+
+    values = noise(2, 208, format.block, device=device) ** 3
+    values[0, 0, :6] = torch.tensor([math.nan, math.inf, -math.inf, 0, 65519, -65520])
+    values[0, 1] = 0
+    shape = 2, 208 * format.block_bytes(DType.parse(dtype))
+    ours, theirs = (torch.zeros(shape, dtype=torch.uint8, device=device) for _ in range(2))
+    for path, buffer in (fused, ours), (messages, theirs):
+        for own, message in zip(values, buffer.split(1), strict=True):
+            fields = messages.Fields.of(format, message, dtype)
+            path.encode_message(format, own.flatten(), fields, dtype)
+    ours, theirs = (messages.Fields.of(format, buffer, dtype) for buffer in (ours, theirs))
+    assert ours.scales.equal(theirs.scales)
+    gaps = (ours.codes.int() - theirs.codes).abs().float()
+    assert gaps.max() <= 1
+    assert gaps.mean() < 0.01
+
+    decoded = torch.empty(2, 2, values[0].numel(), dtype=dtype, device=device)
+    fused.decode_messages(format, ours, decoded[0])
+    messages.decode_messages(format, ours, decoded[1])
+    torch.testing.assert_close(*decoded, equal_nan=True)
+
+
 if __name__ == "__main__":
+    for wire_format in WIRE_FORMATS:
+        for result_dtype in F16, F32:
+            check_messages(wire_format, result_dtype, "cpu")
     for case, (_, case_dtype, _) in CASES.items():
         # The interpreter's product of bf16 is wrong.
         if case_dtype is not B16:

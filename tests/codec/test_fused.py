@@ -5,6 +5,7 @@ import torch
 
 from sonic import Codec, SonicError, SonicWarning
 from sonic.codec import paths
+from sonic.core.wire import WIRE_FORMATS
 from tests.codec import fused_cases
 from tests.codec.samples import distance, error, noise
 from tests.processes import python
@@ -24,6 +25,15 @@ def test_the_kernels_compile_to_tensor_cores_and_wide_stores(release):
     assert all("wgmma.mma_async" in kernels[name] for name in ("encode", "decode"))
     assert all("st.global.v4" in kernels[name] for name in ("encode", "decode", "add"))
     assert "ld.global.v4" in kernels["moments"]
+    assert "ld.global.v4" in kernels["encode_message"]
+    assert "st.global.v4" in kernels["decode_messages"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", WIRE_FORMATS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_the_kernels_of_messages_match_the_reference(format, dtype):
+    fused_cases.check_messages(format, dtype, "cuda")
 
 
 @pytest.mark.gpu

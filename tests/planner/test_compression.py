@@ -27,16 +27,25 @@ def formats(found):
     return [str(step.format) for step in found.steps if getattr(step, "format", None)]
 
 
-@pytest.mark.parametrize("data", ["all", "one", "sharded", ("sharded", "all")])
-def test_slow_ethernet_is_compressed_but_only_with_a_tolerance(data):
+@pytest.mark.parametrize(
+    ("data", "gain"), [("all", 1.7), (("all", "one"), 1.5), ("one", 1.2), (("sharded", "all"), 1.3)]
+)
+def test_slow_ethernet_is_compressed_but_only_with_a_tolerance(data, gain):
     lossy, exact = plan(data=data), plan(None, data=data)
     assert lossy.compressed
-    assert lossy.seconds < exact.seconds / 1.5
+    assert lossy.seconds < exact.seconds / gain
     assert exact.expected_error < 1e-3 < lossy.expected_error < lossy.tolerance
     assert not formats(exact)
     assert "compress" not in json.dumps(exact.to_dict()) + exact.explain()
     assert f"expected error is {lossy.expected_error:.1e}" in lossy.explain()
     assert any(not other.compressed and other.grid.size == 4 for other in lossy.alternatives)
+
+
+@pytest.mark.parametrize("shape", [(8192, 8192), (1024, 65536)])
+def test_x_and_partial_sums_are_never_compressed(shape):
+    found = plan(0.5, work=Workload.matmul(shape), data="sharded")
+    assert not found.compressed
+    assert "only x and partial sums" in found.explain()
 
 
 @pytest.mark.parametrize("machine", ["dgx-h100", "dgx-a100", "hgx-b200"])
@@ -56,7 +65,7 @@ def test_only_the_step_that_crosses_the_slow_tier_is_compressed():
     assert (inside["op"], "compression" in inside) == ("all_reduce", False)
     assert (across["op"], across["compression"]) == (
         "all_gather",
-        {"bits": 8, "block": 64, "transform": "dct"},
+        {"bits": 8, "block": 64, "transform": "none"},
     )
     assert across["groups"][0]["bytes"] == 128 * 8192 // 64 * 68
 
@@ -65,9 +74,9 @@ def test_partial_sums_go_all_to_all_and_a_tighter_tolerance_gets_a_finer_format(
     wide = Workload.matmul((1024, 65536))
     found = [
         plan(t, work=wide, data=("sharded", "all"), machine=two_nodes(1), shards=2)
-        for t in (0.1, 2e-2, 1.3e-2, 2e-3, 1e-4)
+        for t in (2e-2, 1.5e-2, 1e-2, 1e-4)
     ]
-    expected = [[f"int{format} DCT"] for format in ("8×64", "8×32", "8×8", "16×64")]
+    expected = [["int8×64"], ["int8×32"], ["int8×8"]]
     assert list(map(formats, found)) == [*expected, []]
     assert found[0].to_dict()["steps"][1]["via"] == ["all_to_all", "add", "all_gather"]
     assert [one.seconds for one in found] == sorted(one.seconds for one in found)

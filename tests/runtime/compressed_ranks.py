@@ -15,7 +15,9 @@ import torch.distributed as dist
 import sonic
 from sonic.core.wire import WireFormat
 from sonic.planner.phases import phases
+from sonic.planner.steps import Compute
 from sonic.planner.usage import Goal
+from sonic.planner.wire import can_compress
 from tests.planner.problems import plan_with
 from tests.ranks import as_rank
 from tests.runtime.each_rank import traffic
@@ -37,22 +39,23 @@ CASES = {
     "all_gather": Case({"rows": 4}, shape=(512, 256)),
     "all_gather of the batch": Case({"rows": 2, "batch": 2}),
     "all_reduce": Case({"cols": 4}),
-    "no transform": Case({"cols": 2, "batch": 2}, format=WireFormat(8, 16, "none")),
+    "short blocks": Case({"cols": 2, "batch": 2}, format=WireFormat(8, 16)),
     "all_reduce in fp64": Case({"cols": 2}, dtype=torch.float64, format=WireFormat(16, 64)),
     "three ranks, and a spare": Case({"cols": 3}),
-    "scatter, broadcast, reduce and gather": Case({"cols": 2, "rows": 2}, "one"),
-    "reduce_scatter": Case({"cols": 2, "rows": 2}, "sharded"),
+    "a gather after exact steps": Case({"cols": 2, "rows": 2}, "one"),
+    "sharded x": Case({"cols": 2, "rows": 2}, ("sharded", "all"), torch.bfloat16),
     "chunks": Case({"rows": 2, "cols": 2}, dtype=torch.float32, chunk_rows=12),
     "empty shards": Case({"rows": 4}, shape=(3, 40), format=WireFormat(8, 8)),
 }
 
 
 def built(case, device, **options):
-    """A layer with every collective compressed, whether or not that pays; and its operands."""
+    """A layer that compresses all that it can, whether or not that pays; and its operands."""
     weight, bias = random(*case.shape, dtype=case.dtype), random(case.shape[0], dtype=case.dtype)
     machine = sonic.Machine.load("dgx-h100").select(range(RANKS))
     plan = plan_with(weight, case.splits, machine=machine, batch=BATCH, data=case.data)
-    formats = (case.format,) * len(phases(plan.layout.grid, plan.layout.ends, plan.op))
+    moves = phases(plan.layout.grid, plan.layout.ends, plan.op)
+    formats = tuple(case.format if can_compress(one.op, one.tensor) else None for one in moves)
     layout = replace(plan.layout, compression=formats, chunk_rows=case.chunk_rows)
     plan = replace(plan, layout=layout, goal=Goal(tolerance=0.05))
     return sonic.build(plan, weight, bias, device=device, **options), weight, bias
@@ -79,9 +82,19 @@ def observe(case, device):
         "gradient": error(x.grad, product(upstream, weight.T) * has_y),
         "expected": layer.plan.expected_error,
         "sent": sent,
-        "steps": [step for step in layer.plan.to_dict()["steps"] if step["op"] != "compute"],
+        "priced": [one for step in layer.plan.steps for one in priced(step)],
         "replayed": replayed(layer, xs[0]) if device.type == "cuda" else None,
     }
+
+
+def priced(step):
+    """The collectives that carry a step, each with the bytes of its first group."""
+    if isinstance(step, Compute):
+        return []
+    nbytes = step.bytes_of(step.groups[0])
+    if step.term_bytes:
+        return [("exchange", nbytes * step.term_bytes // step.nbytes), ("all_gather", nbytes)]
+    return [(step.op, nbytes)]
 
 
 def replayed(layer, x):

@@ -44,7 +44,7 @@ def layers(request):
 @pytest.mark.filterwarnings("ignore::sonic.SonicWarning")
 @pytest.mark.parametrize(
     ("data", "tolerance"),
-    [("all", 2e-2), ("one", 2e-2), (("sharded", "all"), 2e-2), ("one", 6.6e-3)],
+    [("all", 2e-2), ("one", 2e-2), (("sharded", "all"), 2e-2), ("one", 1e-2)],
 )
 def test_every_layer_is_within_the_tolerance_despite_its_outliers(layers, data, tolerance):
     machine, plans, errors = two_nodes(ethernet="100 Mb/s"), {}, {}
