@@ -52,11 +52,10 @@ _AnyResult = RunResult[Plan | ModelPlan]
 
 def complaint(result: _AnyResult) -> str:
     """For one that is not correct."""
-    lossy = " Otherwise plan with a smaller tolerance, or none." if _tolerance(result) else ""
     return (
         f"The result's relative error is {_error_text(result)}, and should be under "
-        f"{_bound_text(result)}. If outputs overflow or underflow {_dtype(result)}, use a "
-        f"wider dtype.{lossy}"
+        f"{_bound_text(result)}. That is a fault in Sonic or in the device. Run sonic doctor to "
+        "check each code path."
     )
 
 

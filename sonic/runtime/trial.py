@@ -3,16 +3,19 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sonic.core.dtypes import DType
 from sonic.core.operations import Operation
-from sonic.kernels.kernel import torch_dtype
+from sonic.kernels.kernel import accumulator, torch_dtype
 from sonic.measure.ranks import largest
 from sonic.measure.timer import Call, copies_to_outrun_cache, time_calls
 from sonic.planner.plan import Plan
@@ -27,10 +30,8 @@ Matrix = Tensor | MatrixFile
 
 _SLAB_ELEMENTS = 1 << 24
 _CALLS_A_ROUND = 16
-_FEWEST_SUMS = 64
-
-_Pairs = Iterator[tuple[Tensor, Tensor]]
-"""Pieces of a result, each beside the same in float64."""
+_FEWEST_ROWS = 32
+_AGAINST_OVERFLOW = 2.0**-64
 
 
 @dataclass(frozen=True)
@@ -61,23 +62,24 @@ def try_out(
     with torch.no_grad():
         layers = [layer] if layer.emulated or weight is None else _copies(layer, home, together)
         for batch, share in plan.batch.shares:
-            checked = batch if weight is None else batch_to_check(batch, weight.shape[0])
-            x, parts = _inputs(layer, checked)
-            if (y := layer(*parts)) is not None:
-                y = layer.gather(y)
-                pairs = _elements(y, x, plan.op) if weight is None else _slabs(y, x, weight, bias)
-                error = max(error, _distance(pairs))
-            if checked != batch:
-                _, parts = _inputs(layer, batch)
+            x, parts = _inputs(layer, batch)
+            if weight is None:
+                gaps = _elementwise_gaps(layer, x, parts)
+            else:
+                gaps = _product_gaps(layer, batch, weight, bias)
+            error = max(error, _relative(gaps))
             calls = [functools.partial(one, *parts) for one in layers]
             seconds += share * median_seconds(calls, home)
     own = Trial(seconds, error, layer.kernel, str(home), layer.emulated)
     return worst_among_ranks(own, home, lambda trial: trial.relative_error)
 
 
-def batch_to_check(batch: int, outputs: int) -> int:
-    """A few sums alone may cancel to nearly nothing, and make any rounding look large."""
-    return max(batch, math.ceil(_FEWEST_SUMS / outputs))
+def rows_to_check(batch: int) -> int:
+    """Returns how many random rows of `x` a check takes, in calls of `batch` rows each.
+
+    With only a few, all the sums of a weight of low rank may cancel, and make rounding look large.
+    """
+    return batch * math.ceil(_FEWEST_ROWS / batch)
 
 
 def random_x(shape: tuple[int, int], *, seed: int) -> Tensor:
@@ -113,8 +115,11 @@ def worst_among_ranks(own: Trial, home: torch.device, wrongness: Callable[[Trial
 
 
 def relative_error(y: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None) -> float:
-    """The L2 distance of `y` from the float64 product, relative to that product's norm."""
-    return _distance(_slabs(y, x, weight, bias))
+    """The L2 distance of `y` from the float64 product, relative to that product's norm.
+
+    What the dtypes cannot avoid losing to underflow or overflow is not counted.
+    """
+    return _relative(_slab_gaps(y, x, weight, bias))
 
 
 def _inputs(layer: Layer, batch: int) -> tuple[Tensor, list[Tensor]]:
@@ -128,34 +133,92 @@ def _inputs(layer: Layer, batch: int) -> tuple[Tensor, list[Tensor]]:
     return x, [layer.scatter(one) for one in ([x] if is_matmul else x.unbind())]
 
 
-def _slabs(y: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None) -> _Pairs:
+class _Gap(NamedTuple):
+    """Squared norms of a piece of a result. They are decimals, as float64 could not hold them."""
+
+    error: Decimal
+    exact: Decimal
+
+
+def _product_gaps(layer: Layer, batch: int, weight: Matrix, bias: Tensor | None) -> Iterator[_Gap]:
+    """Several calls share one pass over the weight, if their inputs and results are small."""
+    total = rows_to_check(batch)
+    at_once = batch * max(1, _SLAB_ELEMENTS // (batch * max(weight.shape)))
+    for first in range(0, total, at_once):
+        x = random_x((min(at_once, total - first), layer.in_features), seed=batch + first)
+        x = x.to(layer.device, torch_dtype(layer.plan.dtype))
+        results = [layer(layer.scatter(rows)) for rows in x.split(batch)]
+        if results[0] is not None:
+            y = results[0] if len(results) == 1 else torch.cat(results)
+            yield from _slab_gaps(layer.gather(y), x, weight, bias)
+
+
+def _elementwise_gaps(layer: Layer, x: Tensor, parts: list[Tensor]) -> Iterator[_Gap]:
+    if (y := layer(*parts)) is None:
+        return
+    pieces = layer.gather(y).split(_SLAB_ELEMENTS), x.split(_SLAB_ELEMENTS, 1)
+    for got, operands in zip(*pieces, strict=True):
+        yield _gap(got, FUNCTIONS[layer.plan.op](*operands.double()), terms=1)
+
+
+def _slab_gaps(y: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None) -> Iterator[_Gap]:
     wide, length = x.double(), weight.shape[0]
+    offsets = wide.new_zeros(length) if bias is None else bias.to(y.device).double()
     sparse = weight if isinstance(weight, Tensor) and weight.is_sparse else None
     height = max(1, _SLAB_ELEMENTS // max(x.shape)) if sparse is None else length
     for top in range(0, length, height):
         rows = slice(top, top + height)
         slab = (weight[rows, :] if sparse is None else sparse).to(y.device).double()
-        exact = (slab @ wide.T).T
-        yield y[:, rows], exact if bias is None else exact + bias[rows].to(y.device).double()
+        got, exact = y[:, rows], (slab @ wide.T).T + offsets[rows]
+        if not (got.isfinite().all() and exact.isfinite().all()):
+            # The reference's own sums may overflow on the way to a result that float64 holds.
+            shrunk = (slab @ (wide.T * _AGAINST_OVERFLOW)).T + offsets[rows] * _AGAINST_OVERFLOW
+            exact = exact.where(exact.isfinite(), shrunk / _AGAINST_OVERFLOW)
+            magnitudes = (slab.abs() @ wide.abs().T).T + offsets[rows].abs()
+            counts = ~_is_fair_overflow(got, exact, magnitudes)
+            got, exact = got[counts], exact[counts]
+        yield _gap(got, exact, terms=x.shape[1] + 1)
 
 
-def _elements(y: Tensor, x: Tensor, op: Operation) -> _Pairs:
-    for got, operands in zip(y.split(_SLAB_ELEMENTS), x.split(_SLAB_ELEMENTS, 1), strict=True):
-        yield got, FUNCTIONS[op](*operands.double())
+def _is_fair_overflow(got: Tensor, exact: Tensor, magnitudes: Tensor) -> Tensor:
+    """Marks the outputs that are rightly not finite, from the summed `magnitudes` of their terms.
+
+    Either the sum rounds to that infinity, or its terms can overflow the accumulator in some order.
+    """
+    least_infinite = torch.finfo(got.dtype).max * (1 - DType.parse(got.dtype).tolerance)
+    rounds_to_it = got.isinf() & (got.sign() * exact >= least_infinite)
+    cannot_overflow = magnitudes < torch.finfo(accumulator(got.dtype)).max
+    return rounds_to_it | ~(got.isfinite() | cannot_overflow)
 
 
-def _distance(pairs: _Pairs) -> float:
-    """Outputs that are truly NaN or infinite are left out, provided that `y` is so too."""
-    distance = norm = 0.0
-    for got, exact in pairs:
-        finite = exact.isfinite()
-        if not torch.equal(got.isfinite(), finite):
-            return math.inf
-        distance = math.hypot(distance, (got - exact).where(finite, 0).norm().item())
-        norm = math.hypot(norm, exact.where(finite, 0).norm().item())
-    if not norm:
-        return math.inf if distance else 0.0
-    return distance / norm
+def _gap(got: Tensor, exact: Tensor, *, terms: int) -> _Gap:
+    """Allows for each of the `terms` of an output, and then the output, to underflow."""
+    underflow = terms * _least_positive(accumulator(got.dtype)) + _least_positive(got.dtype) / 2
+    excess = (got - exact).abs_().sub_(underflow).clamp_(min=0)
+    return _Gap(_squared_norm(excess), _squared_norm(exact))
+
+
+def _least_positive(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
+
+
+def _squared_norm(values: Tensor) -> Decimal:
+    peak = values.abs().max().item() if values.numel() else 0.0
+    if not math.isfinite(peak):
+        return Decimal(math.inf)
+    # A GPU divides by a number through its reciprocal, which must not overflow.
+    peak = max(peak, torch.finfo(values.dtype).smallest_normal)
+    return (Decimal(peak) * Decimal((values / peak).norm().item())) ** 2
+
+
+def _relative(gaps: Iterable[_Gap]) -> float:
+    error = exact = Decimal(0)
+    for gap in gaps:
+        error += gap.error
+        exact += gap.exact
+    if not error:
+        return 0.0
+    return float((error / exact).sqrt()) if exact and error.is_finite() else math.inf
 
 
 def _copies(layer: Layer, device: torch.device, together: bool) -> list[Layer]:

@@ -134,8 +134,9 @@ def test_run_starts_real_processes_when_asked():
     assert result["measured_seconds"] > 0
 
 
-def test_a_failed_check_exits_with_1(sonic_command, tmp_path):
-    torch.save(torch.full((4, 256), 60000.0, dtype=torch.float16), tmp_path / "w.pt")
+def test_a_failed_check_exits_with_1(sonic_command, tmp_path, monkeypatch):
+    torch.save(torch.ones(4, 256, dtype=torch.float16), tmp_path / "w.pt")
+    monkeypatch.setattr("sonic.kernels.linear.ShardLinear.forward", lambda _, x: x[:, :4] / 0)
     assert "WRONG" in sonic_command(f"run {tmp_path}/w.pt", status=1).out
     result = json.loads(sonic_command(f"run {tmp_path}/w.pt --json", status=1).out)
     assert (result["correct"], result["relative_error"]) == (False, None)

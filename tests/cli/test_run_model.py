@@ -8,6 +8,7 @@ import sonic
 from sonic.models.layers.form import Form
 from sonic.models.layers.layer import RewrittenLinear
 from sonic.models.running import trial
+from sonic.models.running.layers import Built
 from sonic.models.running.weights import Weights
 from sonic.models.sites import find_sites
 from sonic.runtime.launcher import launch
@@ -90,13 +91,14 @@ def test_drawn_weights_have_the_pattern_and_the_head_is_dense(tmp_path):
     assert zeros == pytest.approx([0.75] * 14 + [0], abs=0.01)
 
 
-def test_one_layer_that_overflows_makes_the_result_wrong_unless_a_sparsity_replaces_it(run, saved):
+@pytest.mark.parametrize("options", ["--shards 1", "--machine dgx-h100 --shards 2"])
+def test_layers_that_overflow_underflow_or_have_one_live_row_are_correct(run, saved, options):
     model = tiny("llama").half()
-    with torch.no_grad():
-        model.model.layers[1].mlp.up_proj.weight.sign_().mul_(60_000)
-    folder = saved(model)
-    assert run(folder, status=1)["correct"] is False
-    assert run(folder / "model.safetensors", "--sparsity 2:4")["correct"] is True
+    block = model.model.layers[1].mlp.requires_grad_(False)
+    block.up_proj.weight.sign_().mul_(60_000)
+    block.down_proj.weight.sign_().mul_(1e-7)
+    block.gate_proj.weight[1:] = 0
+    assert run(saved(model), f"--batch 1 {options}")["correct"] is True
 
 
 def test_a_lost_partial_sum_is_found(run, saved, monkeypatch):
@@ -121,16 +123,15 @@ def test_a_fault_in_widening_is_found(run, tmp_path, monkeypatch):
     assert ".mlp." in result["worst_layer"]
 
 
-def test_each_layer_is_held_to_the_bound_of_its_own_dtype(sonic_command, tmp_path):
+def test_each_layer_is_held_to_the_bound_of_its_own_dtype(sonic_command, tmp_path, monkeypatch):
+    error = Built.error
+    monkeypatch.setattr(Built, "error", lambda built, x, y: error(built, x, y * 1.002))
     values = torch.randn(128, 128, generator=torch.Generator().manual_seed(0))
-    layers = {
-        "coarse.weight": values.repeat(2, 1).bfloat16(),
-        "faint.weight": (values * 1e-6).half(),
-    }
+    layers = {"coarse.weight": values.repeat(2, 1).bfloat16(), "fine.weight": values.half()}
     save_file(layers, tmp_path / "model.safetensors")
     printed = sonic_command(f"run --model {tmp_path}", status=1)
-    assert "e-03 in layer faint (WRONG, not under 1e-03)" in printed.out
-    assert "underflow fp16" in printed.err
+    assert "e-03 in layer fine (WRONG, not under 1e-03)" in printed.out
+    assert "sonic doctor" in printed.err
 
 
 def test_a_single_output_that_cancels_is_not_taken_for_a_wrong_one(run, tmp_path):

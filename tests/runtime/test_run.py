@@ -10,6 +10,8 @@ import torch
 
 import sonic
 from sonic import SonicError, SonicWarning
+from sonic.core.dtypes import DType
+from sonic.kernels.linear import ShardLinear
 from sonic.runtime import trial
 from sonic.runtime.launcher import launch
 from tests.planner.problems import plan_with
@@ -54,11 +56,66 @@ def test_a_single_output_that_cancels_is_correct_and_timed_at_its_own_batch(monk
     assert [y.shape for y in timed] == [(1, 1)]
 
 
+EXTREMES = {
+    torch.float16: [1e-7, 1e-6, 3e3, 1.2e4],
+    torch.bfloat16: [1e-40, 1e-38, 1e37, 5e37],
+    torch.float32: [1e-44, 1e-41, 1e37, 5e37],
+    torch.float64: [1e-322, 1e-200, 1e200, 5e306, 3e307],
+}
+extremes = pytest.mark.parametrize(
+    ("dtype", "scale"), [(dtype, scale) for dtype in EXTREMES for scale in EXTREMES[dtype]], ids=str
+)
+
+
+def scaled_weight(dtype, scale):
+    return (random(256, 256, dtype=torch.float64, seed=3) * scale).to(dtype)
+
+
 @pytest.mark.filterwarnings("ignore:The plan")
-def test_a_result_that_overflows_is_not_correct():
-    weight = torch.full((4, 256), 60000.0, dtype=torch.float16)
-    with pytest.warns(SonicWarning, match="overflow"):
-        assert not sonic.run(plan_with(weight, {}), weight).correct
+@extremes
+@pytest.mark.parametrize("splits", [{}, {"cols": 2}], ids=str)
+def test_a_right_result_at_the_ends_of_its_dtype_is_correct(monkeypatch, dtype, scale, splits):
+    monkeypatch.setattr(trial, "median_seconds", lambda *_: 1.0)
+    weight = scaled_weight(dtype, scale)
+    assert sonic.run(plan_with(weight, splits), weight, weight[0]).correct
+
+
+@extremes
+def test_a_wrong_result_at_the_ends_of_its_dtype_is_found(dtype, scale):
+    weight, x = scaled_weight(dtype, scale), random(32, 256, dtype=dtype)
+    y = product(x, weight).to(dtype)
+    assert trial.relative_error(y, x, weight, None) < DType.parse(dtype).tolerance
+    for wrong in torch.zeros_like(y), -y, y.roll(1, 1):
+        assert trial.relative_error(wrong, x, weight, None) > 0.01
+
+
+@pytest.mark.parametrize("wrong", [65504, -math.inf, math.nan])
+def test_an_overflow_must_be_the_right_infinity_and_no_other_output_may_be(wrong):
+    weight, x = torch.tensor([[6e4], [1.0]]).half(), torch.tensor([[2.0]]).half()
+
+    def error_of(*y):
+        return trial.relative_error(torch.tensor([y]).half(), x, weight, None)
+
+    assert error_of(math.inf, 2) == 0
+    assert error_of(math.inf, 2.25) == pytest.approx(0.125)
+    assert error_of(wrong, 2) > 0.4
+    assert error_of(math.inf, math.inf) == math.inf
+
+
+@pytest.mark.filterwarnings("ignore:The plan")
+@pytest.mark.parametrize("rows", [[0, 0, 1] + [0] * 125, [1] * 128], ids=["one live", "all alike"])
+def test_a_weight_of_rank_one_is_correct_and_is_checked_at_the_planned_batch(monkeypatch, rows):
+    x, row = trial.random_x((1, 768), seed=1), trial.random_x((1, 768), seed=2)
+    weight = torch.tensor(rows)[:, None] * (row - x * (row @ x.T) / (x @ x.T))
+    plan, forward = sonic.plan(weight, "local", batch=1, shards=1), ShardLinear.forward
+    assert sonic.run(plan, weight).correct
+
+    def wrong_for_one_row(shard, x):
+        return forward(shard, x) * (1.0001 if len(x) == 1 else 1)
+
+    monkeypatch.setattr(ShardLinear, "forward", wrong_for_one_row)
+    with pytest.warns(SonicWarning, match="1.0e-04"):
+        assert not sonic.run(plan, weight).correct
 
 
 def test_fewer_ranks_than_shards_is_refused():

@@ -35,9 +35,8 @@ class Built:
     outputs: Tensor | slice
     """Those that are not padding."""
 
-    def error(self, x: Tensor, given: Tensor) -> float:
-        y = self.module(given)[:, self.outputs]
-        return relative_error(y, x[:, : self.weight.shape[1]], self.weight, None)
+    def error(self, x: Tensor, y: Tensor) -> float:
+        return relative_error(y[:, self.outputs], x[:, : self.weight.shape[1]], self.weight, None)
 
 
 def build(

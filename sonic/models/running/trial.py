@@ -1,6 +1,7 @@
 """Checks each of a plan's layers against float64, and times one call of them all."""
 
 import math
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from sonic.planner.steps import Span
 from sonic.runtime.agreement import Occasion, digest, model_facts, together
 from sonic.runtime.devices import Devices, choose_devices
 from sonic.runtime.distributed import Team, connect, team_of
-from sonic.runtime.trial import Trial, batch_to_check, median_seconds, random_x, worst_among_ranks
+from sonic.runtime.trial import Trial, median_seconds, random_x, rows_to_check, worst_among_ranks
 from sonic.topologies.local import host_memory_bytes, local_ranks
 
 _RUNNING = Occasion("run", "model", "sonic run")
@@ -32,7 +33,7 @@ def try_out(plan: ModelPlan, checkpoint: Path | None, device: torch.device | Non
     home = devices.home
     peers, draw = _connect(plan, home, team), cache(partial(_inputs, home))
 
-    def inputs(layer: Built, batch: int) -> tuple[Tensor, Tensor]:
+    def inputs(layer: Built, batch: int) -> tuple[Tensor, Sequence[Tensor]]:
         return draw(batch, layer.width, layer.cols, layer.weight.dtype)
 
     calls: dict[int, _Calls] = {batch: [] for batch, _ in plan.batch.shares}
@@ -41,12 +42,16 @@ def try_out(plan: ModelPlan, checkpoint: Path | None, device: torch.device | Non
         for launch in plan.launches:
             built = list(build(launch, weights, devices, team, peers))
             kernels.add(built[0].kernel)
-            outputs = min(one.way.shape[0] for one in launch if one.way)
             for batch, own in calls.items():
-                for one in built:
-                    error = one.error(*inputs(one, batch_to_check(batch, outputs)))
+                # The layers take turns, as in the model, so that those that share a launch do so.
+                turns = [
+                    [one.module(inputs(one, batch)[1][call]) for one in built]
+                    for call in range(rows_to_check(batch) // batch)
+                ]
+                for one, results in zip(built, zip(*turns, strict=True), strict=True):
+                    error = one.error(inputs(one, batch)[0], torch.cat(results))
                     errors[one.name] = max(errors[one.name], error)
-                own += [(one.module, inputs(one, batch)[1]) for one in built] * launch[0].calls
+                own += [(one.module, inputs(one, batch)[1][0]) for one in built] * launch[0].calls
         seconds = sum(
             share * median_seconds([partial(_in_turn, calls[batch])], home)
             for batch, share in plan.batch.shares
@@ -100,10 +105,10 @@ def _connect(plan: ModelPlan, home: torch.device, team: Team | None) -> dict[int
 
 def _inputs(
     home: torch.device, batch: int, width: int, cols: Span, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """A whole `x`, and some of its features."""
-    x = random_x((batch, width), seed=batch).to(home, dtype)
-    return x, x[:, cols.slice].contiguous()
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """Returns a whole `x` for several calls, and some of its features for each call."""
+    x = random_x((rows_to_check(batch), width), seed=batch).to(home, dtype)
+    return x, [rows[:, cols.slice].clone() for rows in x.split(batch)]
 
 
 def _in_turn(calls: _Calls) -> None:
