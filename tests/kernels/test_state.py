@@ -163,14 +163,14 @@ def test_a_cuda_graph_follows_new_values(captured):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("change", ["reload", "move"])
+@pytest.mark.parametrize("change", ["reload", "cast"])
 def test_a_stale_cuda_graph_gives_nan_and_holds_memory_until_it_is_dropped(captured, change):
     layer, weight, pack, graphs, x, y = captured
     old = weakref.ref(layer.product)
     freed = threading.Event()
     weakref.finalize(layer.product, freed.set)
     with pytest.warns(sonic.SonicWarning, match="Capture it again"):
-        layer.cpu().cuda() if change == "move" else layer.reload(pack(weight.flip(0)), None)
+        layer.bfloat16().half() if change == "cast" else layer.reload(pack(weight.flip(0)), None)
     gc.collect()
     torch.cuda.empty_cache()
     graphs[0].replay()
