@@ -5,22 +5,19 @@ to ask for a cluster without changing what the kernel's tensors mean.
 """
 
 import ctypes
-import functools
 import struct
 import threading
 from collections.abc import Sequence
-from ctypes import addressof, byref, c_int, c_uint, c_uint64, c_void_p
+from ctypes import addressof, byref, c_uint, c_uint64, c_void_p
 
 import torch
 from torch import Tensor
 
 from sonic.kernels.cuda import check, driver
 from sonic.kernels.tuned.compiler import Binary
-from sonic.kernels.tuned.rule import Gpu
 
 # Values from cuda.h.
 _MAX_DYNAMIC_SHARED_BYTES, _SHARED_CARVEOUT = 8, 9
-_SM_COUNT, _SHARED_BYTES_PER_SM, _MEMORY_KHZ, _MEMORY_BUS_BITS = 16, 81, 36, 37
 _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6
 _UINT16, _NO_INTERLEAVE, _PROMOTE_128B, _FILL_ZEROS = 1, 0, 2, 0
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
@@ -43,37 +40,19 @@ class _LaunchConfig(ctypes.Structure):
     )
 
 
-@functools.cache
-def describe_gpu(device: torch.device) -> Gpu:
-    def attribute(which: int) -> int:
-        value = c_int()
-        check(driver().cuDeviceGetAttribute(byref(value), which, device.index), "asking the GPU")
-        return value.value
-
-    # Memory moves data on both edges of its clock.
-    bytes_per_s = 2e3 * attribute(_MEMORY_KHZ) * attribute(_MEMORY_BUS_BITS) / 8
-    return Gpu(attribute(_SM_COUNT), attribute(_SHARED_BYTES_PER_SM), bytes_per_s)
-
-
 class Function:
-    """A binary loaded on one device."""
+    """A binary for one device. It is tied to no context, and runs in that of its stream."""
 
     def __init__(self, binary: Binary, device: torch.device) -> None:
-        cuda, ordinal, module = driver(), c_int(), c_void_p()
-        self.binary, self.device_index = binary, device.index
-        self.context, self.handle = c_void_p(), c_void_p()
+        cuda, library = driver(), c_void_p()
+        self.binary, self.handle = binary, c_void_p()
         doing = f"loading {binary.name}"
-        check(cuda.cuDeviceGet(byref(ordinal), device.index), doing)
-        check(cuda.cuDevicePrimaryCtxRetain(byref(self.context), ordinal), doing)
-        check(cuda.cuCtxPushCurrent_v2(self.context), doing)
-        try:
-            check(cuda.cuModuleLoadData(byref(module), binary.cubin), doing)
-            check(cuda.cuModuleGetFunction(byref(self.handle), module, binary.name.encode()), doing)
-            wanted = {_MAX_DYNAMIC_SHARED_BYTES: binary.shared_bytes, _SHARED_CARVEOUT: 100}
-            for attribute, value in wanted.items():
-                check(cuda.cuFuncSetAttribute(self.handle, attribute, value), doing)
-        finally:
-            cuda.cuCtxPopCurrent_v2(None)
+        no_options = (None, None, 0, None, None, 0)
+        check(cuda.cuLibraryLoadData(byref(library), binary.cubin, *no_options), doing)
+        check(cuda.cuLibraryGetKernel(byref(self.handle), library, binary.name.encode()), doing)
+        wanted = {_MAX_DYNAMIC_SHARED_BYTES: binary.shared_bytes, _SHARED_CARVEOUT: 100}
+        for attribute, value in wanted.items():
+            check(cuda.cuKernelSetAttribute(attribute, value, self.handle, device.index), doing)
 
 
 class Call:
@@ -112,21 +91,18 @@ class Call:
         )
         self._launch_arguments = (byref(self._config), function.handle, self._arguments, None)
 
-    def __call__(self, x: Tensor, y: int, partials: int, flags: int) -> None:
+    def __call__(self, x: Tensor, y: int, partials: int, flags: int, stream: int) -> None:
+        """A context of the function's device must be current."""
         cuda, (rows, cols), address, stride = self._cuda, x.shape, x.data_ptr(), x.stride(0)
         batch = cols if self._transposed else rows
         with self._lock:
             _PER_CALL.pack_into(
                 self._values, self._per_call_offset, y, partials, flags, batch, address, stride
             )
-            self._config.stream = torch._C._cuda_getCurrentRawStream(self._function.device_index)
-            cuda.cuCtxPushCurrent_v2(self._function.context)
-            try:
-                if self._map is not None:
-                    self._map.describe(address, rows, cols, stride)
-                status = cuda.cuLaunchKernelEx(*self._launch_arguments)
-            finally:
-                cuda.cuCtxPopCurrent_v2(None)
+            self._config.stream = stream
+            if self._map is not None:
+                self._map.describe(address, rows, cols, stride)
+            status = cuda.cuLaunchKernelEx(*self._launch_arguments)
         if status:
             check(status, f"launching {self._function.binary.name}")
 

@@ -16,9 +16,15 @@ from sonic.kernels.padding import padded
 from sonic.kernels.tiled import Tiled
 from sonic.kernels.tuned import memo, rule
 from sonic.kernels.tuned.configs import Config, configs_for
-from sonic.kernels.tuned.driver import Call, Function, describe_gpu
+from sonic.kernels.tuned.contexts import (
+    describe_gpu,
+    green_sm_count,
+    has_current_context,
+    primary_context,
+)
+from sonic.kernels.tuned.driver import Call, Function
 from sonic.kernels.tuned.panels import Panels
-from sonic.kernels.tuned.rule import Choice
+from sonic.kernels.tuned.rule import Choice, Gpu
 from sonic.kernels.tuned.steps import Steps, walk
 
 _ONE_LAUNCH = 4096
@@ -60,9 +66,18 @@ class TunedKernel:
         for band in {config.band for config in self._configs}:
             self.steps[band], table = walk(weight.census, self.weight.lines, band)
             self._step_tables[band] = torch.from_numpy(table).to(target.device)
-        self.gpu = describe_gpu(target.device)
-        self._by_batch: dict[tuple[int, bool], Launch] = {}
+        self._device_index = target.device.index
+        self._by_batch: dict[tuple[int, bool, int | None], Launch] = {}
         self._by_choice: dict[tuple[Choice, int, bool], Launch] = {}
+
+    @property
+    def gpu(self) -> Gpu:
+        """The GPU as the current stream sees it."""
+        if not has_current_context(self._device_index):
+            with primary_context(self._device_index):
+                return self.gpu
+        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        return describe_gpu(self.target.device, green_sm_count(stream))
 
     def __call__(self, x: Tensor) -> Tensor:
         batch = x.shape[0]
@@ -112,12 +127,17 @@ class TunedKernel:
         return self._run(x, y, choice)
 
     def _run(self, x: Tensor, y: Tensor, choice: Choice | None = None) -> Tensor:
+        if not has_current_context(self._device_index):
+            with primary_context(self._device_index):
+                return self._run(x, y, choice)
+        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
         batch, transposed = x.shape[0], False
         if not _has_aligned_rows(x):
             transposed = _has_aligned_rows(x.T)
             x = x.T if transposed else padded(x, self._padded_cols)
         if choice is None:
-            launch = self._by_batch.get((batch, transposed)) or self._prepare(batch, transposed)
+            key = (batch, transposed, green_sm_count(stream))
+            launch = self._by_batch.get(key) or self._prepare(*key)
         else:
             launch = self._launch(choice, batch, transposed)
         partials = 0
@@ -125,27 +145,24 @@ class TunedKernel:
             # From the allocator at each call, so that streams and graphs never share one.
             workspace = x.new_empty(launch.partial_bytes + launch.flag_bytes, dtype=torch.uint8)
             partials = workspace.data_ptr()
-        launch.call(x, y.data_ptr(), partials, partials + launch.partial_bytes)
+        launch.call(x, y.data_ptr(), partials, partials + launch.partial_bytes, stream)
         return y
 
-    def _prepare(self, batch: int, transposed: bool) -> Launch:
+    def _prepare(self, batch: int, transposed: bool, sm_count: int | None) -> Launch:
         size = rule.size_class(batch)
-        if (size, transposed) not in self._by_batch:
+        if (launch := self._by_batch.get((size, transposed, sm_count))) is None:
             choice = memo.recall(self.memo_key(size), self.choices(size))
-            self._by_batch[size, transposed] = self._launch(choice, size, transposed)
-        return self._by_batch.setdefault((batch, transposed), self._by_batch[size, transposed])
+            launch = self._launch(choice, size, transposed)
+            self._by_batch[size, transposed, sm_count] = launch
+        return self._by_batch.setdefault((batch, transposed, sm_count), launch)
 
     def _launch(self, choice: Choice, batch: int, transposed: bool) -> Launch:
         config, tiles = choice.config, choice.tiles(batch)
         if (key := (choice, tiles, transposed)) in self._by_choice:
             return self._by_choice[key]
         schedule = rule.schedule(choice, self.steps[config.band], batch, self.gpu)
-        device, table = self.target.device, torch.from_numpy(schedule.segments)
-        function, segments = prepare_aside(
-            device, lambda: (self._functions(config, transposed), table.to(device))
-        )
-        if not torch.cuda.is_current_stream_capturing():
-            segments.record_stream(torch.cuda.current_stream(device))
+        function = prepare_aside(self.target.device, lambda: self._functions(config, transposed))
+        segments = self._upload(torch.from_numpy(schedule.segments))
         tables = (self.weight.stream, self._step_tables[config.band], segments, self._bias)
         fixed = [*(table.data_ptr() for table in tables), self._rows, self._cols, tiles == 1]
         slots = schedule.slots * choice.cluster * config.band
@@ -153,6 +170,19 @@ class TunedKernel:
         launch = Launch(call, segments, slots * config.batch_tile * TILE * 4, slots * 8)
         # Never replaced: a captured graph may be reading the first one's table.
         return self._by_choice.setdefault(key, launch)
+
+    def _upload(self, table: Tensor) -> Tensor:
+        """Copies a table to memory that no graph claims, and that outlasts this stream's work."""
+        device = self.target.device
+        stream = torch.cuda.current_stream(device)
+        is_captured = torch.cuda.is_current_stream_capturing()
+        if not is_captured and green_sm_count(stream.cuda_stream) is not None:
+            # With `record_stream`, the allocator would use this stream after its context's end.
+            return table.to(device)
+        uploaded = prepare_aside(device, lambda: table.to(device))
+        if not is_captured:
+            uploaded.record_stream(stream)
+        return uploaded
 
 
 def _has_aligned_rows(matrix: Tensor) -> bool:
