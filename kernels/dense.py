@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from sonic.core.alignment import padded_size
-from sonic.kernels.kernel import LONGEST_SUM, Target, accumulator, exactly
+from sonic.kernels.kernel import Target, accumulator, exactly
 from sonic.kernels.padding import padded, stripped
+from sonic.kernels.precision import full_precision
+from sonic.kernels.summation import is_one_run, matmul_in_runs
 from sonic.kernels.tiled import Tiled, to_dense
 
 _WIDENED_AT_ONCE = 1 << 20
@@ -24,44 +26,50 @@ class DenseKernel:
     layout = None
 
     def __init__(self, weight: Tiled | Tensor, target: Target) -> None:
-        if isinstance(weight, Tensor):
-            self.weight = weight.to(target.device, copy=True, memory_format=torch.contiguous_format)
-        else:
-            self.weight = to_dense(weight, target.device)
-        self.tensors = (self.weight,)
-        self._on_gpu = target.device.type == "cuda"
+        plain = weight if isinstance(weight, Tensor) else to_dense(weight, target.device)
+        dtype = plain.dtype
+        is_short = is_one_run(plain.shape[1], dtype)
+        # Kept as [in, out], each of fp32's short runs is one stretch of memory.
+        is_transposed = dtype is torch.float32 and not is_short
+        stored = (plain.T if is_transposed else plain).to(
+            target.device,
+            copy=plain is weight or is_transposed,
+            memory_format=torch.contiguous_format,
+        )
+        self.weight = stored.T if is_transposed else stored
+        self._transposed = self.weight.T
+        self.tensors = (stored,)
         self.name = library_kernel(target.device)
         self._out_dtype = target.out_dtype
         self._bias = None if target.bias is None else target.bias.to(target.out_dtype)
         self.buffers = (self.weight, self._bias)
+        is_native = dtype == target.out_dtype and (self.weight.is_cuda or dtype.itemsize > 2)
+        self._is_one_call = is_native and is_short
+        self._full_precision = full_precision(target.device, dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
-        with exactly(x.device):
-            return self._multiply(x)
+        if not self._is_one_call:
+            y = library_matmul(x, self._transposed)
+            if self._bias is not None:
+                y.add_(self._bias)
+            return y if y.dtype is self._out_dtype else y.to(self._out_dtype)
+        with exactly(x.device), self._full_precision:
+            return linear(x, self.weight, self._bias)
 
     def adopt_census(self, source: Self) -> None:
         """A plain matrix has no census."""
 
-    def _multiply(self, x: Tensor) -> Tensor:
-        if not self._on_gpu and x.dtype is torch.float32 and x.shape[1] > LONGEST_SUM:
-            y = self._in_runs(x)
-        elif x.dtype == self._out_dtype and (self._on_gpu or x.itemsize > 2):
-            return linear(x, self.weight, self._bias)
-        elif self._on_gpu:
-            y = torch.mm(x, self.weight.T, out_dtype=self._out_dtype)
-        else:
-            y = self._widened(x)
-        return (y if self._bias is None else y.add_(self._bias)).to(self._out_dtype)
 
-    def _in_runs(self, x: Tensor) -> Tensor:
-        runs = zip(x.split(LONGEST_SUM, 1), self.weight.split(LONGEST_SUM, 1), strict=True)
-        return torch.stack([linear(*run) for run in runs]).sum(0)
-
-    def _widened(self, x: Tensor) -> Tensor:
-        """Most CPUs have no 16-bit matmul, so this widens a cache's worth of rows at a time."""
-        wide = x.to(accumulator(x.dtype))
-        height = max(_WIDENED_AT_ONCE // x.shape[1], 64)
-        return torch.cat([wide @ part.to(wide.dtype).T for part in self.weight.split(height)], 1)
+def library_matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight` in the accumulator's type. `x` may have that type already."""
+    if x.dtype == weight.dtype and (x.is_cuda or x.itemsize > 2):
+        return matmul_in_runs(x, weight, weight.dtype)
+    wide = x.to(accumulator(x.dtype))
+    if x.is_cuda:
+        return matmul_in_runs(wide, weight.to(wide.dtype), weight.dtype)
+    # Most CPUs have no 16-bit matmul, so this widens a cache's worth of the weight at a time.
+    parts = weight.split(max(_WIDENED_AT_ONCE // max(x.shape[1], 1), 64), 1)
+    return torch.cat([matmul_in_runs(wide, part.to(wide.dtype), part.dtype) for part in parts], 1)
 
 
 class PaddedKernel:

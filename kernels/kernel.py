@@ -13,9 +13,7 @@ from sonic.core.census import TileCensus
 from sonic.core.dtypes import DType
 from sonic.kernels.tiled import Tiled
 
-LONGEST_SUM = 1 << 16
-"""Terms that a library may add one by one in fp32. Their error is 4e-6, and grows as the root."""
-
+_UNCHANGED = contextlib.nullcontext()
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
@@ -78,9 +76,10 @@ def tile_layout(census: TileCensus) -> Hashable:
 
 def exactly(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Keeps the caller's autocast from narrowing the products of plain PyTorch."""
-    if torch.is_autocast_enabled(device.type):
+    # Asking for the device's type takes longer than asking about every device at once.
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
+    return _UNCHANGED
 
 
 def is_tracked(*tensors: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 import torch
@@ -15,11 +16,12 @@ from sonic.core.pattern import Orders, places
 from sonic.core.tiles import Format
 from sonic.kernels.compressed_rows import CompressedRows
 from sonic.kernels.cuda import architecture_of, prepare_aside
-from sonic.kernels.dense import DenseKernel, PaddedKernel
+from sonic.kernels.dense import DenseKernel, PaddedKernel, library_matmul
 from sonic.kernels.entries import Entries
 from sonic.kernels.formats.scattered import Scattered
 from sonic.kernels.graphs import Graph, graph_in_capture, keep_alive
-from sonic.kernels.kernel import Buffered, Kernel, KernelFailure, Target, accumulator, exactly
+from sonic.kernels.kernel import Buffered, Kernel, KernelFailure, Target, accumulator
+from sonic.kernels.long_rows import LongRowKernel, has_long_rows
 from sonic.kernels.mosaic import Mosaic, Weight, collect, plain
 from sonic.kernels.reference import TorchKernel, multiply_transposed
 from sonic.kernels.split import Scatter, SplitKernel, WithoutScatter
@@ -91,11 +93,10 @@ class Product:
         """`y @ weight`, in the weight's type."""
         self._note_capture()
         weight, order = self.kernel.weight, self._permutation
-        with exactly(y.device):
-            if isinstance(weight, Tensor):
-                return (y @ weight.to(y.dtype)).to(self.dtype)
-            y = y if order is None else y[:, order.rows]
-            x = multiply_transposed(weight, y)
+        if isinstance(weight, Tensor):
+            return library_matmul(y, weight).to(self.dtype)
+        y = y if order is None else y[:, order.rows]
+        x = multiply_transposed(weight, y)
         if isinstance(self.kernel, SplitKernel) and len(y):
             x = self._scatter_for_gradients()(y.T, x.T, transposed=True)
         return (x if order is None else x[:, order.cols.argsort()]).to(self.dtype).contiguous()
@@ -262,6 +263,8 @@ def _tile_kernel(path: str, weight: Tiled, target: Target) -> Kernel:
     # Triton's `dot` is not dependable in fp64.
     if path == "torch" or weight.dtype is torch.float64:
         return TorchKernel(weight, target)
+    if has_long_rows(weight):
+        return LongRowKernel(weight, target, partial(_tile_kernel, path))
     if path == "portable":
         from sonic.kernels.portable.launcher import PortableKernel
 

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from sonic.core.census import Ints
 from sonic.core.tiles import TILE, tiles_along
-from sonic.kernels.kernel import Target, accumulator, exactly, tile_layout
+from sonic.kernels.kernel import Target, accumulator, tile_layout
 from sonic.kernels.mosaic import collect
+from sonic.kernels.summation import LONGEST_RUN, MOST_RUNS_IN_ORDER, matmul_in_runs
 from sonic.kernels.tiled import Tiled
 
 
@@ -36,8 +38,7 @@ class TorchKernel(MosaicKernel):
     name = "torch"
 
     def __call__(self, x: Tensor) -> Tensor:
-        with exactly(x.device):
-            y = multiply(self.weight, x)
+        y = multiply(self.weight, x)
         if self._target.bias is not None:
             y += self._target.bias
         return y.to(self._target.out_dtype).contiguous()
@@ -45,22 +46,46 @@ class TorchKernel(MosaicKernel):
 
 def multiply(weight: Tiled, x: Tensor) -> Tensor:
     """`x @ weight.T` in the accumulator's type, without any scattered tiles."""
-    rows = weight.census.shape[0]
     source = _in_tiles(x)
-    y = source.new_zeros(len(x), tiles_along(rows), TILE)
-    for row, cols, strip in _strips(weight, source.dtype, x.device):
-        y[:, row] += source[:, cols].flatten(1) @ strip.T
-    return y.flatten(1)[:, :rows]
+    terms = (
+        (row, matmul_in_runs(source[:, cols].flatten(1), strip.T, weight.dtype))
+        for row, cols, strip in _strips(weight, source.dtype, x.device)
+    )
+    is_deep = _is_deep(weight.census.tile_rows, weight.dtype)
+    return _add_up(terms, source, weight.census.shape[0], is_deep)
 
 
 def multiply_transposed(weight: Tiled, y: Tensor) -> Tensor:
     """`y @ weight` in the accumulator's type: the gradient of `multiply`."""
-    width = weight.census.shape[1]
     source = _in_tiles(y)
-    x = source.new_zeros(len(y), tiles_along(width), TILE)
-    for row, cols, strip in _strips(weight, source.dtype, y.device):
-        x[:, cols] += (source[:, row] @ strip).unflatten(1, (-1, TILE))
-    return x.flatten(1)[:, :width]
+    terms = (
+        (cols, matmul_in_runs(source[:, row], strip, weight.dtype).unflatten(1, (-1, TILE)))
+        for row, cols, strip in _strips(weight, source.dtype, y.device)
+    )
+    is_deep = _is_deep(weight.census.tile_cols, weight.dtype)
+    return _add_up(terms, source, weight.census.shape[1], is_deep)
+
+
+def _is_deep(places: Ints, layer: torch.dtype) -> bool:
+    """Whether more tiles add to one of their `places` in the result than may be added in order."""
+    most = MOST_RUNS_IN_ORDER if layer is torch.float32 else LONGEST_RUN[layer]
+    return len(places) > most and bool(np.bincount(places).max() > most)
+
+
+def _add_up(
+    terms: Iterator[tuple[int | Tensor, Tensor]], like: Tensor, width: int, is_deep: bool
+) -> Tensor:
+    """Adds each term to its tiles of a result of [batch, width]. Deep sums are in fp64."""
+    dtype = torch.float64 if is_deep else like.dtype
+    sums = like.new_zeros(len(like), tiles_along(width), TILE, dtype=dtype)
+    earlier = None
+    for count, (tiles, term) in enumerate(terms, 1):
+        sums[:, tiles] += term
+        if is_deep and count % LONGEST_RUN[torch.float64] == 0:
+            earlier = sums if earlier is None else earlier.add_(sums)
+            sums = torch.zeros_like(sums)
+    total = sums if earlier is None else earlier.add_(sums)
+    return total.to(like.dtype).flatten(1)[:, :width]
 
 
 def _in_tiles(x: Tensor) -> Tensor:

@@ -36,7 +36,8 @@ def portable_matmul(
     token = (tl.program_id(0) % batch_blocks).to(tl.int64) * BLOCK_BATCH + tl.arange(0, BLOCK_BATCH)
     in_tile = (top % 128 + tl.arange(0, BLOCK_ROWS))[:, None]
     x_rows, present = x + token[None, :] * x_row_stride, token[None, :] < batch
-    sums = tl.zeros((BLOCK_ROWS, BLOCK_BATCH), tl.float32)
+    SUMS: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float32 else tl.float32
+    sums = tl.zeros((BLOCK_ROWS, BLOCK_BATCH), SUMS)
 
     # `while`, since Triton 3.6's interpreter cannot take a range of run-time values.
     tile, stop = tl.load(sparse_starts + top // 128), tl.load(sparse_starts + top // 128 + 1)
@@ -73,8 +74,7 @@ def portable_matmul(
         tile += 1
 
     row = (top + tl.arange(0, BLOCK_ROWS))[:, None]
-    if bias is not None:
-        sums += tl.load(bias + row, row < rows, 0.0)
+    sums += tl.load(bias + row, row < rows, 0.0)
     tl.store(y + token[None, :] * rows + row, sums.to(y.dtype.element_ty), present & (row < rows))
 
 
@@ -106,4 +106,9 @@ def _add(
     if WIDEN:
         weight, x = weight.to(tl.float32), x.to(tl.float32)
     # "ieee", or fp32 would be rounded to tf32.
-    return tl.dot(weight, x, sums, input_precision="ieee")
+    if sums.dtype == tl.float64:
+        # A tile is as long a run as fp32 may add in order.
+        sums += tl.dot(weight, x, input_precision="ieee").to(tl.float64)
+    else:
+        sums = tl.dot(weight, x, sums, input_precision="ieee")
+    return sums

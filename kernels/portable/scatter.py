@@ -80,7 +80,9 @@ def _launch(x: Tensor, y: Tensor, base: Tensor | None, *arrays: Tensor | None) -
     assert shapes is not None
     block, unroll, warps = _SHAPES[1 if batch == 1 else 16 if batch <= 16 else 32]
     sizes = (len(shapes), batch, x.stride(0), y.stride(), (0, 0) if base is None else base.stride())
-    sums = tl.float64 if x.dtype is torch.float64 else tl.float32
+    # A slot adds up to 128 entries, but any number of pieces.
+    adds_pieces = arrays[-1] is None
+    sums = tl.float64 if x.dtype is torch.float64 or adds_pieces else tl.float32
     constants = (SLOTS, SLOTS.bit_length(), block, unroll, sums)
     scatter_matmul[(len(shapes) * triton.cdiv(batch, block),)](
         x, y, base, *arrays, *sizes, *constants, num_warps=warps

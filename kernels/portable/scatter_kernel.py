@@ -45,7 +45,7 @@ def scatter_matmul(
             at = x + col.to(tl.int64) * x_stride
             row = tl.load(at[:, None] + token, live[:, None] & (token < batch), 0.0)
             if cols is None:
-                sums += row
+                sums += row.to(SUMS)
             else:
                 sums += tl.load(values + entry, live, 0.0).to(SUMS)[:, None] * row.to(SUMS)
         step += UNROLL
@@ -70,4 +70,6 @@ def _finish(
     mine, token = (target >= 0) & (token < batch), token.to(tl.int64)
     if base is not None:
         sums += tl.load(base + target * base_strides[0] + token * base_strides[1], mine, 0.0)
+    if y.dtype.element_ty != tl.float64:
+        sums = sums.to(tl.float32)
     tl.store(y + target * y_strides[0] + token * y_strides[1], sums.to(y.dtype.element_ty), mine)

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from sonic.core.errors import SonicError, warn
+from sonic.kernels.kernel import Kernel
 from sonic.kernels.linear import ShardLinear
+from sonic.kernels.long_rows import LongRowKernel
 from sonic.kernels.split import SplitKernel
 from sonic.kernels.tuned import memo
 from sonic.kernels.tuned.configs import CONFIGS
@@ -35,13 +37,18 @@ def tune(model: nn.Module, *, batch: int = 16) -> None:
         warn(f"Nothing to tune: only the {' and '.join(CONFIGS)} kernels have choices.")
     searched = set()
     for shard in filter(lambda shard: shard.nbytes, shards):
-        whole = shard.product.kernel
-        kernel = cast("TunedKernel", whole.tiles if isinstance(whole, SplitKernel) else whole)
+        kernel = _tuned_part(shard.product.kernel)
         for size in map(size_class, kernel.launch_sizes(batch)):
             if (key := kernel.memo_key(size)) not in searched:
                 memo.remember(key, _fastest(kernel, size))
                 searched.add(key)
         kernel.forget_choices()
+
+
+def _tuned_part(kernel: Kernel | None) -> "TunedKernel":
+    if isinstance(kernel, SplitKernel | LongRowKernel):
+        return _tuned_part(kernel.tiles)
+    return cast("TunedKernel", kernel)
 
 
 def _fastest(kernel: "TunedKernel", batch: int) -> Choice:

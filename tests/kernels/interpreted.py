@@ -62,3 +62,12 @@ def test_scattered_rows_of_any_length_match_float64_either_way_round(batch, dtyp
     assert torch.equal(y, columns.T)
     assert y.is_contiguous()
     assert columns.is_contiguous()
+
+
+def test_fp32_keeps_its_bound_on_a_long_row():
+    weight, x = torch.full((1, 128 * 400), 0.5), torch.zeros(1, 128 * 400)
+    # Each tile's sum is just under half an ulp of the first's.
+    x[0, ::128] = 0.99 * 2**-24
+    x[0, 0] = 1
+    y = PortableKernel(packed_as(weight, ""), Target(CPU, torch.float32, None))(x)
+    assert_matches_float64(y, x, weight)
