@@ -101,6 +101,16 @@ class ShardLinear(nn.Module):
         y = self.product.matmul(columns)
         return y.detach() if y._is_view() else y
 
+    def transposed(self, y: Tensor, out_dtype: torch.dtype) -> Tensor:
+        """`y @ weight`, for `y` of [batch, out] in the type of this layer's results.
+
+        `out_dtype` is the weight's type, or its accumulator's for a sum with other shards'.
+        """
+        if needs_dispatch(y):
+            result: Tensor = op.linear_transposed(y, self._handle, self.in_features, out_dtype)
+            return result
+        return op.over_rows(functools.partial(self.product.transposed, out_dtype=out_dtype), y)
+
     def reload(self, weight: Weight, bias: Tensor | None) -> None:
         """Takes another weight of the same shape, cast to this layer's dtype, and another bias.
 

@@ -80,7 +80,7 @@ def linear(x: Tensor, handle: Tensor, width: int, dtype: torch.dtype) -> Tensor:
 def linear_transposed(y: Tensor, handle: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     product = _product(handle)
     _check_unchanged(y, product.out_features, product.target.out_dtype, product)
-    return over_rows(product.transposed, y)
+    return over_rows(partial(product.transposed, out_dtype=dtype), y)
 
 
 def _product(handle: Tensor) -> Product:

@@ -89,17 +89,18 @@ class Product:
             self._replace_kernel(failure)
         return self.matmul(columns)
 
-    def transposed(self, y: Tensor) -> Tensor:
-        """`y @ weight`, in the weight's type."""
+    def transposed(self, y: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+        """`y @ weight`, in the weight's type unless `out_dtype` is the accumulator's."""
         self._note_capture()
+        dtype = out_dtype or self.dtype
         weight, order = self.kernel.weight, self._permutation
         if isinstance(weight, Tensor):
-            return library_matmul(y, weight).to(self.dtype)
+            return library_matmul(y, weight).to(dtype)
         y = y if order is None else y[:, order.rows]
         x = multiply_transposed(weight, y)
         if isinstance(self.kernel, SplitKernel) and len(y):
             x = self._scatter_for_gradients()(y.T, x.T, transposed=True)
-        return (x if order is None else x[:, order.cols.argsort()]).to(self.dtype).contiguous()
+        return (x if order is None else x[:, order.cols.argsort()]).to(dtype).contiguous()
 
     def packed(self) -> Tensor | Mosaic:
         """A copy of the weight, from which the same product can be made."""
@@ -189,7 +190,7 @@ class Product:
         if self._transposed_scatter is None:
             entries = self.kernel.scattered(self.target.device).transposed()
             shape = (self.in_features, self.out_features)
-            target = Target(self.target.device, self.dtype, None)
+            target = Target(self.target.device, accumulator(self.dtype), None)
             self._transposed_scatter = _scatter(self._paths[0], entries, shape, target)
         return self._transposed_scatter
 

@@ -52,6 +52,13 @@ def test_a_gradient_passes_an_in_place_operation(layer):
     assert_matches_float64(x.grad, (y > 0).half(), WEIGHT.T)
 
 
+def test_a_partial_gradient_is_not_rounded(layer):
+    y = randn(layer, 4, 131)
+    traced = make_fx(lambda y: layer.transposed(y, torch.float32))(randn(layer, 4, 131))
+    for x in (layer.transposed(y, torch.float32), traced(y)):
+        assert_matches_float64(x, y, WEIGHT.T, tolerance=1e-5)
+
+
 TRACERS = {
     "make_fx": lambda layer, x: make_fx(layer)(x),
     "pre_dispatch": lambda layer, x: make_fx(layer, pre_dispatch=True)(x),
