@@ -3,20 +3,27 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from torch import nn
 
 from sonic.core.errors import SonicError
+from sonic.core.files import as_path
 from sonic.core.sparsity import Sparsity
 from sonic.models.declared import declared_by_caller, declared_by_config
 from sonic.models.exclusion import excluded_names
+from sonic.models.heads import is_transformers_model
 from sonic.models.sites import Site, find_sites
+from sonic.models.stored.adapting import keep_in_fp32, tie_again, untie_what_differs
 from sonic.models.stored.archive import Archive
-from sonic.models.stored.loading import load_all_but, load_generation_config, slots, tie_again
-from sonic.models.stored.renaming import renamer_of
+from sonic.models.stored.configs import check_config, check_saved_config, load_generation_config
+from sonic.models.stored.loading import load_model
+from sonic.models.stored.renaming import Conversions
+from sonic.models.stored.slots import slots
 from sonic.models.stored.values import Values
 from sonic.planner.models.workload import Skipped
-from sonic.readers.model_folder import find_model
+from sonic.readers.model_folder import ADAPTER, WEIGHTS, ModelFolder, find_model
+from sonic.readers.saved_folder import CONFIG, MANIFEST
 
 
 @dataclass(frozen=True)
@@ -34,8 +41,13 @@ def open_model(
     sparsity: str | Mapping[str, str] | None,
 ) -> Opened:
     """Loads any checkpoint, but for the weights that a plan has yet to place."""
+    archive, recompute_buffers = None, False
     if checkpoint is not None:
-        tie_again(model)
+        folder = find_model(checkpoint, with_weights=True)
+        archive = _open_archive(model, folder, checkpoint)
+        recompute_buffers = is_transformers_model(model) and not (
+            archive.data and check_saved_config(model, folder, archive.data / CONFIG)
+        )
     sites, skipped = find_sites(model)
     names = [site.name for site in sites]
     excluded = excluded_names(exclude, names + [one.name for one in skipped])
@@ -43,21 +55,43 @@ def open_model(
     prunable = [site.name for site in sites if site.is_prunable]
     by_caller = declared_by_caller(sparsity, names, prunable)
 
-    archive, places = None, slots(model)
-    if checkpoint is not None:
-        keys = (key for own in places.values() for key, _, _ in own)
-        archive = Archive.open(
-            folder := find_model(checkpoint, with_weights=True), keys, renamer_of(model)
-        )
-        load_generation_config(model, folder)
-        load_all_but(model, archive, [site for site in sites if not site.untouchable])
-    elif empty := next((own[0].key for tensor, own in places.items() if tensor.is_meta), None):
+    if archive is not None:
+        load_model(model, archive, sites, recompute_buffers=recompute_buffers)
+    elif empty := next((own[0].key for one, own in slots(model).items() if one.is_meta), None):
         raise SonicError(
             f'"{empty}" is on the meta device and has no values. Give checkpoint=, or plan from a '
             "config with sonic.Workload.from_model."
         )
     declared = declared_by_config(_config(model, archive), prunable) | by_caller
     return Opened(sites, skipped, Values(archive), declared)
+
+
+def _open_archive(
+    model: nn.Module, folder: ModelFolder, checkpoint: str | os.PathLike[str]
+) -> Archive:
+    """Also gives the model the checkpoint's ties, dtypes and generation config."""
+    named = Path(checkpoint).name if as_path(checkpoint).is_file() else None
+    if named is None and (folder.path / ADAPTER).is_file():
+        raise SonicError(
+            f"{folder.path}: holds an adapter ({ADAPTER}), which Sonic does not apply. Merge it "
+            "with peft's merge_and_unload, or name the base model's file in place of the folder."
+        )
+    # A file under a name of its own need not belong to the config that lies beside it.
+    if is_transformers_model(model) and named in (None, MANIFEST, *WEIGHTS):
+        check_config(model, folder, checkpoint)
+    tie_again(model)
+    keys = [slot.key for places in slots(model).values() for slot in places]
+    # A masked tensor may be stored under its plain name.
+    keys += [key.removesuffix("_orig") for key in keys]
+    if is_transformers_model(model):
+        conversions = Conversions(model)
+        archive = Archive.open(folder, keys, conversions.rename, conversions.convert)
+    else:
+        archive = Archive.open(folder, keys, str)
+    untie_what_differs(model, archive)
+    keep_in_fp32(model, archive)
+    load_generation_config(model, folder)
+    return archive
 
 
 def _config(model: nn.Module, archive: Archive | None) -> Mapping[str, object]:

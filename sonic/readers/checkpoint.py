@@ -93,13 +93,25 @@ def open_checkpoint(weights: Path) -> dict[str, Stored]:
     files = read_config(weights).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
         raise SonicError(f'{weights}: has no "weight_map" of file names. Download it again.')
-    opened = {name: dict(open_file(_beside(weights, name))) for name in set(files.values())}
+    opened = {name: dict(open_file(_beside(weights, name))) for name in sorted(set(files.values()))}
     for key, name in files.items():
         if key not in opened[name]:
             raise SonicError(
                 f'{weights}: lists "{key}" in {name}, which lacks it. Download it again.'
             )
-    return with_plain_names({key: opened[name][key] for key, name in files.items()}, weights)
+    # As in transformers, a file's tensors count even if the index does not list them.
+    tensors: dict[str, Stored] = {}
+    homes: dict[str, str] = {}
+    for name, contents in opened.items():
+        for key, stored in contents.items():
+            if key in tensors and not are_equal(tensors[key], stored):
+                raise SonicError(
+                    f'{weights}: "{key}" is in both {homes[key]} and {name}, with different '
+                    "values. Save or download the checkpoint again."
+                )
+            tensors[key] = stored
+            homes[key] = name
+    return with_plain_names(tensors, weights)
 
 
 def _beside(index: Path, name: str) -> Path:
@@ -117,10 +129,16 @@ def open_file(file: Path) -> Iterator[tuple[str, Stored]]:
             nbytes = tensor.numel() * tensor.itemsize
             check_growth(file, stored=file.stat().st_size, unpacked=nbytes)
             tensor = tensor.to_dense()
-        yield (
-            key,
-            _Plain(tuple(tensor.shape), tensor if tensor.ndim == 2 else tensor.reshape(1, -1)),
-        )
+        yield key, in_memory(tensor)
+
+
+def in_memory(tensor: Tensor) -> Stored:
+    return _Plain(tuple(tensor.shape), tensor if tensor.ndim == 2 else tensor.reshape(1, -1))
+
+
+def are_equal(first: Stored, second: Stored) -> bool:
+    is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
+    return is_alike and read(first).equal(read(second))
 
 
 def with_plain_names(tensors: dict[str, Stored], where: Path) -> dict[str, Stored]:
@@ -131,17 +149,31 @@ def with_plain_names(tensors: dict[str, Stored], where: Path) -> dict[str, Store
                     f'{where}: "{key}" has shape {stored.shape}, and its mask {mask.shape}. '
                     "Save it again."
                 )
-            tensors.setdefault(name, _Masked(stored.shape, stored.dtype, stored, mask))
+            product = _Masked(stored.shape, stored.dtype, stored, mask)
+            if name in tensors and not are_equal(tensors[name], product):
+                raise _stored_twice(where, name, key)
+            tensors[name] = product
         elif (name := key.removesuffix(".compressed")) != key and f"{name}.bitmask" in tensors:
             weight = _bitmasked(tensors, name, f'{where}: "{name}"')
             for part in ("compressed", "bitmask", "shape", "row_offsets"):
                 tensors.pop(f"{name}.{part}", None)
-            tensors[name if name.rpartition(".")[2] == "weight" else f"{name}.weight"] = weight
+            plain = name if name.rpartition(".")[2] == "weight" else f"{name}.weight"
+            if plain in tensors:
+                raise _stored_twice(where, plain, key)
+            tensors[plain] = weight
     return tensors
 
 
+def _stored_twice(where: Path, plain: str, encoded: str) -> SonicError:
+    return SonicError(
+        f'{where}: "{plain}" and "{encoded}" both stand for one weight. Save only one of them.'
+    )
+
+
 def is_part_of_another(key: str, tensors: Mapping[str, Stored]) -> bool:
-    return key.endswith(("_orig", "_mask")) and key[: -len("_orig")] in tensors
+    """Tells the two tensors of a masked weight, which also appears under its plain name."""
+    name, _, part = key.rpartition("_")
+    return part in ("orig", "mask") and f"{name}_orig" in tensors and f"{name}_mask" in tensors
 
 
 def stored_bytes(stored: Stored) -> int:

@@ -9,20 +9,21 @@ from typing import Any
 from sonic.core.errors import SonicError
 from sonic.core.files import as_path, reading
 from sonic.core.json_files import read_json
+from sonic.readers.saved_folder import CONFIG, DATA, GENERATION, MANIFEST, current_file
 
-CONFIG = "config.json"
-GENERATION = "generation_config.json"
-MANIFEST = "sonic-model.json"
+ADAPTER = "adapter_config.json"
 WEIGHTS = (
-    "model.safetensors.index.json",
     "model.safetensors",
-    "pytorch_model.bin.index.json",
+    "model.safetensors.index.json",
     "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
 )
-"""The files that a checkpoint starts from, the preferred first."""
+"""The files that a checkpoint starts from, in the order in which transformers looks for them."""
 
 _MOST_JSON_MIB = 64
-_SAVED_DATA = f"sonic-{16 * '[0-9a-f]'}/*"
+_SAVED_DATA = f"{DATA}/*"
+_OWN_WEIGHTS = "transformers_weights"
+"""The key by which a config may name its file of weights."""
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth")
 
@@ -44,7 +45,7 @@ def find_model(source: object, *, with_weights: bool) -> ModelFolder:
     path = as_path(source)
     name = path.absolute().name
     # Unlike Path's methods, these do not raise for a name too long or a folder closed to us.
-    if os.path.isfile(path):  # noqa: PTH113
+    if os.path.isfile(current_file(path.parent, MANIFEST) if name == MANIFEST else path):  # noqa: PTH113
         if path.name.lower().endswith((*_WEIGHT_ENDINGS, ".index.json", MANIFEST)):
             return _folder(path.absolute().parent.name, path.parent, path)
         return ModelFolder(path.absolute().parent.name, path.parent, path, read_config(path), None)
@@ -72,19 +73,57 @@ def read_config(path: Path) -> dict[str, Any]:
     return read_json(path, kind="a model's config or index", most_mib=_MOST_JSON_MIB)
 
 
+def loose_weights(path: Path) -> list[Path]:
+    return sorted(file for file in path.iterdir() if file.suffix.lower() == ".safetensors")
+
+
 def _folder(name: str, path: Path, weights: Path | None) -> ModelFolder:
-    file = path / CONFIG if (path / CONFIG).is_file() else None
-    return ModelFolder(name, path, file, read_config(file) if file else {}, weights)
+    file = path / CONFIG
+    if weights is not None and weights.name == MANIFEST and _library_weights(path):
+        # The config at the top is that of the other weights.
+        file = path / str(read_config(current_file(path, MANIFEST)).get("folder")) / CONFIG
+    if not file.is_file():
+        return ModelFolder(name, path, None, {}, weights)
+    return ModelFolder(name, path, file, read_config(file), weights)
+
+
+def _library_weights(path: Path) -> list[Path]:
+    """Returns the files that transformers could start from, the one that it would take first."""
+    named = read_config(path / CONFIG).get(_OWN_WEIGHTS) if (path / CONFIG).is_file() else None
+    if isinstance(named, str) and (path / Path(named).name).is_file():
+        return [path / Path(named).name]
+    return [path / name for name in WEIGHTS if (path / name).is_file()]
+
+
+def _has_shards(index: Path) -> bool:
+    """`save_pretrained` leaves an older index behind, after it has removed the shards."""
+    files = read_config(index).get("weight_map")
+    names = set(map(str, files.values())) if isinstance(files, dict) else set()
+    return any((index.parent / name).is_file() for name in names - {*WEIGHTS})
+
+
+def _two_models(first: Path, second: Path) -> SonicError:
+    return SonicError(
+        f"{first.parent}: holds two models, in {first.name} and {second.name}. Remove the one "
+        "that you do not want, or name the file of the other in place of the folder."
+    )
 
 
 def _weights_in(path: Path) -> Path | None:
-    for name in (MANIFEST, *WEIGHTS):
-        if (path / name).is_file():
-            return path / name
-    loose = sorted(file for file in path.iterdir() if file.suffix.lower() == ".safetensors")
+    found = _library_weights(path)
+    if current_file(path, MANIFEST).is_file():
+        if found:
+            raise _two_models(path / MANIFEST, found[0])
+        return path / MANIFEST
+    if found:
+        index = found[0].with_name(f"{found[0].name}.index.json")
+        if index in found and _has_shards(index):
+            raise _two_models(found[0], index)
+        return found[0]
+    loose = loose_weights(path)
     if len(loose) > 1:
         raise SonicError(
-            f"{path}: has {len(loose)} .safetensors files and no {WEIGHTS[0]}. "
+            f"{path}: has {len(loose)} .safetensors files and no {WEIGHTS[1]}. "
             "Add the index, or name the one file to read."
         )
     if not loose and any(path.glob(_SAVED_DATA)):
@@ -103,11 +142,17 @@ def _download(hub_id: str, *, with_weights: bool) -> Path:
             f'"{hub_id}" is not a folder here, and reading the hub needs huggingface_hub. '
             "Install sonic-planner[models]."
         ) from error
-    wanted = [["model*.safetensors*", GENERATION, MANIFEST, _SAVED_DATA], ["pytorch_model*.bin*"]]
+    wanted = [
+        ["model*.safetensors*", GENERATION, ADAPTER, MANIFEST, _SAVED_DATA],
+        ["pytorch_model*.bin*"],
+    ]
     try:
         for patterns in wanted if with_weights else [[]]:
             path = Path(snapshot_download(hub_id, allow_patterns=[CONFIG, *patterns]))
-            if _weights_in(path):
+            config = read_config(path / CONFIG) if (path / CONFIG).is_file() else {}
+            if with_weights and _OWN_WEIGHTS in config:
+                snapshot_download(hub_id, allow_patterns=["*.safetensors*"])
+            if not with_weights or _weights_in(path):
                 break
     except SonicError:
         raise

@@ -117,7 +117,7 @@ def test_a_save_interrupted_at_its_last_step_leaves_one_whole_model(
     monkeypatch.setattr(saved_file, "write_atomically", interrupted)
     with pytest.raises(KeyboardInterrupt):
         save("new")
-    tensors, _ = open_saved(tmp_path / "sonic-model.json")
+    tensors, *_ = open_saved(tmp_path / "sonic-model.json")
     expected = "new" if has_written else "old"
     assert [*tensors, (tmp_path / "config.json").read_text()] == [expected, expected]
     assert len(list(tmp_path.iterdir())) == 3

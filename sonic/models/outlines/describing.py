@@ -10,7 +10,8 @@ from sonic.models.outlines import families
 from sonic.models.outlines.quantisation import declared_quantisation
 from sonic.planner.models.unpriced import is_refused
 from sonic.planner.models.workload import ModelWorkload
-from sonic.readers.model_folder import CONFIG, ModelFolder, find_model
+from sonic.readers.model_folder import ModelFolder, find_model
+from sonic.readers.saved_folder import CONFIG
 
 Outline = tuple[ModelWorkload | None, frozenset[str], Callable[[str], str]]
 

@@ -1,120 +1,82 @@
 """Fills a model, usually one on the meta device, from a checkpoint."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.weight_norm import WeightNorm
 
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError, warn
+from sonic.core.formatting import counted, enumerated
+from sonic.models.heads import is_transformers_model
 from sonic.models.sites import Site, key_of
-from sonic.models.stored.archive import Archive
+from sonic.models.stored.archive import Archive, holds_real_values
+from sonic.models.stored.initialising import initialise
+from sonic.models.stored.slots import EXTRA_STATE, Slot, put, slots, with_extra_state
 from sonic.readers.casting import cast
-from sonic.readers.checkpoint import read
-from sonic.readers.model_folder import GENERATION, ModelFolder, read_config
+from sonic.readers.checkpoint import is_part_of_another, read
 
-EXTRA_STATE = "_extra_state"
-
-
-class Slot(NamedTuple):
-    key: str
-    module: nn.Module
-    name: str
+_OBSOLETE = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
+"""Buffers that older releases of transformers stored, and newer ones compute."""
+_MOST_NAMED = 8
 
 
-def slots(model: nn.Module) -> dict[Tensor, list[Slot]]:
-    """Every parameter and buffer, with all the places that it is in."""
-    found: dict[Tensor, list[Slot]] = {}
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        for name, tensor in (module._parameters | module._buffers).items():
-            if tensor is not None:
-                found.setdefault(tensor, []).append(Slot(key_of(prefix, name), module, name))
-    return found
+def load_model(
+    model: nn.Module, archive: Archive, sites: Sequence[Site], *, recompute_buffers: bool
+) -> None:
+    """Loads onto the host all but the weights that a plan has yet to place.
 
-
-def tie_again(model: Any) -> None:
-    """Some ways of building a Hugging Face model without weights untie its head."""
-    if getattr(getattr(model, "config", None), "tie_word_embeddings", False):
-        head = model.get_output_embeddings() if hasattr(model, "tie_weights") else None
-        if head is not None and head.weight.is_meta:
-            model.tie_weights()
-
-
-def with_extra_state(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    named = model.named_modules()
-    return ((n, m) for n, m in named if type(m).get_extra_state is not nn.Module.get_extra_state)
-
-
-def load_generation_config(model: Any, folder: ModelFolder) -> None:
-    """As `from_pretrained` would, and `from_config` does not."""
-    present: Any = getattr(model, "generation_config", None)
-    if hasattr(present, "from_dict") and (folder.path / GENERATION).is_file():
-        model.generation_config = present.from_dict(read_config(folder.path / GENERATION))
-
-
-def load_all_but(model: nn.Module, archive: Archive, later: Sequence[Site]) -> None:
-    """Onto the host. Buffers that no checkpoint holds are computed anew."""
-    places, held_back = slots(model), {site.stored for site in later}
-    held_back |= {s.module.get_buffer("weight_mask") for s in later if "weight" in s.masked}
-    for module in dict.fromkeys(_lacking(places, archive)):
-        _recompute_buffers(model, module)
-    unloaded = [
-        own[0]
-        for tensor, own in places.items()
-        if tensor not in held_back and not _load_one(archive, tensor, own)
-    ]
-    for name, module in with_extra_state(model):
-        if (stored := archive.tensors.get(key_of(name, EXTRA_STATE))) is not None:
-            module.set_extra_state(read(stored))
+    With `recompute_buffers`, buffers that are in no state dict come from the model's config, even
+    if the checkpoint has them.
+    """
+    for site in sites:
+        archive.refuse_quantised(site.name)
+    held_back = {site.stored for site in sites if is_read_later(site)}
+    used: set[str] = set()
+    unloaded: list[str] = []
+    lacking: dict[Tensor, list[Slot]] = {}
+    for tensor, places in slots(model).items():
+        is_persistent = any(slot.is_persistent for slot in places)
+        keys = _keys_for(archive, places) if is_persistent or not recompute_buffers else []
+        used.update(keys)
+        if tensor in held_back:
+            archive.get(places[0].key, tuple(tensor.shape))
+        elif keys:
+            put(_read(archive, keys[0], tensor, places[0]), tensor, places)
+        elif not is_persistent or _may_be_missing(model, places[0].key):
+            if tensor.is_meta or recompute_buffers:
+                lacking[tensor] = places
+        elif isinstance(tensor, nn.Parameter) or places[0].masked_name:
+            raise archive.missing(places[0].key)
+        else:
+            unloaded.append(places[0].key)
+            if is_transformers_model(model):
+                lacking[tensor] = places
+    initialise(model, lacking)
+    _recompute_weights(model)
     _refuse_meta(model, held_back, archive.where)
-    if kept := [key for key, m, name in unloaded if name not in m._non_persistent_buffers_set]:
-        warn(
-            f'{archive.where}: lacks {len(kept)} buffers, such as "{kept[0]}". They are unchanged.'
-        )
-    keys = {slot.key.removesuffix("_orig") for own in places.values() for slot in own}
-    if spare := [key for key in archive.tensors if key.endswith(".weight") and key not in keys]:
-        warn(
-            f'{archive.where}: the model has no use for {len(spare)} weights, such as "{spare[0]}".'
-        )
+    if unloaded:
+        count = counted(len(unloaded), "buffer")
+        warn(f"{archive.where}: lacks {count}, so the model sets {_listed(unloaded)} itself.")
+    stateful = {key_of(name, EXTRA_STATE): module for name, module in with_extra_state(model)}
+    _account_for_the_rest(model, archive, sites, used | stateful.keys())
+    _load_extra_state(stateful, archive)
 
 
-def _refuse_meta(model: nn.Module, held_back: set[Tensor], where: str) -> None:
-    for prefix, module in model.named_modules():
-        for name, value in (vars(module) | module._buffers).items():
-            is_empty = isinstance(value, Tensor) and value.is_meta and value not in held_back
-            if is_empty and f"{name}_orig" not in module._parameters:
-                raise SonicError(
-                    f'"{key_of(prefix, name)}" is on the meta device, {where} lacks it, and the '
-                    "model cannot compute it again. Give it real values before sonic.optimize."
-                )
+def is_read_later(site: Site) -> bool:
+    """A masked weight is loaded whole, as its state dict keeps the values under the mask."""
+    return not site.untouchable and "weight" not in site.masked
 
 
 def load_layers(sites: Sequence[Site], weight_of: Callable[[Site], Tensor]) -> None:
-    for site in sites:
+    """Loads the weights that were held back, for the layers that stay dense."""
+    for site in filter(is_read_later, sites):
         weight = weight_of(site)
         stored = (weight.T if site.transposed else weight).contiguous()
-        setattr(site.module, site.stored_name, nn.Parameter(stored, site.stored.requires_grad))
-        if "weight" in site.masked:
-            site.module.weight, site.module.weight_mask = stored, (stored != 0).to(stored.dtype)
-
-
-def _load_one(archive: Archive, tensor: Tensor, own: list[Slot]) -> bool:
-    """False for a buffer that it lacks. A masked tensor may be stored with its mask applied."""
-    keys = [slot.key for slot in own] + [re.sub("_(orig|mask)$", "", slot.key) for slot in own]
-    key = next((key for key in keys if key in archive.tensors), None)
-    if key is None and not isinstance(tensor, nn.Parameter):
-        return False
-    values = read(archive.get(key or keys[0], tuple(tensor.shape)))
-    if own[0].key == f"{key}_mask":
-        values = values != 0
-    values = in_dtype(values, tensor.dtype, keys[0])
-    if isinstance(tensor, nn.Parameter):
-        values = nn.Parameter(values, tensor.requires_grad)
-    for _, module, name in own:
-        setattr(module, name, values)
-    return True
+        site.module.weight = nn.Parameter(stored, site.stored.requires_grad)
 
 
 def in_dtype(values: Tensor, dtype: torch.dtype, key: str) -> Tensor:
@@ -125,26 +87,95 @@ def in_dtype(values: Tensor, dtype: torch.dtype, key: str) -> Tensor:
     return cast(values, DType.FP16, key) if narrowed.isinf().any() else narrowed
 
 
-def _lacking(places: dict[Tensor, list[Slot]], archive: Archive) -> Iterator[nn.Module]:
-    for tensor, own in places.items():
-        if tensor.is_meta and not any(key in archive.tensors for key, _, _ in own):
-            yield from (m for _, m, name in own if name in m._non_persistent_buffers_set)
+def _keys_for(archive: Archive, places: list[Slot]) -> list[str]:
+    """A masked tensor may be stored as its two parts, or with its mask applied."""
+    keys = [slot.key for slot in places]
+    for slot in places:
+        plain = slot.key.rpartition("_")[0]
+        parts = f"{plain}_orig", f"{plain}_mask"
+        if slot.masked_name and not any(part in archive.tensors for part in parts):
+            keys.append(plain)
+    return [key for key in keys if key in archive.tensors]
 
 
-def _recompute_buffers(model: nn.Module, module: nn.Module) -> None:
-    """Through the means that initialise a model. A buffer that they do not write stays meta."""
-    owners = [one for one in model.modules() if hasattr(one, "_init_weights")]
-    nearest: Any = next((one for one in owners[::-1] if module in set(one.modules())), None)
-    names = module._non_persistent_buffers_set
-    metas = {n: t for n, t in module._buffers.items() if n in names and t is not None and t.is_meta}
-    blanks = {name: torch.zeros_like(tensor, device="cpu") for name, tensor in metas.items()}
-    versions = {name: blank._version for name, blank in blanks.items()}
-    module._buffers.update(blanks)
-    with torch.no_grad(), torch.random.fork_rng([]):
-        if nearest is not None:
-            nearest._init_weights(module)
-        elif callable(reset := getattr(module, "reset_parameters", None)):
-            reset()
-    for name, blank in blanks.items():
-        if module._buffers[name] is blank and blank._version == versions[name] and not blank.any():
-            module._buffers[name] = metas[name]
+def _read(archive: Archive, key: str, tensor: Tensor, slot: Slot) -> Tensor:
+    stored = archive.get(key, tuple(tensor.shape))
+    is_quantised = holds_real_values(stored.dtype) != holds_real_values(tensor.dtype)
+    if isinstance(tensor, nn.Parameter) and is_quantised:
+        raise SonicError(
+            f'{archive.where}: "{key}" is {stored.dtype} and the model has {tensor.dtype} there, '
+            "so only one is quantised. Load the model with its own library, and leave out "
+            "checkpoint=."
+        )
+    values = read(stored)
+    return in_dtype(values != 0 if slot.key == f"{key}_mask" else values, tensor.dtype, key)
+
+
+def _may_be_missing(model: nn.Module, key: str) -> bool:
+    """Older checkpoints lack a batch norm's counter, and torch then starts it at zero."""
+    patterns = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    return key.endswith(".num_batches_tracked") or _matches(patterns, key)
+
+
+def _matches(patterns: Iterable[str], *keys: str) -> bool:
+    return any(re.search(pattern, key) for pattern in patterns for key in keys)
+
+
+def _recompute_weights(model: nn.Module) -> None:
+    """Masks and weight norm keep their result in an attribute, which only a call renews."""
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, BasePruningMethod | WeightNorm):
+                with torch.no_grad():
+                    hook(module, ())
+
+
+def _refuse_meta(model: nn.Module, held_back: set[Tensor], where: str) -> None:
+    for prefix, module in model.named_modules():
+        for name, value in (vars(module) | module._parameters | module._buffers).items():
+            is_empty = isinstance(value, Tensor) and value.is_meta and value not in held_back
+            if is_empty and f"{name}_orig" not in module._parameters:
+                raise SonicError(
+                    f'"{key_of(prefix, name)}" is on the meta device, {where} lacks it, and the '
+                    "model cannot compute it again. Give it real values before sonic.optimize."
+                )
+
+
+def _account_for_the_rest(
+    model: nn.Module, archive: Archive, sites: Sequence[Site], used: set[str]
+) -> None:
+    """Names the stored tensors that the model has no place for, unless its class waives them."""
+    waived = list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+    waived += _OBSOLETE if is_transformers_model(model) else ()
+    spare = {
+        key: archive.stored_name(key)
+        for key in archive.tensors
+        if key not in used
+        and f"{key}_orig" not in used
+        and not (is_part_of_another(key, archive.tensors) and key.rpartition("_")[0] in used)
+        and not _matches(waived, key, archive.stored_name(key))
+    }
+    # `from_pretrained` leaves out even these, where `load_state_dict` refuses them.
+    prefixes = () if is_transformers_model(model) else tuple(f"{site.name}." for site in sites)
+    if inside := next((name for key, name in spare.items() if key.startswith(prefixes)), None):
+        raise SonicError(
+            f'{archive.where}: "{inside}" is part of a linear layer, and the model\'s layer has no '
+            "place for it. Build the model with that bias or adapter, or merge it into the weight."
+        )
+    if spare:
+        count, names = counted(len(spare), "tensor"), _listed(spare.values())
+        warn(f"{archive.where}: the model has no use for {count}, and leaves out {names}.")
+
+
+def _listed(keys: Iterable[str]) -> str:
+    return enumerated((f'"{key}"' for key in keys), _MOST_NAMED)
+
+
+def _load_extra_state(stateful: dict[str, nn.Module], archive: Archive) -> None:
+    """Comes last, since a module may keep its extra state where a failure cannot undo it."""
+    for key, module in stateful.items():
+        if key not in archive.tensors and module.get_extra_state() is not None:
+            raise archive.missing(key)
+    for key, module in stateful.items():
+        if key in archive.tensors:
+            module.set_extra_state(read(archive.tensors[key]))

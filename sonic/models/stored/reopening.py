@@ -23,6 +23,7 @@ from sonic.models.stored.manifest import (
     tensor_file,
 )
 from sonic.readers.checkpoint import Block, Stored, read, with_plain_names
+from sonic.readers.saved_folder import current_file
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +49,9 @@ class PackedFile:
         return (values.T if self.transposed else values)[block].contiguous()
 
 
-def open_saved(path: Path) -> tuple[dict[str, Stored], dict[str, SavedLayer]]:
-    manifest = read_manifest(path)
+def open_saved(path: Path) -> tuple[dict[str, Stored], dict[str, SavedLayer], Path]:
+    """Returns the tensors, the layers and the data folder of the model that a manifest names."""
+    manifest = read_manifest(current_file(path.parent, path.name))
     folder, layers = path.parent / manifest.folder, {}
 
     def checked(name: str) -> CheckedFile:
@@ -58,6 +60,8 @@ def open_saved(path: Path) -> tuple[dict[str, Stored], dict[str, SavedLayer]]:
     tensors: dict[str, Stored] = {}
     for number in range(manifest.tensor_files):
         tensors |= checked(tensor_file(number)).tensors()
+    tensors |= {alias: tensors[key] for alias, key in manifest.aliases.items() if key in tensors}
+    tensors = with_plain_names(tensors, path)
     found = checked(FINDINGS).tensors()
     for number, entry in enumerate(manifest.layers):
         arrays = {k.partition(".")[2]: v for k, v in found.items() if k.startswith(f"{number}.")}
@@ -66,8 +70,7 @@ def open_saved(path: Path) -> tuple[dict[str, Stored], dict[str, SavedLayer]]:
             file, dtype = checked(layer_file(number)), torch_dtype(entry.dtype)
             shape = entry.shape[:: -1 if entry.transposed else 1]
             tensors[key] = PackedFile(file, shape, dtype, entry.transposed)
-    tensors |= {alias: tensors[key] for alias, key in manifest.aliases.items() if key in tensors}
-    return with_plain_names(tensors, path), layers
+    return tensors, layers, folder
 
 
 def _saved_layer(entry: LayerEntry, stored: dict[str, Stored], folder: Path) -> SavedLayer:

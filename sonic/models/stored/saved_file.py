@@ -1,9 +1,6 @@
 """Writes the folder of a saved model."""
 
 import json
-import os
-import secrets
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
@@ -14,21 +11,20 @@ from safetensors.torch import save
 from torch import Tensor
 
 from sonic.core.dtypes import DType
-from sonic.core.errors import SonicError
-from sonic.core.files import reading, write_atomically
+from sonic.core.files import write_atomically
 from sonic.core.json_files import CHECKSUM, checksum_of
 from sonic.kernels.mosaic import Mosaic
 from sonic.models.stored.checksums import checksum_of_file
+from sonic.models.stored.committing import replacing_model
 from sonic.models.stored.manifest import (
     FINDINGS,
     VERSION,
     LayerEntry,
     SavedLayer,
     layer_file,
-    read_manifest,
     tensor_file,
 )
-from sonic.readers.model_folder import MANIFEST, WEIGHTS
+from sonic.readers.saved_folder import MANIFEST, STAGED
 
 _FILE_BYTES = 1 << 30
 
@@ -50,40 +46,27 @@ def write_saved(
     aliases: dict[str, str],
     configs: Mapping[str, str],
 ) -> None:
-    """The manifest changes last and at once, so an older model stays whole until then."""
-    if foreign := next((name for name in WEIGHTS if os.path.lexists(path / name)), None):
-        raise SonicError(f"{path}: holds another checkpoint ({foreign}). Save to a new folder.")
-    earlier, replaced = _folder_in(path), {name: _content(path / name) for name in configs}
-    folder = path / f"sonic-{secrets.token_hex(8)}"
-    try:
-        folder.mkdir(parents=True)
-    except OSError as error:
-        raise SonicError(f"{path}: cannot write: {error.strerror}. Give another folder.") from error
-    try:
+    """The data folder keeps a copy of the configs, by which later edits are told."""
+    with replacing_model(path, configs) as folder:
         entries: list[LayerEntry] = []
         found: dict[str, Tensor] = {}
         loose = _write_layers(folder, layers, entries, found)
         count = _write_tensors(folder, chain(loose, tensors.items()))
         write_atomically(folder / FINDINGS, save(found))
+        files = sorted(folder.glob("*.safetensors"))
         manifest = {
             "version": VERSION,
             "folder": folder.name,
             "tensor_files": count,
             "aliases": aliases,
             "layers": [entry.model_dump(mode="json") for entry in entries],
-            "checksums": {file.name: checksum_of_file(file) for file in sorted(folder.iterdir())},
+            "checksums": {file.name: checksum_of_file(file) for file in files},
         }
-        text = json.dumps(manifest | {CHECKSUM: checksum_of(manifest)}, indent=1) + "\n"
         for name, config in configs.items():
-            write_atomically(path / name, config)
-        write_atomically(path / MANIFEST, text)
-    finally:
-        # The manifest says how far it got, wherever it was interrupted.
-        is_saved = _folder_in(path) == folder
-        if doomed := earlier if is_saved else folder:
-            shutil.rmtree(doomed, ignore_errors=True)
-        for name, content in () if is_saved else replaced.items():
-            _put_back(path / name, content)
+            write_atomically(folder / name, config)
+            write_atomically(folder / STAGED / name, config)
+        text = json.dumps(manifest | {CHECKSUM: checksum_of(manifest)}, indent=1) + "\n"
+        write_atomically(folder / STAGED / MANIFEST, text)
 
 
 def _write_layers(
@@ -121,23 +104,3 @@ def _write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> int:
             return number
         write_atomically(folder / tensor_file(number), save(batch))
         batch, number = {}, number + 1
-
-
-def _folder_in(path: Path) -> Path | None:
-    """That of the model which is saved there, if one is."""
-    try:
-        return path / read_manifest(path / MANIFEST).folder
-    except SonicError:
-        return None
-
-
-def _content(file: Path) -> bytes | None:
-    with reading(file, "Save to another folder."):
-        return file.read_bytes() if file.is_file() else None
-
-
-def _put_back(file: Path, content: bytes | None) -> None:
-    if content is None and file.is_file():
-        file.unlink()
-    elif content is not None and content != _content(file):
-        write_atomically(file, content)

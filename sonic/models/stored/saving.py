@@ -15,10 +15,10 @@ from sonic.kernels.mosaic import collect, with_census
 from sonic.models.findings import inspect_layer
 from sonic.models.layers.layer import RewrittenLinear
 from sonic.models.sites import Site, find_sites, key_of, unwrapped
-from sonic.models.stored.loading import EXTRA_STATE, slots, with_extra_state
 from sonic.models.stored.manifest import SavedLayer
 from sonic.models.stored.saved_file import Entry, write_saved
-from sonic.readers.model_folder import CONFIG, GENERATION
+from sonic.models.stored.slots import EXTRA_STATE, slots, with_extra_state
+from sonic.readers.saved_folder import CONFIG, GENERATION
 from sonic.runtime.agreement import Occasion, together
 from sonic.runtime.distributed import GroupLike, team_of
 

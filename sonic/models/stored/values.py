@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sonic.core.errors import SonicError
 from sonic.kernels.mosaic import Mosaic
 from sonic.models.layers.form import cut
 from sonic.models.sites import Site
 from sonic.models.stored.archive import Archive, read_block
-from sonic.models.stored.loading import in_dtype
+from sonic.models.stored.loading import in_dtype, is_read_later
 from sonic.models.stored.manifest import SavedLayer
 from sonic.models.stored.reopening import PackedFile
 from sonic.planner.models.ways import Piece
@@ -29,7 +28,9 @@ class Values:
         return found if found and found.findings.census.shape == site.shape else None
 
     def is_packed(self, site: Site) -> bool:
-        return isinstance(self._stored(site), PackedFile)
+        if self.archive is None or site.untouchable:
+            return False
+        return isinstance(self.archive.tensors.get(site.key("weight")), PackedFile)
 
     def whole(self, site: Site) -> Tensor:
         stored = self._stored(site)
@@ -50,14 +51,10 @@ class Values:
         ]
 
     def _stored(self, site: Site) -> Stored | None:
-        """An untouchable weight is loaded with the rest of the model."""
-        if self.archive is None or site.untouchable:
+        """Returns None for a weight that the model itself holds."""
+        if self.archive is None or not is_read_later(site):
             return None
-        if reason := self.archive.quantisation_of(site.name):
-            raise SonicError(
-                f"{self.archive.where}: {site.name} {reason}, and the model has a plain layer "
-                "there. Load the model with its own library, and leave out checkpoint=."
-            )
+        self.archive.refuse_quantised(site.name)
         return self.archive.get(site.key("weight"), tuple(site.stored.shape))
 
     def _read(self, site: Site, stored: Stored, block: Block) -> Tensor:
