@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from sonic.core.alignment import MAX_PADDING
 from sonic.core.cost import missing_rate
@@ -119,14 +119,20 @@ class _Search:
     def _choices(self, span: int) -> Iterator[Choices]:
         counts, menus = divisors(span) if self._request.shards is None else [span], self._menus
         for stage, following in zip(self._stages, [*self._stages[1:], None], strict=False):
-            own = Choices(self._merge([menus.alone(stage, pes) for pes in counts]), ())
+            pairs: dict[int, list[Option]] = {}
+            apart = counts
             if stage.block and following:
-                pairs = [menus.paired(stage, following, pes) for pes in counts if pes > 1]
-                if stage.block.is_attention:
+                offered = {pes: menus.paired(stage, following, pes) for pes in counts if pes > 1}
+                pairs = {pes: menu for pes, menu in offered.items() if menu}
+                if stage.block.is_attention and pairs:
                     # Attention itself and its cache are not priced, and shrink with every PE.
-                    pairs = [menu for menu in pairs if menu][-1:]
-                own = replace(own, paired=self._merge(pairs))
-            yield own if own.alone else replace(own, alone=menus.alone(stage, 1))
+                    pairs = {max(pairs): pairs[max(pairs)]}
+                if not following.block:
+                    # So does all else between the layers, so a group is only ever split as one.
+                    apart = [pes for pes in counts if pes not in pairs]
+            alone = self._merge([menus.alone(stage, pes) for pes in apart])
+            paired = self._merge(list(pairs.values()))
+            yield Choices(alone if alone or paired else menus.alone(stage, 1), paired)
 
     def _merge(self, menus: Sequence[list[Option]]) -> list[Option]:
         """Alike stages get the very same list, so that the chain weighs it once."""

@@ -26,7 +26,6 @@ class Builder:
     values: Values
     findings: Mapping[str, Findings]
     dead_inputs: Mapping[str, Tensor]
-    take_views: frozenset[str]
     devices: Devices
     team: Team | None
     peers: dict[int, Peers] = field(default_factory=dict)
@@ -44,7 +43,7 @@ class Builder:
 
     def launch(self, layers: Sequence[LayerPlan]) -> Iterator[RewrittenLinear]:
         forms = [self._form(layer, member) for member, layer in enumerate(layers)]
-        biases = [self._bias(form) for form in forms]
+        biases = [self.sites[form.name].bias() for form in forms]
         parts, sheds = zip(*map(self._parts, forms, biases), strict=True)
         way, peers = forms[0].way, forms[0].peers
         is_given_its_columns = way.split is Split.COLS and forms[0].is_local
@@ -63,7 +62,8 @@ class Builder:
             peers=None if is_given_its_columns else peers,
         )
         for form, bias, shed in zip(forms, biases, sheds, strict=True):
-            yield RewrittenLinear(form, launch, bias, shed, self.devices.home)
+            masks = self.sites[form.name].masks()
+            yield RewrittenLinear(form, launch, bias, shed, masks, self.devices.home)
 
     def _is_tied(self, layer: LayerPlan) -> bool:
         return self.sites[layer.name].is_tied
@@ -73,13 +73,7 @@ class Builder:
         site, count, peers = self.sites[layer.name], len(layer.way.pieces), None
         if self.team is not None and count > 1:
             peers = self.peers.setdefault(count, Peers(self.team, count))
-        gives_view = site.name in self.take_views
-        return Form(site.name, site.transposed, site.masked, layer.way, member, peers, gives_view)
-
-    def _bias(self, form: Form) -> Tensor | None:
-        if (bias := self.sites[form.name].bias()) is None or form.peers is None:
-            return bias
-        return cut(form.widened(bias), form.pieces[0])
+        return Form(site.name, site.transposed, layer.way, member, peers)
 
     def _parts(self, form: Form, bias: Tensor | None) -> tuple[list[Part], Shed | None]:
         site = self.sites[form.name]
@@ -91,6 +85,4 @@ class Builder:
             return list(map(Part, weights, form.biases(bias))), None
         facts = self.findings[site.name], self.dead_inputs[site.name]
         weight, shed = reduced(self.values.whole(site), *facts, form.way.reduction)
-        if bias is not None and shed.rows is not None:
-            bias = bias[shed.rows.to(bias.device)]
-        return [Part(weight, bias)], shed
+        return [Part(weight, shed.kept_bias(bias))], shed

@@ -8,34 +8,40 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from sonic.core.alignment import MAX_PADDING, has_cliffs, is_irregular, parse_max_padding
+from sonic.core.alignment import MAX_PADDING, parse_max_padding
 from sonic.core.errors import SonicError, warn
 from sonic.core.formatting import counted
 from sonic.kernels.dense import library_kernel
 from sonic.models.building import Builder
+from sonic.models.joining import join_groups
 from sonic.models.layers.peers import Peers, introduce
 from sonic.models.layers.tied import TiedLinear
 from sonic.models.noticeboard import Noticeboard
 from sonic.models.opening import Opened, open_model
 from sonic.models.report import Report
-from sonic.models.rewriting import enclose_widened, install, move_all_but
-from sonic.models.sites import unwrapped
+from sonic.models.rewriting import adapt_transformers_methods, install, move_all_but
+from sonic.models.sites import key_of, unwrapped
 from sonic.models.snapshot import restored_on_failure
 from sonic.models.stored.loading import load_layers
+from sonic.models.structure.advice import advice
+from sonic.models.structure.outline import Structure, find_structure
+from sonic.models.structure.tp_plans import Styles, callers_styles
 from sonic.models.survey import Survey
-from sonic.models.trials.comparing import Reference
-from sonic.models.trials.structure import find_structure
-from sonic.models.trials.understudy import Inputs, device_of
+from sonic.models.tracing.comparing import Reference
+from sonic.models.tracing.isolation import Inputs, device_of
+from sonic.models.tracing.usage import trace_usage
 from sonic.planner.models.plan import ModelPlan
 from sonic.planner.models.search import Request, parse_reserve, plan_model
+from sonic.planner.models.workload import READ_DIRECTLY
 from sonic.planner.usage import BatchMix
 from sonic.runtime.agreement import Occasion, digest, model_facts, together
+from sonic.runtime.checksum import checksum
 from sonic.runtime.devices import DeviceLike, Devices, choose_devices, device_of_group
 from sonic.runtime.distributed import GroupLike, Team, team_of
 from sonic.topologies.machine import Machine
 
 _OPTIMISING = Occasion("optimise", "model", "sonic.optimize")
-_LOCAL_HEADS = "Where attention is split, its weights and cache are those of the rank's own heads."
+_LOCAL_HEADS = "Where attention is split, its cache holds only the rank's own heads."
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ class _Asked:
     machine: Machine
     request: Request
     inputs: Inputs | None
+    declared: Styles
     force: bool
     device: DeviceLike | None
     origin: torch.device
@@ -61,6 +68,7 @@ def optimize(
     example_inputs: object = None,
     sparsity: str | Mapping[str, str] | None = None,
     exclude: str | Iterable[str] = (),
+    tp_plan: Mapping[str, str] | None = None,
     force: bool = False,
     shards: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -80,6 +88,8 @@ def optimize(
         sparsity: a pattern that the layers must have, or one for each name such as "*.mlp.*".
             A layer that breaks it is not packed. Nothing is ever pruned.
         exclude: names of layers or modules to leave as they are.
+        tp_plan: declares MLPs and attentions in transformers' vocabulary, such as
+            {"*.up": "colwise", "*.down": "rowwise"}, so that hidden features need no gathering.
         force: packs every sparse layer, whether or not that is predicted to gain.
         shards: splits every layer that can be split so many ways.
         checkpoint: a folder or hub id from which to load the model, which may be on "meta".
@@ -98,6 +108,7 @@ def optimize(
                 Machine.load(machine),
                 Request(BatchMix.parse(batch), shards, kept, max_padding=cap, ranks=ranks),
                 None if example_inputs is None else Inputs.parse(example_inputs),
+                callers_styles(root, tp_plan),
                 force,
                 device_of_group(group) if device is None else device,
                 device_of(root),
@@ -115,10 +126,11 @@ def optimize(
         with together(team, _OPTIMISING) as facts:
             if board is not None:
                 survey.complete(board)
-            samples = digest(list(_samples(root))) if team else ""
-            report, reference, peers = _rewrite(root, opened, survey, asked)
-            facts |= model_facts(report.plan, report.device)
-            facts |= {"the model's weights": samples} if peers else {}
+            structure, plan = _plan(root, opened, survey, asked)
+            _check_ranks(plan, team)
+            checksums = dict(_checksums(root)) if team and len(plan.pes) > 1 else {}
+            report, reference, peers = _rewrite(root, opened, survey, asked, structure, plan)
+            facts |= model_facts(report.plan, report.device) | checksums
         introduce(peers, report.device)
         if reference is not None:
             # A rank that fails in here must not wait for the others, which are in a collective.
@@ -126,42 +138,26 @@ def optimize(
             with together(team, _OPTIMISING):
                 found = reference.compare(outputs, has_local_heads=bool(peers))
             report = replace(report, relative_error=found.error, allowed_error=found.allowed)
-    # Copies that were made for trial runs hold cycles, and through them the dense weights.
+    # Traces leave reference cycles, which would keep the dense weights alive.
     gc.collect()
     return report
 
 
 def _rewrite(
-    model: nn.Module, opened: Opened, survey: Survey, asked: _Asked
+    model: nn.Module,
+    opened: Opened,
+    survey: Survey,
+    asked: _Asked,
+    structure: Structure,
+    plan: ModelPlan,
 ) -> tuple[Report, Reference | None, list[Peers]]:
-    """Sends nothing."""
-    sites, skipped, values = opened.sites, opened.skipped, opened.values
-    team, machine = asked.team, asked.machine
-    may_split = len(machine.pes) > 1 and asked.request.shards != 1
-    may_widen = any(
-        is_irregular(site.shape[1]) and has_cliffs(machine.pes[0], site.dtype) for site in sites
-    )
-    structure = find_structure(
-        type(model).__name__, model, sites, skipped, asked.inputs, pairs=may_split or may_widen
-    )
-    survey.follow_zeros(model, structure.workload, asked.inputs)
-    plan = plan_model(
-        survey.workload(structure.workload, force=asked.force), machine, asked.request
-    )
-    _check_ranks(plan, team)
+    """Rewrites on this rank alone, with no communication."""
+    sites, values, team = opened.sites, opened.values, asked.team
     devices = asked.devices(plan.pes)
     if devices.caveat:
         warn(devices.caveat)
 
-    builder = Builder(
-        survey.sites,
-        values,
-        survey.findings,
-        survey.dead_inputs,
-        structure.take_views,
-        devices,
-        team,
-    )
+    builder = Builder(survey.sites, values, survey.findings, survey.dead_inputs, devices, team)
     layers = {layer.form.name: layer for layer in builder.layers(plan)}
     tied = builder.tied(plan)
     leaving = [site for site in sites if site.name in layers]
@@ -175,14 +171,45 @@ def _rewrite(
     for site in tied:
         site.module.__class__ = TiedLinear
     for site in leaving:
-        install(site, layers[site.name], structure.pairings.get(site.name))
-    enclose_widened(structure.pairings.values())
-    if any(one.block.is_attention for one in structure.pairings.values()) and builder.peers:
+        install(site, layers[site.name])
+    join_groups(structure.groups)
+    adapt_transformers_methods(model, is_shared=bool(builder.peers))
+    if any(group.block.is_attention for group in structure.groups) and builder.peers:
         plan = replace(plan, notes=(*plan.notes, _LOCAL_HEADS))
     kernels = {name: layer.kernel for name, layer in layers.items()}
     kernels |= {site.name: library_kernel(devices.home) for site in tied}
     report = Report(plan, devices.home, kernels, devices.emulated)
     return report, reference, [builder.peers[count] for count in sorted(builder.peers)]
+
+
+def _plan(
+    model: nn.Module, opened: Opened, survey: Survey, asked: _Asked
+) -> tuple[Structure, ModelPlan]:
+    usage = None if asked.inputs is None else trace_usage(model, opened.sites, asked.inputs)
+    read = set() if usage is None else usage.read
+    sites = [
+        replace(site, untouchable=site.untouchable or READ_DIRECTLY) if site.name in read else site
+        for site in opened.sites
+    ]
+
+    def structure_with(more: Styles) -> Structure:
+        name, calls = type(model).__name__, None if usage is None else usage.calls
+        declared = asked.declared | more
+        return find_structure(name, model, sites, opened.skipped, declared=declared, calls=calls)
+
+    def plan_of(structure: Structure) -> ModelPlan:
+        workload = survey.workload(structure.workload, force=asked.force)
+        return plan_model(workload, asked.machine, asked.request)
+
+    def seconds_with(more: Styles) -> float:
+        return plan_of(structure_with(more)).seconds
+
+    structure = structure_with({})
+    survey.follow_zeros(model, structure.workload, asked.inputs)
+    plan = plan_of(structure)
+    undeclared = [site for site in sites if site.name not in asked.declared]
+    notes = advice(model, undeclared, structure, plan.seconds, seconds_with)
+    return structure, replace(plan, notes=(*plan.notes, *notes))
 
 
 def _check_ranks(plan: ModelPlan, team: Team | None) -> None:
@@ -193,9 +220,10 @@ def _check_ranks(plan: ModelPlan, team: Team | None) -> None:
         )
 
 
-def _samples(model: nn.Module) -> Iterator[object]:
-    """Enough of each parameter to tell ranks that have initialised it differently."""
-    for tensor in model.parameters():
-        is_plain = type(tensor) is nn.Parameter and tensor.layout is torch.strided
-        if is_plain and not tensor.is_meta and tensor.ndim:
-            yield tensor.detach()[:: len(tensor) // 8 + 1].flatten()[-4096::7].tolist()
+def _checksums(model: nn.Module) -> Iterator[tuple[str, str]]:
+    """One for each tensor that a checkpoint would store, under a topic that names it."""
+    for prefix, module in model.named_modules():
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            is_stored = name not in module._non_persistent_buffers_set
+            if tensor is not None and is_stored and type(tensor) in (torch.Tensor, nn.Parameter):
+                yield f"the model's weights, first at {key_of(prefix, name)}", checksum(tensor)

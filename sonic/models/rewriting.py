@@ -1,17 +1,16 @@
 """Moves a model to its device, and turns its own layers into those that were built."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils.prune import BasePruningMethod
 
-from sonic.models.layers.enclosure import Enclosure
 from sonic.models.layers.layer import RewrittenLinear
+from sonic.models.layers.state import effective
 from sonic.models.sites import Site
-from sonic.models.trials.pairing import Pairing
-from sonic.planner.models.ways import Split
-from sonic.planner.steps import Span
 
 
 def move_all_but(model: nn.Module, leaving: Sequence[Site], device: torch.device) -> None:
@@ -28,7 +27,7 @@ def move_all_but(model: nn.Module, leaving: Sequence[Site], device: torch.device
             own.update(tensors)  # type: ignore[arg-type]
 
 
-def install(site: Site, layer: RewrittenLinear, pairing: Pairing | None) -> None:
+def install(site: Site, layer: RewrittenLinear) -> None:
     """The module stays the same object, so references to it and hooks on it hold."""
     module, state = site.module, vars(site.module)
     for key, hook in list(module._forward_pre_hooks.items()):
@@ -40,24 +39,34 @@ def install(site: Site, layer: RewrittenLinear, pairing: Pairing | None) -> None
     object.__setattr__(module, "__class__", RewrittenLinear)
     assert isinstance(module, RewrittenLinear)
     module.enrol()
-    if pairing is not None and layer.form.is_local:
-        units = Span(*(end // pairing.block.width for end in layer.form.pieces[0].cols))
-        for (holder, name), value in pairing.attributes(units).items():
-            setattr(holder, name, value)
 
 
-def enclose_widened(pairings: Iterable[Pairing]) -> None:
-    """Once the layers are installed. A rank's own part of a pair is never whole, and stays wide."""
-    found: dict[nn.Module, list[RewrittenLinear]] = {}
-    for pairing in pairings:
-        for layer in (site.module for site in pairing.first):
-            if not (isinstance(layer, RewrittenLinear) and pairing.parent is not None):
-                continue
-            form = layer.form
-            stays_wide = form.is_local and form.way.split is Split.ROWS
-            if form.way.shape[0] > form.way.given_shape[0] and not stays_wide:
-                found.setdefault(pairing.parent, []).append(layer)
-    for parent in sorted(found, key=lambda one: len(list(one.modules()))):
-        seal = Enclosure(parent).seal
-        for layer in found[parent]:
-            layer.seal = seal
+def adapt_transformers_methods(model: nn.Module, *, is_shared: bool) -> None:
+    """Wraps those that would go wrong on rewritten layers. `is_shared` says if ranks split any."""
+    for module in model.modules():
+        if hasattr(module, "resize_token_embeddings") and _rewritten_head(module) is not None:
+            vars(module)["resize_token_embeddings"] = partial(_resize, module)
+        if hasattr(module, "save_pretrained") and is_shared:
+            vars(module)["save_pretrained"] = partial(_save_pretrained, module)
+
+
+def _save_pretrained(model: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> Any:
+    """Gathers the weights first, so that no file has changed if another rank fails to come."""
+    state_dict = model.state_dict() if state_dict is None else state_dict
+    return type(model).save_pretrained(model, *args, state_dict=state_dict, **kwargs)
+
+
+def _rewritten_head(model: Any) -> RewrittenLinear | None:
+    head = model.get_output_embeddings()
+    return head if isinstance(head, RewrittenLinear) else None
+
+
+def _resize(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers resizes only a plain head, so a rewritten one is first made plain again."""
+    if (head := _rewritten_head(model)) is not None:
+        state = head.state_dict()
+        weight, bias = effective(state, "weight"), effective(state, "bias")
+        plain = nn.Linear(head.in_features, head.out_features, bias is not None, "meta")
+        plain.load_state_dict({"weight": weight, "bias": bias}, strict=False, assign=True)
+        model.set_output_embeddings(plain.to(head.device).train(head.training))
+    return type(model).resize_token_embeddings(model, *args, **kwargs)

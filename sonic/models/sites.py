@@ -18,6 +18,7 @@ _FLOATS = {torch_dtype(dtype) for dtype in DType}
 _READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 _TENSOR_NAMES = {name + end for name in ("weight", "bias") for end in ("", "_orig", "_mask")}
 _PLAIN_FORWARDS = ("Conv1D.forward", "FalconLinear.forward")
+_WRAPPERS = "sonic.models.layers.scope"
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -74,6 +75,11 @@ class Site:
     def bias(self) -> Tensor | None:
         return self._effective("bias") if self.has_bias else None
 
+    def masks(self) -> dict[str, Tensor]:
+        """Host copies of the tensors that `torch.nn.utils.prune` keeps, by their names."""
+        names = (name + end for name in self.masked for end in ("_orig", "_mask"))
+        return {name: getattr(self.module, name).detach().to("cpu", copy=True) for name in names}
+
     def as_dense_layer(self) -> Layer:
         return replace(
             Layer.dense(self.name, self.shape, self.dtype),
@@ -123,7 +129,14 @@ def find_sites(model: nn.Module) -> tuple[list[Site], list[Skipped]]:
 def is_watched(module: nn.Module) -> bool:
     """Whether code besides its class's sees or changes what passes through it."""
     hooks = (hook for kind in HOOKS for hook in getattr(module, kind).values())
-    return "forward" in vars(module) or any(not isinstance(h, BasePruningMethod) for h in hooks)
+    return has_replaced_forward(module) or any(not isinstance(h, BasePruningMethod) for h in hooks)
+
+
+def has_replaced_forward(module: nn.Module) -> bool:
+    """Whether this very object has a forward of its own, other than Sonic's wrapper."""
+    forward = vars(module).get("forward")
+    function = getattr(forward, "func", None)
+    return forward is not None and getattr(function, "__module__", "") != _WRAPPERS
 
 
 def other_bytes(model: nn.Module, sites: list[Site]) -> int:

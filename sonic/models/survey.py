@@ -1,7 +1,7 @@
 """Verifies a model before anything is rewritten: all that its values and its graph show."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,11 @@ from sonic.models.layers.shedding import reduced, worthwhile
 from sonic.models.noticeboard import Noticeboard
 from sonic.models.sites import Site
 from sonic.models.stored.values import Values
-from sonic.models.trials.propagation import NotExportable, dead_inputs, has_dead_features
-from sonic.models.trials.understudy import Inputs
+from sonic.models.tracing.isolation import Inputs
+from sonic.models.tracing.propagation import NotExportable, dead_inputs, has_dead_features
 from sonic.planner.models.workload import Layer, ModelWorkload, Reduction, Violation
+
+_Reductions = tuple[tuple[Reduction, TileCensus], ...]
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Survey:
     violations: dict[str, Violation | None]
     dead_inputs: dict[str, Tensor]
     notes: list[str]
+    _reduced: dict[str, _Reductions] = field(default_factory=dict)
 
     @classmethod
     def take(
@@ -102,9 +105,11 @@ class Survey:
             dead_inputs=int(dead.sum()),
         )
 
-    def _reductions(self, site: Site) -> tuple[tuple[Reduction, TileCensus], ...]:
-        facts = self.findings[site.name], self.dead_inputs[site.name]
-        if not (kinds := list(worthwhile(*facts))):
-            return ()
-        weight = self._weight(site)
-        return tuple((kind, take_census(reduced(weight, *facts, kind)[0])) for kind in kinds)
+    def _reductions(self, site: Site) -> _Reductions:
+        if site.name not in self._reduced:
+            facts = self.findings[site.name], self.dead_inputs[site.name]
+            kinds = list(worthwhile(*facts))
+            weight = self._weight(site) if kinds else torch.empty(0)
+            found = ((kind, take_census(reduced(weight, *facts, kind)[0])) for kind in kinds)
+            self._reduced[site.name] = tuple(found)
+        return self._reduced[site.name]

@@ -1,6 +1,7 @@
 import copy
 import io
 import threading
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ WIDTH, HIDDEN = 256, 203
 
 
 class Gated(nn.Module):
+    styles = MappingProxyType({"gate": "colwise", "up": "colwise", "down": "rowwise"})
+
     def __init__(self):
         super().__init__()
         self.gate, self.up = nn.Linear(WIDTH, HIDDEN), nn.Linear(WIDTH, HIDDEN)
@@ -25,6 +28,8 @@ class Gated(nn.Module):
 
 
 class Stacked(nn.Module):
+    styles = MappingProxyType({"both": "packed_colwise", "down": "rowwise"})
+
     def __init__(self):
         super().__init__()
         self.both, self.down = nn.Linear(WIDTH, 2 * HIDDEN), nn.Linear(HIDDEN, WIDTH)
@@ -35,6 +40,8 @@ class Stacked(nn.Module):
 
 
 class Between(nn.Module):
+    styles = MappingProxyType({"up": "colwise", "down": "rowwise"})
+
     def __init__(self, between):
         super().__init__()
         self.up, self.between, self.down = (
@@ -57,6 +64,7 @@ def chain():
 def optimised(model, device="cpu", machine=GPU, **options):
     """The model as it was, in float64, and the report."""
     before = copy.deepcopy(model.half().eval()).double()
+    options.setdefault("tp_plan", getattr(model, "styles", None))
     return before, sonic.optimize(model, machine, batch=65536, device=device, **options)
 
 
@@ -161,10 +169,11 @@ class Recomputing(Gated):
 
 @pytest.mark.filterwarnings("ignore::sonic.SonicWarning")
 @pytest.mark.parametrize("make", [Branching, Recomputing])
-def test_an_mlp_with_a_path_that_the_trial_missed_is_not_widened(make):
+def test_only_a_declared_mlp_is_widened_and_it_may_recompute_a_part_of_itself(make):
     model, x = make(), inputs().requires_grad_()
-    before, report = optimised(model)
-    assert not any(layer.way.widening for layer in report.layers)
+    is_declared = make is Recomputing
+    before, report = optimised(model, tp_plan=model.styles if is_declared else None)
+    assert {bool(layer.way.widening) for layer in report.layers} == {is_declared}
     found, expected = model(x), before(x.double())
     assert error(found, expected) < 2e-3
     assert error(*(torch.autograd.grad(y.sum(), x)[0] for y in (found, expected))) < 5e-3
@@ -183,7 +192,8 @@ def test_another_thread_is_not_inside_the_mlp():
 
     optimised(model := Between(look))
     seen.append("now")
-    model(inputs())
+    with torch.no_grad():
+        model(inputs())
     assert seen == ["now", HIDDEN, 208]
 
 
@@ -197,7 +207,7 @@ def test_an_interrupted_call_leaves_no_layer_wide():
 
     optimised(model := Between(interrupted))
     interruptions.append(KeyboardInterrupt)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), torch.no_grad():
         model(inputs())
     assert model.up.form.way.widening
     assert model.up(inputs()).shape[-1] == HIDDEN
@@ -207,7 +217,8 @@ def test_an_activation_that_is_not_finite_at_zero_stays_finite():
     model, x = Between(lambda h: h.abs().log()), inputs()
     before, report = optimised(model)
     assert "widened" in report.layers[0].reason
-    assert error(model(x), before(x.double())) < 2e-2
+    with torch.no_grad():
+        assert error(model(x), before(x.double())) < 2e-2
 
 
 @pytest.mark.parametrize(
@@ -221,9 +232,9 @@ def test_an_activation_that_is_not_finite_at_zero_stays_finite():
         lambda h: h[..., :HIDDEN],
     ],
 )
-def test_layers_are_padded_apart_if_more_features_would_matter(between):
+def test_layers_that_nothing_declares_are_padded_apart(between):
     model, x = Between(between), inputs()
-    before, report = optimised(model)
+    before, report = optimised(model, tp_plan=None)
     assert [(one.way.storage, one.way.widening) for one in report.layers] == [("padded", None)] * 2
     assert error(model(x), before(x.double())) < 2e-3
 
@@ -256,6 +267,7 @@ def test_copies_gradients_and_one_compiled_graph(device, widths):
         torch.autograd.grad(m(v).sum(), x)[0] for m, v in ((model, x), (before, x.cpu().double()))
     ]
     assert error(*gradients) < 2e-3
+    widths.clear()
     torch.save(model, file := io.BytesIO())
     twins = copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     with torch.no_grad():

@@ -3,16 +3,18 @@
 import copy
 import json
 import os
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import sonic
 from sonic.readers.matrix_file import MatrixFile
+from tests.models.random_graphs import worst_errors
 from tests.models.zoo import IDS, error, forced, mlp, on_meta, same_state, tiny
 from tests.ranks import as_rank
 
-KINDS = ("qwen2", "gpt2", "opt", "gpt_neox", "phi3")
+KINDS = ("qwen2", "gpt2", "opt", "gpt_neox", "phi3", "llama", "qwen3", "gemma3_text")
 GREEDY = {"max_new_tokens": 6, "do_sample": False}
 
 
@@ -36,8 +38,9 @@ def split(kind, device, shards, calls):
     }
     for one in (model, before):
         one(ids).logits.square().sum().backward()
-    gradients = (one.get_input_embeddings().weight.grad for one in (model, before))
-    seen["gradient_error"] = error(*gradients)
+    expected = {name: parameter.grad for name, parameter in before.named_parameters()}
+    seen["gradient_error"] = max(error(p.grad, expected[n]) for n, p in model.named_parameters())
+    seen["whole_state"] = same_state(model.state_dict(), before.state_dict())
     twin, other = copy.deepcopy(model), tiny(kind, "70%").to(device)
     twin.load_state_dict(other.state_dict())
     model.load_state_dict(twin.state_dict())
@@ -91,6 +94,39 @@ def widened(device, ranks):
     return {"error": max(errors), "shapes": [layer.way.shape for layer in report.layers]}
 
 
+def looked_into(device, ranks):
+    """Errors where a caller sees all heads or hidden features, of which each rank has a part."""
+    model, ids = tiny("llama", attn_implementation="eager"), IDS.to(device)
+    before, _ = forced(model, "dgx-h100", shards=ranks, device=device)
+    both = model, before.to(device)
+    masks = torch.randn(2, 8, 7, 7, generator=torch.Generator().manual_seed(0)).to(device)
+    seen = {
+        "weights": error(*(one(ids, output_attentions=True).attentions[1] for one in both)),
+        "masks": error(*(one(ids, attention_mask=masks).logits for one in both)),
+    }
+    for one in both:
+        one.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, __, y: y.softmax(-1))
+        one.model.layers[1].self_attn.o_proj.register_forward_pre_hook(lambda _, x: x[0].flip(-1))
+    return seen | {"hooks": error(*(one(ids).logits for one in both))}
+
+
+def saved_pretrained(folder, device, rank, ranks):
+    """First by all ranks, and then by rank 0 alone, into a folder that does not exist."""
+    before, _ = forced(model := tiny("llama"), "dgx-h100", shards=ranks, device=device)
+    model.save_pretrained(folder / "pretrained")
+    dist.barrier()
+    reopened = type(model).from_pretrained(folder / "pretrained")
+    seen = {"whole": same_state(reopened.state_dict(), before.state_dict())}
+    if rank == 0:
+        with mock.patch.dict(os.environ, SONIC_TIMEOUT="0.2"):
+            try:
+                model.save_pretrained(folder / "alone")
+            except sonic.SonicError as refusal:
+                seen["refusal"] = str(refusal)
+    dist.barrier()
+    return seen | {"wrote_alone": (folder / "alone").exists()}
+
+
 def refusals(device, rank, ranks):
     cases = {
         "one fails": {"exclude": "missing" if rank == 1 else (), "shards": ranks},
@@ -101,7 +137,7 @@ def refusals(device, rank, ranks):
     seen = {}
     for name, options in cases.items():
         model = mlp(128, 512, 128)
-        model[2].weight.data *= 1 + rank * (name == "other weights")
+        model[2].weight.data[77, 301] += rank * (name == "other weights")
         try:
             forced(model, "dgx-h100", device=device, **options)
         except sonic.SonicError as refusal:
@@ -112,11 +148,14 @@ def refusals(device, rank, ranks):
 def main(folder, device):
     rank, ranks, calls = dist.get_rank(), dist.get_world_size(), []
     counting("all_reduce", calls)
-    seen = {kind: split(kind, device, ranks, calls) for kind in KINDS[: 5 if ranks == 2 else 1]}
+    seen = {kind: split(kind, device, ranks, calls) for kind in KINDS[: None if ranks == 2 else 1]}
     seen["checkpoint"] = from_checkpoint(folder, device, ranks)
     if ranks == 2:
         seen |= {"refusals": refusals(device, rank, ranks), "traced": traced(device, ranks)}
         seen["widened"] = widened(device, ranks)
+        seen["looked_into"] = looked_into(device, ranks)
+        seen["saved_pretrained"] = saved_pretrained(folder, device, rank, ranks)
+        seen["random"] = [worst_errors(seed, device, shards=ranks)[:2] for seed in range(20, 28)]
     else:
         seen["copies"] = split("gpt2", device, 2, calls)
     (folder / f"seen-{rank}.json").write_text(json.dumps(seen))

@@ -126,7 +126,7 @@ def test_hooks_keep_working_and_can_still_be_removed():
     assert error(model(x), plain(x)) < 1e-5
 
 
-def test_a_pruning_mask_is_applied_and_its_state_dict_keys_stay():
+def test_a_pruning_mask_is_applied_and_its_state_dict_keeps_the_original_values():
     def masked():
         model = mlp(128, 256, 128, sparsity="dense")
         prune.l1_unstructured(model[0], "weight", 0.8)
@@ -138,6 +138,7 @@ def test_a_pruning_mask_is_applied_and_its_state_dict_keys_stay():
     assert (rewritten(report), report.layers[0].pattern) == (["0"], "80%")
     expected = before(x)
     assert error(model(x), expected) < 1e-5
+    assert same_state(model.state_dict(), before.state_dict())
     model.load_state_dict(before.state_dict())
     before.load_state_dict(model.state_dict())
     assert error(model(x), expected) < 1e-5
@@ -170,7 +171,7 @@ class Reader(nn.Module):
 
 def test_a_weight_that_a_parent_reads_stays_and_one_read_unforeseen_is_unpacked():
     model, x = Reader().eval(), torch.randn(4, 128)
-    before, report = forced(model)
+    before, report = forced(model, example_inputs=(x,))
     assert rewritten(report) == ["called"]
     with pytest.warns(sonic.SonicWarning, match="unpacked each time"):
         assert error(model(x, again=True), before(x, again=True)) < 1e-5
@@ -183,6 +184,8 @@ def test_a_weight_that_a_parent_reads_stays_and_one_read_unforeseen_is_unpacked(
         lambda layer: layer.weight.data.mul_(2),
         lambda layer: layer.weight[0].zero_(),
         lambda layer: nn.init.zeros_(layer.bias),
+        lambda layer: layer.state_dict()["weight"].mul_(2),
+        lambda layer: layer.state_dict()["bias"][:3].zero_(),
         lambda layer: setattr(layer.bias, "data", torch.zeros(128)),
         lambda layer: setattr(layer, "weight", nn.Parameter(torch.zeros(128, 128))),
     ],
@@ -191,6 +194,24 @@ def test_a_write_to_a_packed_weight_is_refused_and_not_lost(write):
     forced(model := mlp(128, 128))
     with pytest.raises(sonic.SonicError, match="load_state_dict"):
         write(model[0])
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_token_embeddings_can_be_resized_afterwards(tied):
+    model = tiny("llama", tie_word_embeddings=tied)
+    sonic.prune_(model.lm_head.weight, "2:4")
+    before, report = forced(model)
+    assert tied or "lm_head" in rewritten(report)
+    for one in (model, before):
+        torch.manual_seed(0)
+        one.resize_token_embeddings(80, mean_resizing=False)
+    assert error(model(IDS + 16).logits[..., :64], before(IDS + 16).logits[..., :64]) < 1e-5
+    assert model(IDS).logits.shape[-1] == 80
+
+
+def test_weights_outside_linear_layers_are_named_beside_the_time():
+    _, report = forced(nn.Sequential(nn.Conv1d(4, 128, 3), *mlp(128, 128)))
+    assert "Not priced: 0.weight" in str(report)
 
 
 class Doubling(nn.Linear):
@@ -267,7 +288,7 @@ def test_a_rewrite_that_changes_the_output_is_undone(monkeypatch):
     assert model(x).equal(expected)
 
 
-def test_trial_runs_leave_no_trace():
+def test_runs_on_example_inputs_leave_no_mark():
     model = nn.Sequential(*mlp(128, 128), nn.BatchNorm1d(128), nn.Dropout(), *mlp(128, 8)).train()
     x = torch.randn(4, 128)
     state, model.log = torch.get_rng_state(), {"calls": [torch.zeros(())]}

@@ -5,13 +5,14 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 import sonic
 from sonic.models.findings import inspect_layer
 from sonic.models.sites import Site, find_sites
-from sonic.models.trials.propagation import dead_inputs
-from sonic.models.trials.understudy import Inputs
+from sonic.models.tracing.isolation import Inputs
+from sonic.models.tracing.propagation import dead_inputs
 from tests.models.zoo import IDS, by_name, error, forced, mlp, same_state, tiny
 
 WIDTH = 8
@@ -171,7 +172,7 @@ def test_dead_inputs_that_come_alive_are_multiplied_after_all(change, device):
     if "compiled" in change:
         model.compile(fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
     inputs = (x, extra) if "argument" in change else (x,)
-    with torch.no_grad(), pytest.warns(sonic.SonicWarning, match="are not zero in this call"):
+    with torch.no_grad(), pytest.warns(sonic.SonicWarning, match="are not zero in every call"):
         assert error(model(*inputs), before(*inputs)) < 1e-5
 
 
@@ -185,15 +186,40 @@ def test_a_dead_input_still_has_its_gradient():
     )
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        torch.jit.trace,
+        lambda model, inputs: torch.export.export(model, inputs).module(),
+        lambda model, inputs: make_fx(model)(*inputs),
+    ],
+)
+def test_a_trace_that_is_taken_while_inputs_are_dead_is_right_when_they_are_not(trace):
+    model, x = WithExtra(*with_dead_neurons()).eval(), torch.randn(4, 256)
+    before, _ = forced(model, example_inputs=(x,))
+    extra = torch.randn(512)
+    with torch.no_grad():
+        assert error(trace(model, (x, torch.zeros(512)))(x, extra), before(x, extra)) < 1e-5
+
+
 @pytest.mark.gpu
-def test_a_model_without_its_dead_columns_can_be_captured():
-    model, x = with_dead_neurons().half(), torch.randn(4, 256).half().cuda()
+@pytest.mark.filterwarnings("ignore::sonic.SonicWarning")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_a_graph_that_is_captured_while_inputs_are_dead_is_right_when_they_are_not(dtype):
+    model = WithExtra(*with_dead_neurons()).eval().to(dtype)
+    x, extra = torch.randn(4, 256).to("cuda", dtype), torch.zeros(512).to("cuda", dtype)
     before, _ = forced(model, example_inputs=(x,), device="cuda")
     with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = model(x)
-    x.normal_()
-    graph.replay()
-    assert error(y, before.cuda()(x)) < 2e-3
+        y = model(x, extra)
+    for scale in (0, 1, 0, 1):
+        x.normal_()
+        extra.normal_().mul_(scale)
+        graph.replay()
+        assert error(y, before.cuda()(x, extra)) < 8 * torch.finfo(dtype).eps
+        with torch.no_grad():
+            assert model(x, extra).equal(y)
 
 
 @pytest.mark.parametrize("reviver", ["bias", "sigmoid", "hook"])

@@ -40,12 +40,16 @@ def test_every_rank_gets_the_dense_models_logits_tokens_and_gradients(seen, rank
         assert max(found["error"], found["reloaded_error"]) < 1e-5
         assert found["gradient_error"] < 1e-4
         assert found["same_tokens"]
+        assert found["whole_state"]
         assert found["all_reduces"] == found["planned_all_reduces"]
 
 
 @pytest.mark.parametrize(
     ("ranks", "stage", "heads"),
-    [(2, "qwen2", 1), (4, "qwen2", 1), (2, "gpt2", 4), (2, "opt", 4), (4, "copies", 4)],
+    [
+        *((2, kind, 1) for kind in ("llama", "qwen2", "qwen3", "gemma3_text", "phi3")),
+        *((4, "qwen2", 1), (2, "gpt2", 4), (2, "opt", 4), (4, "copies", 4)),
+    ],
 )
 def test_heads_and_their_cache_stay_local_with_one_all_reduce_a_block(seen, ranks, stage, heads):
     assert {(one["cached_heads"], one["all_reduces"]) for one in seen(ranks, stage)} == {(heads, 4)}
@@ -57,6 +61,22 @@ def test_one_rank_inspects_a_weight_and_each_loads_only_its_slice(seen, ranks):
     assert [size for one in found for size in one["read"][:-1]] == [128 * 320]
     assert sum(one["read"][-1] for one in found) == 128 * 320
     assert all(one["error"] < 1e-5 and one["saved_whole"] for one in found)
+
+
+def test_random_graphs_give_the_dense_outputs_and_gradients_on_every_path(seen):
+    for errors in seen(2, "random"):
+        assert max(map(max, errors)) < 1e-9, errors
+
+
+@pytest.mark.parametrize("case", ["weights", "masks", "hooks"])
+def test_whatever_looks_inside_a_group_finds_all_heads_and_features(seen, case):
+    assert max(found[case] for found in seen(2, "looked_into")) < 1e-5
+
+
+def test_save_pretrained_writes_whole_weights_or_no_file(seen):
+    first, second = seen(2, "saved_pretrained")
+    assert (first["whole"], second["whole"], first["wrote_alone"]) == (True, True, False)
+    assert "Every rank must call state_dict or save_pretrained" in first["refusal"]
 
 
 def test_ranks_share_a_widened_mlp(seen):
@@ -76,7 +96,7 @@ def test_collectives_compile_into_one_graph(seen):
     [
         ("one fails", "matches no linear layer"),
         ("they differ", "ranks disagree on the plan's split"),
-        ("other weights", "ranks disagree on the model's weights"),
+        ("other weights", "ranks disagree on the model's weights, first at 2.weight"),
         ("too few", "spans 8 PEs, and the process group has 2 ranks"),
     ],
 )

@@ -1,4 +1,7 @@
-"""Which layers may be split as a pair. A wrong yes would give wrong results among ranks."""
+"""Which layers may be rewritten together. A wrong yes would give wrong results."""
+
+import json
+import re
 
 import pytest
 import torch
@@ -7,16 +10,20 @@ from torch import nn
 import sonic
 from sonic.models.outlines import families
 from sonic.models.sites import find_sites
-from sonic.models.trials.structure import find_structure
+from sonic.models.structure.outline import find_structure
+from sonic.models.structure.tp_plans import callers_styles
 from tests.models.zoo import IDS, error, forced, mlp, on_meta, same_state, tiny, tiny_config
 
-
-def outline(model):
-    return find_structure("model", model, *find_sites(model), None, pairs=True).workload
+MLP_PLAN = {"first": "colwise", "last": "rowwise"}
 
 
-def pairs(model):
-    blocks = [stage.block for stage in outline(model).stages if stage.block]
+def outline(model, tp_plan=None):
+    declared = callers_styles(model, tp_plan)
+    return find_structure("model", model, *find_sites(model), declared=declared).workload
+
+
+def groups(model, tp_plan=None):
+    blocks = [stage.block for stage in outline(model, tp_plan).stages if stage.block]
     return ["attention" if block.is_attention else "mlp" for block in blocks]
 
 
@@ -29,115 +36,140 @@ def test_a_config_alone_gives_the_structure_that_the_real_model_shows(kind):
     assert from_config.other_bytes == pytest.approx(found.other_bytes, rel=0.1)
 
 
-@pytest.mark.parametrize("kind", ["opt", "gpt_neox", "bert"])
-def test_other_architectures_pair_up_too(kind):
-    assert pairs(on_meta(tiny_config(kind))) == ["attention", "mlp"] * 2
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "phi3", "gpt2", "opt", "bert"])
+def test_each_attention_and_mlp_of_a_known_architecture_is_a_group(kind):
+    assert groups(on_meta(tiny_config(kind))) == ["attention", "mlp"] * 2
 
 
-@pytest.mark.parametrize("kind", ["olmo2", "bloom", "phi3"])
-def test_attention_that_cannot_run_on_some_heads_is_not_paired(kind):
-    """One norms across heads, one has a slope for each, and one counts them in a shared config."""
-    assert pairs(on_meta(tiny_config(kind))) == ["mlp"] * 2
+@pytest.mark.parametrize("kind", ["olmo2", "bloom"])
+def test_attention_that_cannot_run_on_some_heads_is_no_group(kind):
+    """One norms across heads, and the other has a slope for each."""
+    assert groups(on_meta(tiny_config(kind))) == ["mlp"] * 2
+
+
+def test_finding_the_structure_runs_none_of_the_model():
+    model = tiny("qwen3")
+    with nn.modules.module.register_module_forward_pre_hook(lambda *_: pytest.fail("It ran.")):
+        assert len(groups(model)) == 4
+
+
+def normalised(self, x):
+    return self.down_proj(self.up_proj(x).softmax(-1) * self.gate_proj(x))
+
+
+def subclass(mlp, monkeypatch):
+    mlp.__class__ = type("LlamaMLP", (type(mlp),), {"forward": normalised})
+
+
+@pytest.mark.parametrize(
+    "modify",
+    [
+        subclass,
+        lambda mlp, monkeypatch: monkeypatch.setattr(type(mlp), "forward", normalised),
+        lambda mlp, _: setattr(mlp, "forward", normalised.__get__(mlp)),
+        lambda mlp, _: setattr(mlp, "act_fn", nn.Softmax(-1)),
+        lambda mlp, _: mlp.act_fn.register_forward_hook(lambda _, __, y: y.softmax(-1)),
+    ],
+)
+def test_a_modified_class_of_transformers_loses_its_plan(modify, monkeypatch):
+    model = tiny("llama", num_hidden_layers=1)
+    modify(model.model.layers[0].mlp, monkeypatch)
+    assert groups(model) == ["attention"]
+
+
+def test_a_patched_attention_function_loses_the_plan_and_the_report_says_so(monkeypatch):
+    model = tiny("llama", num_hidden_layers=1)
+    monkeypatch.setattr(f"{type(model).__module__}.eager_attention_forward", lambda *_: None)
+    assert "attention" not in groups(model)
+    assert "LlamaAttention runs code that is not transformers' own" in str(outline(model).notes)
 
 
 class Between(nn.Module):
-    def __init__(self, middle, also=lambda hidden: 0):
+    def __init__(self, middle):
         super().__init__()
-        self.first, self.last = nn.Linear(32, 768), nn.Linear(768, 32)
-        self.middle, self.also = middle, also
+        self.first, self.middle, self.last = nn.Linear(32, 768), middle, nn.Linear(768, 32)
 
     def forward(self, x):
-        hidden = self.first(x)
-        return self.last(self.middle(hidden)) + self.also(hidden)
+        return self.last(self.middle(self.first(x)))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_module_of_ones_own_is_a_group_only_if_it_is_declared():
+    assert groups(Between(nn.GELU())) == []
+    assert groups(Between(nn.GELU()), MLP_PLAN) == ["mlp"]
+
+
+class Squashing(nn.ReLU):
+    def forward(self, x):
+        return x.softmax(-1)
+
+
 @pytest.mark.parametrize(
-    "middle",
-    [
-        nn.Softmax(-1),
-        nn.LayerNorm(768),
-        nn.Sequential(nn.Unflatten(-1, (-1, 2)), nn.Softmax(-1), nn.Flatten(-2)),
-        lambda h: h * h.square().mean(-1, keepdim=True).rsqrt(),
-        lambda h: h.cumsum(-1),
-        lambda h: h * (1e4 / h.norm(dim=-1, keepdim=True)).clamp(max=1),
-        lambda h: h.flip(-1),
-        lambda h: h + torch.arange(h.shape[-1]).to(h),
-    ],
+    "middle", [nn.Softmax(-1), nn.LayerNorm(768), nn.BatchNorm1d(768), nn.PReLU(768), Squashing()]
 )
-def test_whatever_mixes_hidden_features_prevents_a_pair(middle, dtype):
-    assert pairs(Between(middle).to(dtype)) == []
-    assert pairs(Between(nn.GELU()).to(dtype)) == ["mlp"]
+def test_a_sequential_is_a_group_only_across_pointwise_modules(middle):
+    assert groups(nn.Sequential(*Between(middle).children())) == []
+    assert groups(nn.Sequential(*Between(nn.Sequential(nn.GELU(), nn.Dropout())).children())) == [
+        "mlp"
+    ]
 
 
-@pytest.mark.gpu
-def test_an_index_beyond_some_features_leaves_the_gpu_usable():
-    order = torch.randperm(768, device="cuda")
-    assert pairs(Between(lambda hidden: hidden[..., order]).cuda()) == []
-    assert int(order.sum()) == 767 * 768 // 2
+def test_a_sequential_with_a_forward_of_its_own_is_no_group():
+    class Branching(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[0](x).softmax(-1)) if len(x) > 4 else super().forward(x)
+
+    assert groups(Branching(*mlp(32, 768, 32))) == []
 
 
-def test_hidden_features_that_escape_or_are_watched_prevent_a_pair():
-    assert pairs(Between(nn.GELU(), also=lambda h: h.mean(-1, keepdim=True))) == []
+def test_a_hook_or_a_parameter_among_hidden_features_undoes_a_declaration():
     model = Between(nn.GELU())
     model.middle.register_forward_hook(lambda *_: None)
-    assert pairs(model) == []
+    assert groups(model, MLP_PLAN) == groups(Between(nn.PReLU(768)), MLP_PLAN) == []
+    assert "middle has a hook" in outline(model, MLP_PLAN).notes[0]
 
 
-def test_hidden_features_left_on_a_module_or_an_untried_option_prevent_a_pair():
-    class Keeping(Between):
-        def forward(self, x):
-            self.latest = self.first(x)
-            return self.last(self.latest)
+def test_only_transformers_own_modules_share_a_launch():
+    class Gated(Between):
+        def __init__(self):
+            super().__init__(nn.Linear(32, 768))
 
-    class Optional(Between):
-        def forward(self, x, mix=False):
-            hidden = self.first(x)
-            return self.last(hidden.softmax(-1) if mix else hidden)
-
-    assert pairs(Keeping(None)) == pairs(Optional(None)) == []
+    own = outline(Gated(), MLP_PLAN | {"middle": "colwise"}).stages[0]
+    library = outline(tiny("llama")).stages[0]
+    assert (len(own.layers), own.may_share_launch) == (2, False)
+    assert (len(library.layers), library.may_share_launch) == (3, True)
 
 
 @pytest.mark.parametrize(
-    ("also", "expected"), [(lambda w: w, ["attention"]), (lambda w: w.mean(1), [])]
+    ("tp_plan", "words"),
+    [
+        ("auto", "Give a dict of styles by name"),
+        ({"first": "columnwise"}, 'Did you mean "colwise"'),
+        ({"frist": "colwise"}, '"frist" matches no module or parameter'),
+        ({"first": "colwise"}, 'no "rowwise" layer goes with it'),
+        ({"first": "packed_colwise", "last": "rowwise"}, "are not those of an MLP"),
+    ],
 )
-def test_an_attention_may_return_its_weights_only_head_by_head(also, expected):
-    class Attention(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.qkv, self.out, self.heads = nn.Linear(32, 96), nn.Linear(32, 32), 4
-
-        def forward(self, x):
-            q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-            weights = (q @ k.mT).softmax(-1)
-            return self.out((weights @ v).transpose(1, 2).flatten(2)), also(weights)
-
-    assert pairs(Attention()) == expected
+def test_a_faulty_tp_plan_is_refused_and_changes_nothing(tp_plan, words):
+    model = sonic.prune_(Between(nn.GELU()), "2:4")
+    with pytest.raises(sonic.SonicError, match=words):
+        forced(model, tp_plan=tp_plan)
+    assert type(model.first) is nn.Linear
 
 
-def test_layers_share_a_stage_only_while_their_input_is_unchanged():
-    class Three(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.a, self.b, self.c = (nn.Linear(8, 8) for _ in range(3))
+@pytest.mark.filterwarnings("ignore::sonic.SonicWarning")
+def test_the_report_gives_a_tp_plan_that_gains_what_it_says():
+    def planned(**options):
+        model = nn.ModuleList(Between(nn.GELU()) for _ in range(3))
+        return forced(model, "dgx-h100", shards=4, **options)[1].plan
 
-        def forward(self, x):
-            return self.a(x) + self.b(x) + self.c(x.relu_())
-
-    assert [len(stage.layers) for stage in outline(Three()).stages] == [2, 1]
-
-
-def test_the_parts_of_a_model_are_tried_when_its_inputs_cannot_be_guessed():
-    class Picky(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.inner, self.head = mlp(16, 64, 16), nn.Linear(16, 2)
-
-        def forward(self, record):
-            return self.head(self.inner(record.x))
-
-    assert pairs(model := Picky()) == ["mlp"]
-    assert "such as head, were not reached" in outline(model).notes[0]
+    alone = planned()
+    note = next(note for note in alone.notes if "6 layers stand alone" in note)
+    suggested, time = re.search(r"tp_plan=(\{.*\}) would take (.*) in place of", note).groups()
+    declared = planned(tp_plan=json.loads(suggested))
+    assert json.loads(suggested) == {"*.first": "colwise", "*.last": "rowwise"}
+    assert declared.seconds < alone.seconds
+    assert time in declared.explain()
+    assert [phase.kind for phase in declared.phases].count("all_reduce") == 3
 
 
 @pytest.mark.parametrize(("kind", "shards"), [("qwen2", 2), ("qwen2", 4), ("gpt2", 3), ("phi3", 2)])

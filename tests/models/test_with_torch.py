@@ -11,7 +11,7 @@ from torch import nn
 import sonic
 from sonic.kernels.product import Product
 from sonic.kernels.tiled import Chunk
-from tests.models.zoo import IDS, error, forced, mlp, rewritten, same_state, tiny
+from tests.models.zoo import IDS, by_name, error, forced, mlp, rewritten, same_state, tiny
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 GREEDY = {"max_new_tokens": 8, "do_sample": False}
@@ -88,19 +88,16 @@ def test_a_state_dict_goes_both_ways(kind, device):
     assert error(model(IDS.to(device)).logits, other(IDS).logits) < 1e-5
 
 
-class Projections(nn.ModuleList):
-    def forward(self, x):
-        return [layer(x) for layer in self]
-
-
 def test_a_layer_of_a_shared_launch_unpacks_only_its_own_tiles(device, monkeypatch):
-    patterns, unpacked, unpack = ("2:4", "80%", "99.9%"), [], Chunk.unpack
-    model = Projections(sonic.prune_(nn.Linear(256, 200).half(), one) for one in patterns)
+    model, unpacked, unpack = tiny("llama", "dense", intermediate_size=200).half(), [], Chunk.unpack
+    block = model.model.layers[0].mlp
+    sonic.prune_(block.gate_proj, "2:4")
+    sonic.prune_(block.up_proj, "80%")
     before, report = forced(model, device=device, batch=1)
-    assert len(report.plan.launches) == 1
+    assert by_name(report)["model.layers.0.mlp.up_proj"].launch.endswith("gate_proj")
     assert same_state(model.state_dict(), before.state_dict())
     monkeypatch.setattr(Chunk, "unpack", lambda one: unpacked.append(one.format) or unpack(one))
-    model[0].state_dict()
+    block.gate_proj.state_dict()
     assert set(unpacked) == {"2:4"}
 
 
@@ -161,26 +158,50 @@ class Gated(nn.Module):
 
 
 @torch.no_grad()
-def test_only_a_parent_that_is_known_to_cope_gets_a_view_of_a_shared_result():
-    forced(own := sonic.prune_(Gated().eval(), "2:4"))
-    forced(library := tiny("llama"))
-    x, gate = torch.randn(4, 128), library.model.layers[0].mlp.gate_proj
-    assert (own.gate(x).is_contiguous(), gate(x).is_contiguous()) == (True, False)
-    gate.register_forward_hook(lambda _, __, y: y.view(-1))
-    assert gate(x).shape == (4 * 320,)
+def test_no_caller_and_no_hook_gets_a_view_of_a_shared_result():
+    before, _ = forced(model := tiny("llama"))
+    assert model.model.layers[0].mlp.gate_proj(torch.randn(4, 128)).is_contiguous()
+    for one in (model, before):
+        gate = one.model.layers[0].mlp.gate_proj
+        gate.register_forward_hook(lambda _, x, y: y.view(-1).mul_(x[0].mul_(2).max()).view_as(y))
+    with torch.inference_mode():
+        assert error(model(IDS).logits, before(IDS).logits) < 1e-5
 
 
 def test_it_compiles_to_one_graph_that_keeps_the_shared_launch(device, launches, recwarn):
-    before, _ = forced(model := sonic.prune_(Gated().eval(), "2:4"), device=device)
+    before, _ = forced(model := tiny("llama"), device=device)
+    ours, theirs = (one.model.layers[0].mlp for one in (model, before))
     backend = "inductor" if device == "cuda" else "aot_eager"
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend=backend)
     for shape in ((1, 128), (2, 3, 128)):
         x = torch.randn(shape)
         launches.clear()
         with torch.no_grad():
-            assert error(compiled(x.to(device)), before(x)) < 1e-5
+            assert error(compiled(x.to(device)), theirs(x)) < 1e-5
         assert len(launches) == 2
     assert not [one for one in recwarn if one.category is sonic.SonicWarning]
+
+
+def test_a_whole_language_model_compiles_to_one_graph(device):
+    before, _ = forced(model := tiny("qwen3"), device=device)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    found = compiled(IDS.to(device), use_cache=False).logits
+    assert error(found, before(IDS).logits) < 1e-5
+
+
+def test_one_compiled_block_serves_every_block():
+    before, _ = forced(model := tiny("llama", num_hidden_layers=12))
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    for block in model.model.layers:
+        block.compile(fullgraph=True, backend=backend)
+    with torch.no_grad():
+        assert error(model(IDS, use_cache=False).logits, before(IDS).logits) < 1e-5
+    assert len(graphs) == 1
 
 
 @pytest.mark.gpu

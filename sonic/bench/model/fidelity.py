@@ -22,7 +22,7 @@ from sonic.kernels.kernel import torch_dtype
 from sonic.models.optimizing import optimize
 from sonic.models.pruning import prune_
 from sonic.models.sites import find_sites
-from sonic.models.trials.understudy import cause
+from sonic.models.tracing.isolation import cause
 from sonic.planner.models.layer_plan import Decision
 from sonic.runtime.launcher import launch
 from sonic.runtime.worker import join

@@ -16,14 +16,11 @@ from sonic.planner.steps import Span
 class Form:
     name: str
     transposed: bool
-    masked: tuple[str, ...]
     way: Way
     member: int
     """Its place among the layers of its launch."""
     peers: Peers | None
     """If ranks share its pieces. Otherwise this process has them all."""
-    gives_view: bool
-    """Whether its part of a shared result need not be made contiguous."""
 
     @property
     def pieces(self) -> Sequence[Piece]:
@@ -31,13 +28,8 @@ class Form:
 
     @property
     def is_local(self) -> bool:
-        """Whether it is one of a pair, between which only this rank's hidden features pass."""
+        """Whether only this rank's hidden features need pass between it and its group."""
         return self.way.paired and self.peers is not None
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """Of what this process holds."""
-        return self.way.given_shape if self.peers is None else self.pieces[0].shape
 
     def widened(self, whole: Tensor) -> Tensor:
         """A weight or bias as its pieces have it: with rows repeated, and columns of zeros."""
@@ -48,34 +40,32 @@ class Form:
         return tall if whole.ndim == 1 else pad(tall, (0, width - cols))
 
     def narrowed(self, whole: Tensor) -> Tensor:
-        """The reverse."""
+        """A widened weight as it was given."""
         if (widening := self.way.widening) is None:
             return whole
         (rows, cols), stacked = widening.shape, widening.stacked
-        short = without_repeats(whole, 0, rows, stacked)
-        return (short if whole.ndim == 1 else short[:, :cols]).contiguous()
+        return without_repeats(whole, 0, rows, stacked)[:, :cols].contiguous()
 
     def biases(self, bias: Tensor | None) -> list[Tensor | None]:
-        """For each of `pieces`, from what this process holds. A sum gets it only once."""
-        if bias is not None and self.peers is None:
-            bias = self.widened(bias)
-        if bias is not None and self.way.split is Split.ROWS and self.peers is None:
-            return [bias[indices(piece.rows).to(bias.device)] for piece in self.pieces]
-        return [bias if piece.cols.start == 0 else None for piece in self.pieces]
+        """For each of `pieces`, from the whole bias. A sum gets it only once."""
+        if bias is None:
+            return [None] * len(self.pieces)
+        wide = self.widened(bias)
+        return [cut(wide, piece) if piece.cols.start == 0 else None for piece in self.pieces]
 
     def order(self) -> Tensor | None:
         """Where each row lies among the pieces' results, if these interleave or repeat."""
-        if self.way.split is not Split.ROWS or self.peers is not None:
+        if self.way.split is not Split.ROWS:
             return None
-        rows = indices([span for piece in self.pieces for span in piece.rows])
+        rows = indices([span for piece in self.way.pieces for span in piece.rows])
         order = rows.new_empty(self.way.shape[0]).scatter_(0, rows, torch.arange(len(rows)))
         return None if rows.equal(torch.arange(self.way.shape[0])) else order
 
     def assembled(self, parts: Sequence[Tensor]) -> Tensor:
-        """A whole weight or bias, from its part in every piece."""
-        whole = parts[0].new_zeros(self.way.shape[: parts[0].ndim])
+        """The whole weight, from its part in every piece."""
+        whole = parts[0].new_zeros(self.way.shape)
         for piece, part in zip(self.way.pieces, parts, strict=True):
-            whole[(indices(piece.rows), piece.cols.slice)[: part.ndim]] = part
+            whole[indices(piece.rows), piece.cols.slice] = part
         return self.narrowed(whole)
 
 

@@ -11,10 +11,12 @@ from torch.nn.functional import pad
 
 from sonic.core.cost import Storage
 from sonic.core.tiles import TILE, tiles_along
+from sonic.kernels.kernel import is_traced, is_tracked
 from sonic.kernels.linear import ShardLinear
 from sonic.kernels.mosaic import Mosaic, stack
 from sonic.models.layers.band import unpacked_rows
 from sonic.models.layers.peers import Peers
+from sonic.models.layers.switch import SharedResult, Switch
 from sonic.planner.steps import Span
 
 
@@ -34,15 +36,6 @@ class Seat:
     """The features of `x` that it reads, if not all."""
 
 
-class _Waiting:
-    """What the first layer computed for the others. One attribute, so threads cannot tear it."""
-
-    results: tuple[Tensor, int, list[Tensor]] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Waiting, ()
-
-
 class _Shard(ShardLinear):
     """Its layers speak for it in the state dict."""
 
@@ -54,8 +47,9 @@ class _Shard(ShardLinear):
 
 
 class Launch(nn.Module):
-    """The first of its layers multiplies for all. Another takes its result from that if it is
-    given the very same tensor, and otherwise multiplies again.
+    """While its layers are joined, the first to be called multiplies for all that get its input.
+
+    Otherwise each call multiplies anew.
     """
 
     def __init__(
@@ -69,9 +63,12 @@ class Launch(nn.Module):
     ) -> None:
         """`pieces` is indexed [piece][layer]. `peers` are given if they all have the same `x`."""
         super().__init__()
-        self._storage, self._partial, self._peers = storage, partial, peers
-        self._cols, self._waiting = [seat.cols for seat in seats], _Waiting()
-        self._bind(pieces, [seat.device for seat in seats])
+        self._peers = peers
+        self._cols = [seat.cols for seat in seats]
+        self._rows = [_rows_of(parts) for parts in pieces]
+        for number, (parts, seat) in enumerate(zip(pieces, seats, strict=True)):
+            shard = _Shard(*_stacked(parts), device=seat.device, storage=storage, partial=partial)
+            self.add_module(str(number), shard)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -81,21 +78,18 @@ class Launch(nn.Module):
     def kernel(self) -> str:
         return "+".join(sorted({shard.kernel for shard in self._each()}))
 
-    def results(self, x: Tensor, member: int, *, as_view: bool) -> list[Tensor]:
+    def results(self, x: Tensor, member: int, joined: Switch | None) -> list[Tensor]:
         """One layer's result from each piece, on the device of `x`."""
-        if (layers := len(self._rows[0])) == 1:
+        if len(self._rows[0]) == 1:
             return self._multiply(x)
-        if member == 0:
-            found = self._multiply(x)
-            self._waiting.results = x, _version(x), found
-        elif (held := self._waiting.results) and held[0] is x and held[1] == _version(x):
-            found = held[2]
-        else:
-            found = self._multiply(x)
-        if member == layers - 1:
-            self._waiting.results = None
+        found = self._multiply(x) if joined is None else self._shared(x, member, joined)
         pairs = zip(found, self._rows, strict=True)
-        return [_apart(y[..., rows[member][0] : rows[member][1]], as_view) for y, rows in pairs]
+        own = [y[..., rows[member][0] : rows[member][1]] for y, rows in pairs]
+        # Only transformers' modules share a launch, and they take views. Autograd would forbid
+        # changing one in place once another view of the same tensor has been.
+        if joined is not None and not (own[0].requires_grad or is_traced()):
+            return own
+        return [y.clone(memory_format=torch.contiguous_format) for y in own]
 
     def parts(self, member: int) -> list[Part]:
         """One layer's share of each piece: unpacked, on the host."""
@@ -109,7 +103,8 @@ class Launch(nn.Module):
 
     def reload(self, member: int, parts: Sequence[Part]) -> None:
         layers = [parts if n == member else self.parts(n) for n in range(len(self._rows[0]))]
-        self._bind(list(zip(*layers, strict=True)), [shard.device for shard in self._each()])
+        for shard, piece in zip(self._each(), zip(*layers, strict=True), strict=True):
+            shard.reload(*_stacked(piece))
 
     @property
     def _first(self) -> ShardLinear:
@@ -118,17 +113,14 @@ class Launch(nn.Module):
     def _each(self) -> list[ShardLinear]:
         return list(self._modules.values())  # type: ignore[arg-type]
 
-    def _bind(self, pieces: Sequence[Sequence[Part]], devices: Sequence[torch.device]) -> None:
-        shards, rows = [], []
-        for parts, device in zip(pieces, devices, strict=True):
-            # Each layer starts on a tile, so that its tiles keep the formats that were priced.
-            heights = [part.weight.shape[0] for part in parts]
-            tops = [0, *accumulate(tiles_along(height) * TILE for height in heights[:-1])]
-            rows.append([(top, top + height) for top, height in zip(tops, heights, strict=True)])
-            options: dict[str, Any] = {"storage": self._storage, "partial": self._partial}
-            shards.append(_Shard(*_stacked(parts), device=device, **options))
-        self._rows, self._waiting.results = rows, None
-        self._modules.update({str(number): shard for number, shard in enumerate(shards)})
+    def _shared(self, x: Tensor, member: int, switch: Switch) -> list[Tensor]:
+        state = _version(x), is_tracked(x)
+        held = switch.shared
+        if held is None or held.x is not x or held.state != state or member not in held.waiting:
+            held = SharedResult(x, state, self._multiply(x), tuple(range(len(self._rows[0]))))
+        waiting = tuple(other for other in held.waiting if other != member)
+        switch.share(SharedResult(x, state, held.pieces, waiting) if waiting else None)
+        return held.pieces
 
     def _multiply(self, x: Tensor) -> list[Tensor]:
         if x.dtype != self.dtype and autocasts(x, self.dtype):
@@ -148,15 +140,15 @@ def autocasts(x: Tensor, weight_dtype: torch.dtype) -> bool:
     return is_eligible and torch.is_autocast_enabled(x.device.type)
 
 
-def _apart(view: Tensor, as_view: bool) -> Tensor:
-    """Autograd forbids changing a view in place once another of the same tensor has been."""
-    if view.requires_grad:
-        return view.clone(memory_format=torch.contiguous_format)
-    return view if as_view else view.contiguous()
-
-
 def _version(x: Tensor) -> int:
     return 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
+
+
+def _rows_of(parts: Sequence[Part]) -> list[tuple[int, int]]:
+    """Each layer starts on a tile, so that its tiles keep the formats that were priced."""
+    heights = [part.weight.shape[0] for part in parts]
+    tops = [0, *accumulate(tiles_along(height) * TILE for height in heights[:-1])]
+    return [(top, top + height) for top, height in zip(tops, heights, strict=True)]
 
 
 def _stacked(parts: Sequence[Part]) -> Part:

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from sonic.core.errors import SonicError, warn
-from sonic.kernels.kernel import is_tracked
-from sonic.models.layers.enclosure import Seal
+from sonic.kernels.dead_columns import DeadColumns
+from sonic.kernels.kernel import is_traced, is_tracked
+from sonic.kernels.read_only import READ_ONLY, ReadOnly
 from sonic.models.layers.form import Form, cut, without_repeats
-from sonic.models.layers.frozen import READ_ONLY, Frozen
 from sonic.models.layers.launch import Launch, Part, autocasts
-from sonic.models.layers.shedding import Dormant, Shed
-from sonic.models.layers.state import changed_state, save_state
+from sonic.models.layers.shedding import Shed
+from sonic.models.layers.state import Stored, effective, given_state
+from sonic.models.layers.switch import Switch
 from sonic.planner.models.ways import Split
 
 _layers: WeakValueDictionary[int, "RewrittenLinear"] = WeakValueDictionary()
@@ -23,7 +24,10 @@ _numbers = count()
 
 
 class RewrittenLinear(nn.Module):
-    """Its weight and bias are constants. `.weight` and the state dict unpack them."""
+    """Its weight and bias are constants. `.weight` and the state dict give them whole, read-only.
+
+    It takes and gives whole tensors, except while a switch joins it to the rest of its group.
+    """
 
     _bias: Tensor | None
     _like: Tensor
@@ -37,26 +41,31 @@ class RewrittenLinear(nn.Module):
         launch: Launch,
         bias: Tensor | None,
         shed: Shed | None,
+        masks: Stored,
         device: torch.device,
     ) -> None:
+        """`masks` are the host tensors that `torch.nn.utils.prune` kept for the layer, if any."""
         super().__init__()
-        self.form, self.launch = form, launch
         way = form.way
-        self.out_features, self.in_features = way.given_shape
-        self._width = way.shape[1]
-        if form.is_local and way.split is Split.ROWS:
-            self.out_features = form.shape[0]
-        elif form.is_local:
-            self.in_features = self._width = form.shape[1]
-        self._stacked = way.widening.stacked if way.widening else 1
-        self.seal: Seal | None = None
-        """That of its MLP, if its result is widened and must seem not to be."""
-        self.nf, self.nx = self.out_features, self.in_features
+        self.form = form
+        self.launch = launch
+        self.masks = dict(masks)
+        self.out_features, self.in_features = self.nf, self.nx = way.given_shape
+        self.inbound: Switch | None = None
+        """That of the group whose row-parallel layer it is."""
+        self.outbound: Switch | None = None
+        """That of the group in which it is a column-parallel layer."""
         # Plain values, so that one compiled graph can serve many layers.
-        self._split, self._member, self._peers = way.split.value, form.member, form.peers
-        self._gathers = form.peers is not None and way.split is Split.ROWS and not way.paired
-        self._gives_view = form.gives_view
+        self._split = way.split.value
+        self._member = form.member
+        self._peers = form.peers
+        self._width = way.shape[1]
+        self._stacked = way.widening.stacked if way.widening else 1
+        self._is_taller = way.shape[0] > self.out_features
         self._heights = [sum(span.length for span in piece.rows) for piece in way.pieces]
+        self._gives_local = form.is_local and way.split is Split.ROWS
+        self._takes_local = form.is_local and way.split is Split.COLS
+        self._cols = tuple(form.pieces[0].cols)
         held = {"_bias": bias, "_like": torch.empty(0, dtype=launch.dtype), "_order": form.order()}
         for name, tensor in held.items():
             copied = None if tensor is None else tensor.to(device, copy=True)
@@ -66,17 +75,17 @@ class RewrittenLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        shape = self.form.shape[:: -1 if self.form.transposed else 1]
+        shape = self._stored_shape
         if torch.compiler.is_compiling():
             unpacked: Tensor = _weight(self._like, self._number, *shape)
             return unpacked
-        return Frozen.of(shape, self._like, self._read_weight)
+        return ReadOnly.lazy(shape, self._like, self._read_weight)
 
     @property
     def bias(self) -> Tensor | None:
         if self._bias is None or torch.compiler.is_compiling():
             return self._bias
-        return Frozen.of(self._bias.shape, self._bias, self._bias.clone)
+        return ReadOnly.of(self._bias)
 
     @property
     def device(self) -> torch.device:
@@ -87,15 +96,10 @@ class RewrittenLinear(nn.Module):
         return self.launch.kernel
 
     def forward(self, input: Tensor) -> Tensor:
-        if not isinstance(input, Tensor) or input.shape[-1:] != (self._width,):
-            input = self._widened(input)
-        x = input if self._live_cols is None else input.index_select(-1, self._live_cols)
-        as_view = self._gives_view and not self._forward_hooks
-        y = self._joined(self.launch.results(x, self._member, as_view=as_view))
-        if self.seal is not None and not self.seal.is_closed:
-            y = without_repeats(y, y.ndim - 1, self.out_features, self._stacked).contiguous()
-        if self._dormant is not None:
-            y = self._with_revived(input, y, self._dormant)
+        joined = self.outbound if self.outbound is not None and self.outbound.is_joined else None
+        y = self._combined(self.launch.results(self._fitted(input), self._member, joined), joined)
+        if self._dead is not None:
+            y = self._with_dead_columns(input, y.contiguous(), self._dead)
         dtype = self._like.dtype
         if autocasts(input, dtype):
             dtype = torch.get_autocast_dtype(input.device.type)
@@ -104,35 +108,21 @@ class RewrittenLinear(nn.Module):
             y.register_hook(lambda _: warn("A rewritten layer's weight and bias get no gradients."))
         return y
 
-    def unpacked(self) -> Tensor:
-        """This process's part of the weight: [out, in], on the host."""
+    def gathered(self) -> tuple[Tensor, Tensor | None]:
+        """All of the weight, as [out, in], and the bias, on the host.
+
+        Every rank that shares the layer must call it.
+        """
+        form, peers = self.form, self._peers
+        bias = None if self._bias is None else self._bias.to("cpu", copy=True)
         parts = [part.weight.to_dense() for part in self.launch.parts(self._member)]
         if self.shed is not None:
-            return self.shed.restored(parts[0])
-        return parts[0].clone() if self.form.peers else self.form.assembled(parts)
-
-    def gathered(self) -> tuple[Tensor, Tensor | None]:
-        """All of the weight and bias. Every rank that shares the layer must call it."""
-        form, weight, bias = self.form, self.unpacked(), self._bias
-        if (peers := form.peers) is None:
-            return weight, bias
-
-        def whole(own: Tensor) -> Tensor:
-            parts = [self._like.new_empty(piece.shape[: own.ndim]) for piece in form.way.pieces]
-            parts[peers.index].copy_(own)
-            return form.assembled([peers.broadcast(one, n).cpu() for n, one in enumerate(parts)])
-
-        return whole(weight), None if bias is None else whole(bias)
-
-    def _reload(self, weight: Tensor, bias: Tensor | None) -> None:
-        """From what this process holds. No input is taken to be dead any more."""
-        form, weights = self.form, [weight]
-        if form.peers is None:
-            wide = form.widened(weight)
-            weights = [cut(wide, piece) for piece in form.pieces]
-        self.launch.reload(self._member, list(map(Part, weights, form.biases(bias))))
-        self._bias = None if bias is None else bias.to(self._like, copy=True)
-        self._keep(None)
+            return self.shed.restored(parts[0]), bias
+        if peers is not None:
+            slots = [self._like.new_empty(piece.shape) for piece in form.way.pieces]
+            slots[peers.index].copy_(parts[0])
+            parts = [peers.broadcast(slot, index).cpu() for index, slot in enumerate(slots)]
+        return form.assembled(parts), bias
 
     def enrol(self) -> None:
         """Gives it the number by which a compiled graph asks for its weight."""
@@ -144,7 +134,7 @@ class RewrittenLinear(nn.Module):
         return f"{sizes}, bias={self._bias is not None}, split={self._split}"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("weight", "bias"):
+        if name in ("weight", "bias") or name in vars(self).get("masks", ()):
             raise SonicError(READ_ONLY)
         super().__setattr__(name, value)
 
@@ -152,69 +142,129 @@ class RewrittenLinear(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self.enrol()
 
-    def _widened(self, input: Tensor) -> Tensor:
-        """For an input that the layer before has not padded."""
-        if isinstance(input, Tensor) and input.shape[-1:] == (self.in_features,):
-            return pad(input, (0, self._width - self.in_features))
-        found = f"shape {tuple(input.shape)}" if isinstance(input, Tensor) else "no tensor"
-        raise SonicError(
-            f"{self.form.name or 'the layer'} was given {found}. "
-            f"Give a tensor whose last dimension is {self.in_features}."
-        )
+    def _fitted(self, input: Tensor) -> Tensor:
+        """The features that the launch takes: padded, only this rank's, or only the live ones."""
+        is_joined = self.inbound is not None and self.inbound.is_joined
+        start, stop = self._cols
+        width = self.in_features
+        if is_joined:
+            width = stop - start if self._takes_local else self._width
+        if not isinstance(input, Tensor) or input.shape[-1:] != (width,):
+            found = f"shape {tuple(input.shape)}" if isinstance(input, Tensor) else "no tensor"
+            raise SonicError(
+                f"{self.form.name or 'the layer'} was given {found}. "
+                f"Give a tensor whose last dimension is {width}."
+            )
+        x = input if is_joined or width == self._width else pad(input, (0, self._width - width))
+        if self._takes_local and self._peers is not None and not is_joined:
+            return self._peers.shared(x)[..., start:stop]
+        return x if self._live_cols is None else x.index_select(-1, self._live_cols)
 
-    def _joined(self, parts: list[Tensor]) -> Tensor:
+    def _combined(self, parts: list[Tensor], joined: Switch | None) -> Tensor:
+        """The layer's result, from those of the pieces in this process."""
         y, peers = parts[0], self._peers
-        if self._split == Split.COLS.value:
-            return sum(parts[1:], y) if peers is None else peers.summed(y)
+        if self._gives_local and joined is not None:
+            return y
         if self._live_rows is not None:
             rest = y.new_zeros(()) if self._bias is None else self._bias
             return rest.expand(*y.shape[:-1], self.out_features).index_copy(-1, self._live_rows, y)
-        if peers is not None and self._gathers:
-            slots = peers.gathered(pad(y, (0, max(self._heights) - y.shape[-1])))
-            parts = [slots[index, ..., :height] for index, height in enumerate(self._heights)]
-        y = y if len(parts) == 1 else torch.cat(parts, -1)
-        return y if self._order is None else y.index_select(-1, self._order)
+        if self._split == Split.COLS.value:
+            y = sum(parts[1:], y) if peers is None else peers.summed(y)
+        elif peers is not None:
+            y = peers.concatenated(y, self._heights)
+        elif len(parts) > 1:
+            y = torch.cat(parts, -1)
+        y = y if self._order is None else y.index_select(-1, self._order)
+        if self._is_taller and joined is None:
+            real = without_repeats(y, y.ndim - 1, self.out_features, self._stacked)
+            return real.clone(memory_format=torch.contiguous_format)
+        return y
 
-    def _with_revived(self, x: Tensor, y: Tensor, dormant: Dormant) -> Tensor:
-        if is_tracked(x):
-            # Even a feature that is zero has a gradient.
-            return y + dormant.product(x, y.dtype)
+    def _with_dead_columns(self, x: Tensor, y: Tensor, dead: DeadColumns) -> Tensor:
+        # Even a feature that is zero has a gradient, and a trace may be replayed to find it.
+        if is_tracked(x) or is_traced():
+            return y + dead.product(x, y.dtype)
         if torch.compiler.is_compiling():
-            _add_revived(y, x, self._number)
+            _add_dead_columns(y, x, self._number)
         else:
-            dormant.add_if_revived(y, x)
+            dead.add_if_revived(y, x, may_allocate=True)
         return y
 
     def _keep(self, shed: Shed | None) -> None:
         self.shed = shed
-        self._dormant = Dormant(self.form.name, shed) if shed and shed.lost.any() else None
+        self._dead = None
+        if shed is not None and shed.lost.any():
+            self._dead = DeadColumns(self.form.name, shed.dead_inputs.nonzero()[:, 0], shed.lost)
         rows, cols = (None, None) if shed is None else (shed.rows, shed.cols)
         for name, live in (("_live_rows", rows), ("_live_cols", cols)):
             moved = None if live is None else live.to(self._like.device)
             self.register_buffer(name, moved, persistent=False)
+
+    @property
+    def _stored_shape(self) -> tuple[int, ...]:
+        return (self.out_features, self.in_features)[:: -1 if self.form.transposed else 1]
+
+    def _stored_weight(self) -> Tensor:
+        if self._peers is not None:
+            self._peers.meet_to_read(self.form.name)
+        weight = self.gathered()[0]
+        return weight.T.contiguous() if self.form.transposed else weight
 
     def _read_weight(self) -> Tensor:
         if not self._was_read:
             self._was_read = True
             warn(
                 f"The weight of {self.form.name or 'a rewritten layer'} is unpacked each time it "
-                "is read, which is slow. If the model reads it, name that layer in exclude=."
+                "is read, which is slow. If the model reads it, give example_inputs= or name that "
+                "layer in exclude=."
             )
-        weight = self.unpacked().to(self._like.device)
-        return weight.T.contiguous() if self.form.transposed else weight
+        return self._stored_weight().to(self._like.device)
 
-    def _held(self) -> dict[str, Tensor]:
-        return {"weight": self.unpacked()} | ({} if self._bias is None else {"bias": self._bias})
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of its entries in a state dict."""
+        plain = {"weight": self._stored_shape}
+        plain |= {} if self._bias is None else {"bias": (self.out_features,)}
+        unmasked = {k: shape for k, shape in plain.items() if f"{k}_mask" not in self.masks}
+        return unmasked | {name: tuple(tensor.shape) for name, tensor in self.masks.items()}
+
+    def _entry(self, name: str) -> Tensor:
+        if name == "weight":
+            return self._stored_weight()
+        stored = self._bias if name == "bias" else self.masks[name]
+        assert stored is not None
+        return stored.to("cpu", self._like.dtype, copy=True)
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        save_state(self.form, self._held(), state, prefix)
+        state.update({prefix + name: ReadOnly.of(self._entry(name)) for name in self._shapes()})
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state, prefix, *others)
-        held = self._held()
-        if changed := changed_state(self.form, held, state, prefix, *others[2:]):
-            self._reload(**{"bias": None, **held, **changed})  # type: ignore[arg-type]
+        shapes = self._shapes()
+        given = given_state(shapes, state, prefix, *others[2:])
+        if given:
+            entries = {name: given[name] if name in given else self._entry(name) for name in shapes}
+            self._reload({k: v.to("cpu", self._like.dtype, copy=True) for k, v in entries.items()})
+
+    def _reload(self, stored: Stored) -> None:
+        form, weight, bias = self.form, effective(stored, "weight"), effective(stored, "bias")
+        assert weight is not None
+        weight = weight.T if form.transposed else weight
+        shed = None if self.shed is None else self.shed.for_values(weight)
+        if shed is None:
+            wide = form.widened(weight)
+            parts = list(map(Part, (cut(wide, piece) for piece in form.pieces), form.biases(bias)))
+        else:
+            parts = [Part(shed.kept(weight), shed.kept_bias(bias))]
+        self.launch.reload(self._member, parts)
+        if bias is not None and self._bias is not None:
+            self._bias.copy_(bias)
+        self.masks = {name: stored[name] for name in self.masks}
+        if shed is None or self._dead is None:
+            self._keep(shed)
+        else:
+            self.shed = shed
+            self._dead.reload(shed.lost)
 
 
 @torch.library.custom_op("sonic::weight", mutates_args=())
@@ -226,7 +276,8 @@ def _weight(like: Tensor, number: int, rows: int, cols: int) -> Tensor:
 _weight.register_fake(lambda like, number, rows, cols: like.new_empty(rows, cols))
 
 
-@torch.library.custom_op("sonic::add_revived", mutates_args=("y",))
-def _add_revived(y: Tensor, x: Tensor, number: int) -> None:
-    if (dormant := _layers[number]._dormant) is not None:
-        dormant.add_if_revived(y, x)
+@torch.library.custom_op("sonic::add_dead_columns", mutates_args=("y",))
+def _add_dead_columns(y: Tensor, x: Tensor, number: int) -> None:
+    if (dead := _layers[number]._dead) is not None:
+        # A compiled CUDA graph owns all that is allocated in its calls.
+        dead.add_if_revived(y, x, may_allocate=False)

@@ -7,14 +7,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
-from sonic.kernels.kernel import is_tracked
+from sonic.kernels.kernel import is_traced, is_tracked
 from sonic.measure.ranks import on_one_buffer
 from sonic.planner.steps import Op
+from sonic.runtime.agreement import Occasion, together
 from sonic.runtime.collectives import call
 from sonic.runtime.distributed import Ranks, Team, connect, process_group
 
 _TRACEABLE = torch.ops._c10d_functional
+_READING = Occasion("read", "split weight", "state_dict or save_pretrained, or read .weight")
 
 
 @dataclass
@@ -44,12 +47,15 @@ class Peers:
 
     def shared(self, x: Tensor) -> Tensor:
         """`x`, of whose gradient each peer will find a part."""
-        return _Shared.apply(x, self) if is_tracked(x) else x
+        return _Shared.apply(x, self) if _needs_a_node(x) else x
 
     def summed(self, partial: Tensor) -> Tensor:
         """It may overwrite `partial`."""
-        if is_tracked(partial):
+        if _needs_a_node(partial):
             return _Summed.apply(partial, self)  # type: ignore[no-any-return]
+        return self._all_reduce(partial)
+
+    def _all_reduce(self, partial: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             return _awaited(_TRACEABLE.all_reduce(partial, "sum", self.group_name))
         call(self.team, self.pes, dist.all_reduce, partial)
@@ -57,8 +63,11 @@ class Peers:
 
     def gathered(self, part: Tensor) -> Tensor:
         """Every peer's `part`, along a new first axis."""
-        if is_tracked(part):
+        if _needs_a_node(part):
             return _Gathered.apply(part, self)  # type: ignore[no-any-return]
+        return self._all_gather(part)
+
+    def _all_gather(self, part: Tensor) -> Tensor:
         flat = part.reshape(-1)
         if torch.compiler.is_compiling():
             parts = _awaited(_TRACEABLE.all_gather_into_tensor(flat, self.count, self.group_name))
@@ -66,6 +75,17 @@ class Peers:
             parts = flat.new_empty(self.count * len(flat))
             call(self.team, self.pes, on_one_buffer(Op.ALL_GATHER), parts, flat)
         return parts.view(self.count, *part.shape)
+
+    def concatenated(self, part: Tensor, lengths: Sequence[int]) -> Tensor:
+        """Every peer's `part`, side by side along the last axis, where they have these lengths."""
+        slots = self.gathered(pad(part, (0, max(lengths) - part.shape[-1])))
+        return torch.cat([slots[index, ..., :length] for index, length in enumerate(lengths)], -1)
+
+    def meet_to_read(self, name: str) -> None:
+        """Raises if a peer does not come, where a collective would hang or mix two tensors."""
+        team = Team(tuple(self.team.ranks[pe] for pe in self.pes), self.index)
+        with together(team, _READING) as facts:
+            facts["the weight that they read"] = name
 
     def broadcast(self, tensor: Tensor, index: int) -> Tensor:
         call(self.team, self.pes, dist.broadcast, tensor, self.team.ranks[self.pes[index]])
@@ -78,6 +98,11 @@ def introduce(peers: Sequence[Peers], device: torch.device) -> None:
         connect([run for one in peers for run in one.every_run()], device, peers[0].team)
     for one in peers:
         one.find_group()
+
+
+def _needs_a_node(x: Tensor) -> bool:
+    """`torch.jit.trace` would miss a bare collective, and may be replayed with gradients."""
+    return is_tracked(x) or (is_traced() and not torch.compiler.is_compiling())
 
 
 def _awaited(pending: Tensor) -> Tensor:
@@ -97,13 +122,13 @@ class _Shared(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.peers.summed(_fresh(gradient)), None
+        return ctx.peers._all_reduce(_fresh(gradient)), None
 
 
 class _Summed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, partial: Tensor, peers: Peers) -> Tensor:
-        return peers.summed(_fresh(partial))
+        return peers._all_reduce(_fresh(partial))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -114,7 +139,7 @@ class _Gathered(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, peers: Peers) -> Tensor:
         ctx.index = peers.index
-        return peers.gathered(part.detach())
+        return peers._all_gather(part.detach())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -1,13 +1,12 @@
 """Takes the rows and columns that cannot matter out of a weight, and puts them back."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from sonic.core.alignment import SECTOR
-from sonic.core.errors import warn
 from sonic.models.findings import Findings
 from sonic.planner.models.workload import Reduction
 
@@ -20,7 +19,7 @@ class Shed:
 
     shape: tuple[int, int]
     dead_inputs: Tensor
-    """Marks the columns that were zeroed or dropped because their inputs are always zero."""
+    """Marks the columns that were zeroed or dropped because a trace found their inputs zero."""
     lost: Tensor
     """The values of those columns."""
     rows: Tensor | None = None
@@ -35,57 +34,32 @@ class Shed:
         whole[:, self.dead_inputs] = self.lost.to(kept.dtype)
         return whole
 
+    def kept(self, whole: Tensor) -> Tensor:
+        """The rows and columns that stay, with zeros for dead inputs."""
+        kept = whole.masked_fill(self.dead_inputs.to(whole.device), 0)
+        for axis, live in enumerate((self.rows, self.cols)):
+            kept = kept if live is None else kept.index_select(axis, live.to(kept.device))
+        return kept
 
-class Dormant:
-    """Keeps a layer exact if its dead inputs come alive: on a path that the example did not take,
-    under a new hook, or with new weights in another layer.
-    """
+    def kept_bias(self, bias: Tensor | None) -> Tensor | None:
+        return bias if bias is None or self.rows is None else bias[self.rows.to(bias.device)]
 
-    def __init__(self, name: str, shed: Shed) -> None:
-        self._name, self._is_revived = name, False
-        self._cols, self._lost = shed.dead_inputs.nonzero()[:, 0], shed.lost
-
-    def add_if_revived(self, y: Tensor, x: Tensor) -> None:
-        """A CUDA graph cannot look at values, so it goes by what the calls before it saw."""
-        may_look = not (
-            self._is_revived or (x.is_cuda and torch.cuda.is_current_stream_capturing())
-        )
-        if may_look and self._inputs(x).any():
-            self._is_revived = True
-            warn(
-                f"Inputs of {self._name} that were dead for example_inputs are not zero in this "
-                "call. From now on it multiplies them too, which is slower."
-            )
-        if self._is_revived:
-            y.add_(self.product(x, y.dtype))
-
-    def product(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        self._lost = _moved(self._lost, x.device)
-        return (self._inputs(x).to(dtype) @ self._lost.to(dtype).T).to(dtype)
-
-    def _inputs(self, x: Tensor) -> Tensor:
-        self._cols = _moved(self._cols, x.device)
-        return x.index_select(-1, self._cols)
-
-
-def _moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """Autograd could not save a copy that was made in inference mode."""
-    if tensor.device == device or torch.compiler.is_compiling():
-        return tensor.to(device)
-    with torch.inference_mode(False):
-        return tensor.to(device)
+    def for_values(self, whole: Tensor) -> "Shed | None":
+        """The same for another weight on the host, if that loses nothing and needs no new check."""
+        shed = replace(self, lost=whole[:, self.dead_inputs])
+        is_exact = shed.restored(shed.kept(whole)).equal(whole)
+        return shed if is_exact and (self.lost.any() or not shed.lost.any()) else None
 
 
 def reduced(
     weight: Tensor, findings: Findings, dead_inputs: Tensor, reduction: Reduction
 ) -> tuple[Tensor, Shed]:
-    dead, rows, cols = dead_inputs.to(weight.device), None, None
-    kept = weight.masked_fill(dead, 0)
+    rows = cols = None
     if reduction is Reduction.COMPACT:
         rows, cols = _live(findings.zero_rows), _live(findings.zero_cols | dead_inputs)
-        for axis, live in enumerate((rows, cols)):
-            kept = kept if live is None else kept.index_select(axis, live.to(kept.device))
-    return kept, Shed(findings.census.shape, dead_inputs, weight[:, dead].cpu(), rows, cols)
+    lost = weight[:, dead_inputs.to(weight.device)].cpu()
+    shed = Shed(findings.census.shape, dead_inputs, lost, rows, cols)
+    return shed.kept(weight), shed
 
 
 def worthwhile(findings: Findings, dead_inputs: Tensor) -> Iterator[Reduction]:

@@ -1,6 +1,5 @@
 """Builds any architecture that transformers has, without weights, to learn its structure."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,11 +8,10 @@ from torch import nn
 from sonic.core.errors import SonicError
 from sonic.kernels.kernel import torch_dtype
 from sonic.models.outlines import families
-from sonic.models.outlines.outside_weights import outside_weights
 from sonic.models.sites import find_sites
 from sonic.models.stored.renaming import Renamer, renamer_of
-from sonic.models.trials.structure import find_structure
-from sonic.models.trials.understudy import cause
+from sonic.models.structure.outline import find_structure
+from sonic.models.tracing.isolation import cause
 from sonic.planner.models.workload import ModelWorkload
 from sonic.readers.model_folder import ModelFolder
 
@@ -29,9 +27,7 @@ def workload_from_transformers(
             raise
         return None, frozenset(), str
     sites, skipped = find_sites(model)
-    workload = find_structure(folder.name, model, sites, skipped, None, pairs=True).workload
-    names = [site.name for site in sites] + [one.name for one in skipped]
-    workload = replace(workload, outside_weights=outside_weights(model, names))
+    workload = find_structure(folder.name, model, sites, skipped).workload
     return workload, frozenset(site.name for site in sites if site.transposed), renamer_of(model)
 
 

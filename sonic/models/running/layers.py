@@ -11,6 +11,7 @@ from sonic.models.building import Builder
 from sonic.models.layers.form import indices
 from sonic.models.layers.layer import RewrittenLinear
 from sonic.models.layers.peers import Peers
+from sonic.models.layers.switch import Switch
 from sonic.models.layers.tied import TiedLinear
 from sonic.models.running.weights import Weights
 from sonic.planner.models.layer_plan import LayerPlan
@@ -55,8 +56,10 @@ def build(
             weight = weights.values.whole(site).to(devices.home).contiguous()
             yield _dense(name, weight, TiedLinear if way.is_in_runs else nn.Linear)
     else:
-        builder = Builder(sites, weights.values, {}, {}, frozenset(), devices, team, peers)
+        builder = Builder(sites, weights.values, {}, {}, devices, team, peers)
+        joined = Switch(at_rest=True)
         for layer in builder.launch(launch):
+            layer.inbound = layer.outbound = joined
             yield _rewritten(layer, weights.values.whole(sites[layer.form.name]))
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from sonic.core.errors import SonicError
 from sonic.models.sites import Site
 from sonic.models.stored.values import Values
-from sonic.models.trials.understudy import Inputs, cause, in_isolation, tensors_in, understudy
+from sonic.models.tracing.isolation import Inputs, cause, isolated, tensors_in
 
 _MARGIN = 3
 
@@ -50,10 +51,11 @@ class Reference:
         self._moved = list(map(_distance, noisy, self._outputs))
 
     def outputs_of(self, model: nn.Module) -> list[Tensor]:
-        with in_isolation():
-            return self._run(understudy(model, {}, hooks=True)[model], "after")
+        with isolated(model, {}, hooks=True):
+            return self._run(model, "after")
 
     def compare(self, outputs: Sequence[Tensor], *, has_local_heads: bool) -> Comparison:
+        """An attention that is cut between heads may return a cache of its own heads alone."""
         pairs = list(zip(outputs, self._outputs, self._moved, strict=False))
         if has_local_heads:
             pairs = [one for one in pairs if one[0].ndim != 4 or one[0].shape == one[1].shape]
@@ -66,7 +68,7 @@ class Reference:
             raise SonicError(
                 f"rewriting would change the output on example_inputs by {worst.error:.2g}, "
                 f"and rounding explains {worst.allowed:.2g}. The model is left as it was. "
-                "Find the layer at fault with exclude=."
+                "Correct any tp_plan, or find the layer at fault with exclude=."
             )
         return worst
 
@@ -74,18 +76,18 @@ class Reference:
         self, model: nn.Module, leaving: Sequence[Site], values: Values, *, noisy: bool
     ) -> list[Tensor]:
         generator = torch.Generator(self._device).manual_seed(0)
-        with in_isolation():
-            copies = understudy(model, {}, hooks=True)
-            for site in leaving:
-                clone = copies[site.module]
-                if site.stored.device != self._device or values.archive is not None:
-                    lend = partial(_lend, site, values, self._device)
-                    clone.register_forward_pre_hook(lend, prepend=True)
-                    clone.register_forward_hook(partial(_take_back, site))
+        is_stored = values.archive is not None
+        lent = [site for site in leaving if is_stored or site.stored.device != self._device]
+        with isolated(model, {}, hooks=True):
+            for site in lent:
+                module = site.module
+                lend = partial(_lend, site, values, self._device)
+                module.register_forward_pre_hook(lend, prepend=True)
+                own = dict(module._parameters), dict(module._buffers)
+                module.register_forward_hook(partial(_take_back, *own))
             for site, bound in self._bounds.items() if noisy else ():
-                blur = partial(_blur, bound, generator)
-                copies[site.module].register_forward_hook(blur, prepend=True)
-            outputs = self._run(copies[model], "before")
+                site.module.register_forward_hook(partial(_blur, bound, generator), prepend=True)
+            outputs = self._run(model, "before")
         if not outputs:
             raise SonicError("the model returns no tensor to compare. Leave out example_inputs.")
         return outputs
@@ -100,18 +102,21 @@ class Reference:
             ) from error
 
 
-def _lend(site: Site, values: Values, device: torch.device, clone: nn.Module, _: object) -> None:
+def _lend(site: Site, values: Values, device: torch.device, module: nn.Module, _: object) -> None:
     """One layer's weight is on the device at a time."""
     weight = values.whole(site).to(device)
     weight = weight.T if site.transposed else weight
     if "weight" in site.masked:
-        clone._buffers["weight_mask"] = weight.new_ones(())
-    clone._parameters[site.stored_name] = weight  # type: ignore[assignment]
+        module._buffers["weight_mask"] = weight.new_ones(())
+    module._parameters[site.stored_name] = weight  # type: ignore[assignment]
 
 
-def _take_back(site: Site, clone: nn.Module, *_: object) -> None:
-    vars(clone).pop("weight", None)
-    clone._parameters[site.stored_name] = site.stored  # type: ignore[assignment]
+def _take_back(
+    parameters: dict[str, Any], buffers: dict[str, Any], module: nn.Module, *_: object
+) -> None:
+    vars(module).pop("weight", None)
+    module._parameters.update(parameters)
+    module._buffers.update(buffers)
 
 
 def _blur(bound: float, generator: torch.Generator, _: nn.Module, __: object, y: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""Follows zeros through a model's exported graph, to find inputs of layers that are always zero."""
+"""Follows zeros through a model's exported graph, to find the inputs of layers that are zero.
+
+The graph shows one path, so the result is a hint: a layer checks such inputs in every call.
+"""
 
 import operator
 import warnings
@@ -12,17 +15,9 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_map_only
 
 from sonic.models.findings import Findings
-from sonic.models.sites import Site, is_watched
-from sonic.models.trials.understudy import (
-    Double,
-    Inputs,
-    cause,
-    device_of,
-    in_isolation,
-    tensors_in,
-    understudy,
-)
-from sonic.models.trials.zeros import RULES, Known
+from sonic.models.sites import Site, has_replaced_forward, is_watched
+from sonic.models.tracing.isolation import Inputs, Stub, cause, device_of, isolated, tensors_in
+from sonic.models.tracing.zeros import RULES, Known
 
 _LINEAR = torch.ops.aten.linear.default
 _EMBEDDING = torch.ops.aten.embedding.default
@@ -133,30 +128,30 @@ def _export(
     model: nn.Module, sites: Sequence[Site], inputs: Inputs
 ) -> tuple[ExportedProgram, dict[str, Site], dict[str, Tensor]]:
     """The graph, and which of its placeholders stand for layers and for other constants."""
-    if any("forward" in vars(module) for module in model.modules()):
+    if any(map(has_replaced_forward, model.modules())):
         raise NotExportable("a module has had its forward replaced")
     device = device_of(model)
-    with in_isolation(), warnings.catch_warnings():
+    stubs = {site.module: _OneNode(site, device) for site in sites}
+    hooked = [module for module in model.modules() if is_watched(module)]
+    with isolated(model, stubs, hooks=False) as root, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        doubles = {site: _OneNode(site, device) for site in sites}
-        copies = understudy(model, {site.module: one for site, one in doubles.items()}, hooks=False)
-        for module, clone in copies.items():
-            if clone is not module and is_watched(module):
-                clone.register_forward_pre_hook(lambda _, *given: _revived(given), with_kwargs=True)
-                clone.register_forward_hook(lambda _, __, result: _revived(result))
-        flat, given = _Flat(copies[model]), inputs.without_cache(model).on(device)
+        for module in (stubs.get(one, one) for one in hooked):
+            module.register_forward_pre_hook(lambda _, *given: _revived(given), with_kwargs=True)
+            module.register_forward_hook(lambda _, __, result: _revived(result))
+        flat, given = _Flat(root), inputs.without_cache(model).on(device)
         try:
             # Without in-place operators, no write can reach a value through an alias.
             program = torch.export.export(flat, given.args, dict(given.kwargs), strict=False)
             program = program.run_decompositions({})
         except Exception as error:
             raise NotExportable(cause(error)) from error
-    signature, owners = program.graph_signature, {one.weight: s for s, one in doubles.items()}
-    parameters = {node: flat.get_parameter(k) for node, k in signature.inputs_to_parameters.items()}
+        signature = program.graph_signature
+        parameters = {n: flat.get_parameter(k) for n, k in signature.inputs_to_parameters.items()}
+        buffers = {n: flat.get_buffer(k) for n, k in signature.inputs_to_buffers.items()}
+    owners = {stubs[site.module].weight: site for site in sites}
     layers = {node: owners[tensor] for node, tensor in parameters.items() if tensor in owners}
-    constants: dict[str, Tensor] = {n: t for n, t in parameters.items() if n not in layers}
+    constants = {n: t for n, t in (parameters | buffers).items() if n not in layers}
     written = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
-    constants |= {node: flat.get_buffer(key) for node, key in signature.inputs_to_buffers.items()}
     keys = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
     used = {n.name for n in program.graph.nodes if any(u.target is not _EMBEDDING for u in n.users)}
     return (
@@ -180,7 +175,7 @@ class _Flat(nn.Module):
         return list(tensors_in(self.model(*args, **kwargs)))
 
 
-class _OneNode(Double):
+class _OneNode(Stub):
     """Appears in the graph as one `linear`, however the layer is stored or masked."""
 
     def __init__(self, site: Site, device: torch.device) -> None:

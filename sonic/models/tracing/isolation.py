@@ -1,4 +1,4 @@
-"""Copies of a model that can be run and altered without a trace on the model itself."""
+"""Runs and alters a model without leaving a mark on it."""
 
 import copy
 import dataclasses
@@ -18,6 +18,7 @@ from sonic.models.sites import HOOKS, Site
 
 _TORCHS_OWN = set(vars(nn.Module()))
 _DEEPEST = 4
+_SONICS_LAYERS = ("sonic.models", "sonic.runtime", "sonic.kernels")
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,8 @@ class Inputs:
         return model(*self.args, **self.kwargs)
 
 
-class Double(nn.Module):
-    """Takes a layer's place in a copy, with the sizes and the bias that its parent may ask for."""
+class Stub(nn.Module):
+    """Takes a layer's place, with the sizes and the bias that its parent may ask for."""
 
     def __init__(self, site: Site, filler: Tensor) -> None:
         """Any bias repeats the one element of `filler`."""
@@ -69,57 +70,58 @@ class Double(nn.Module):
         self.bias = filler.expand(self.out_features) if site.has_bias else None
 
 
-def understudy(
-    model: nn.Module, doubles: Mapping[nn.Module, Double], *, hooks: bool
-) -> dict[nn.Module, nn.Module]:
-    """The copy of each module, in eval mode. Parameters are shared; `doubles` replace modules."""
-    copies: dict[nn.Module, nn.Module] = dict(doubles)
-
-    def detached(value: Any, depth: int) -> Any:
-        if type(value) is Tensor:
-            return _own_copy(value)
-        if depth and type(value) in (list, set, tuple):
-            return type(value)(detached(item, depth - 1) for item in value)
-        if depth and type(value) is dict:
-            return {key: detached(item, depth - 1) for key, item in value.items()}
-        return copy.copy(value) if isinstance(value, dict | list | deque) else value
-
-    def copied(module: nn.Module) -> nn.Module:
-        if module in copies:
-            return copies[module]
-        if isinstance(module, torch.jit.ScriptModule) or _is_sonics(module):
-            return copies.setdefault(module, module)
-        copies[module] = clone = object.__new__(type(module))
-        state = vars(clone)
-        for key, value in vars(module).items():
-            state[key] = copy.copy(value) if key in _TORCHS_OWN else detached(value, _DEEPEST)
-        state["training"] = False
-        state.pop("_compiled_call_impl", None)
-        if not hooks:
-            state.pop("forward", None)
-            for kind in HOOKS:
-                state[kind].clear()
-        for tensors, change in ((clone._parameters, _filled), (clone._buffers, _own_copy)):
-            _change_all(tensors, change)
-        clone._modules.update(
-            {k: m if m is None else copied(m) for k, m in module._modules.items()}
-        )
-        return clone
-
-    copied(model)
-    return copies
-
-
 @contextmanager
-def in_isolation() -> Iterator[None]:
-    """Records no gradients, and draws the same random numbers without using up the caller's."""
+def isolated(
+    model: nn.Module, stubs: Mapping[nn.Module, Stub], *, hooks: bool
+) -> Iterator[nn.Module]:
+    """Gives the model to call, in eval mode and with `stubs` in place of some modules.
+
+    Meanwhile each module works on a copy of its attributes and buffers, which is then dropped.
+    No gradients are recorded, and random numbers are the same each time and not the caller's.
+    """
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     used = [gpu for gpu in gpus if torch.cuda.memory_allocated(gpu)]
+    originals = {module: vars(module) for module in model.modules() if _is_copied(module)}
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(used):
         torch.default_generator.manual_seed(0)
         for gpu in used:
             torch.cuda.default_generators[gpu].manual_seed(0)
-        yield
+        try:
+            for module, state in originals.items():
+                object.__setattr__(module, "__dict__", _scratch_state(state, stubs, hooks=hooks))
+            yield stubs.get(model, model)
+        finally:
+            for module, state in originals.items():
+                object.__setattr__(module, "__dict__", state)
+
+
+def _scratch_state(
+    state: Mapping[str, Any], stubs: Mapping[nn.Module, Stub], *, hooks: bool
+) -> dict[str, Any]:
+    """Parameters are shared, unless they are on the meta device."""
+    scratch = {
+        key: copy.copy(value) if key in _TORCHS_OWN else _detached(value, _DEEPEST)
+        for key, value in state.items()
+    }
+    scratch["training"] = False
+    scratch.pop("_compiled_call_impl", None)
+    for kind in () if hooks else HOOKS:
+        scratch[kind].clear()
+    _change_all(scratch["_parameters"], _filled)
+    _change_all(scratch["_buffers"], _own_copy)
+    children = scratch["_modules"]
+    children.update({name: stubs[child] for name, child in children.items() if child in stubs})
+    return scratch
+
+
+def _detached(value: Any, depth: int) -> Any:
+    if type(value) is Tensor:
+        return _own_copy(value)
+    if depth and type(value) in (list, set, tuple):
+        return type(value)(_detached(item, depth - 1) for item in value)
+    if depth and type(value) is dict:
+        return {key: _detached(item, depth - 1) for key, item in value.items()}
+    return copy.copy(value) if isinstance(value, dict | list | deque) else value
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
@@ -142,8 +144,10 @@ def cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {line}" if line else type(error).__name__
 
 
-def _is_sonics(module: nn.Module) -> bool:
-    return type(module).__module__.startswith(("sonic.models", "sonic.runtime", "sonic.kernels"))
+def _is_copied(module: nn.Module) -> bool:
+    """Sonic's own layers keep no state between calls, and their buffers are whole weights."""
+    is_sonics = type(module).__module__.startswith(_SONICS_LAYERS)
+    return not (is_sonics or isinstance(module, torch.jit.ScriptModule))
 
 
 def _change_all(tensors: dict[str, Any], change: Callable[[Tensor], Tensor]) -> None:

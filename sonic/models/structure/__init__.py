@@ -1,0 +1,1 @@
+"""Which layers of a model may be rewritten together, by a declaration or by fixed structure."""

@@ -1,0 +1,258 @@
+"""Turns the styles of a tensor-parallel plan into groups, where the modules bear them out."""
+
+import inspect
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from torch import nn
+
+from sonic.core.errors import SonicError
+from sonic.models.sites import Site, has_replaced_forward, is_watched, key_of
+from sonic.models.structure import groups
+from sonic.models.structure.groups import Group, Place, Source
+from sonic.models.structure.known_code import is_pointwise, is_unmodified
+from sonic.models.structure.tp_plans import (
+    COLWISE,
+    OUTSIDE,
+    PACKED,
+    ROWWISE,
+    SUMS_GRADIENTS,
+    Styles,
+    is_family,
+)
+from sonic.planner.models.blocks import Block
+
+_USUAL_METHODS = ("__init__", "forward", "extra_repr")
+_SECOND_INPUTS = {"encoder_hidden_states", "key_value_states", "cross_attention_states"}
+
+
+class _StandsAlone(Exception):
+    """Says why declared layers cannot be rewritten together."""
+
+
+class _Malformed(_StandsAlone):
+    """The declaration itself is at fault, which is an error if the caller wrote it."""
+
+
+@dataclass(frozen=True)
+class _Declared:
+    """One row-parallel layer and those that feed it, by name."""
+
+    owner: str
+    columns: tuple[str, ...]
+    row: str
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return *self.columns, self.row
+
+
+@dataclass
+class Declarations:
+    model: nn.Module
+    sites: Mapping[str, Site]
+    """The layers that may join a group."""
+    library: Styles
+    caller: Styles
+    refused: dict[str, str] = field(default_factory=dict)
+    """Why each declared layer that is in no group stands alone."""
+
+    def __post_init__(self) -> None:
+        self._modules = dict(self.model.named_modules())
+        self._styles = self.library | self.caller
+
+    def groups(self) -> Iterator[Group]:
+        found = list(self._gather())
+        owned = Counter(declared.owner for declared in found)
+        for declared in found:
+            try:
+                yield self._group(declared, is_alone_in_owner=owned[declared.owner] == 1)
+            except _StandsAlone as reason:
+                self._refuse(declared.names, reason)
+
+    def _is_callers(self, names: Sequence[str]) -> bool:
+        """Repeating what the library declares changes nothing."""
+        return any(self._styles[name] != self.library.get(name) for name in names)
+
+    def _refuse(self, names: Sequence[str], reason: _StandsAlone) -> None:
+        if isinstance(reason, _Malformed) and self._is_callers(names):
+            raise SonicError(f"tp_plan declares {', '.join(names)}, but {reason}.")
+        self.refused |= dict.fromkeys(names, str(reason))
+
+    def _gather(self) -> Iterator[_Declared]:
+        """Each row-parallel layer takes the column-parallel ones of the nearest module with any."""
+        waiting = [n for n in self._modules if self._styles.get(n) in (COLWISE, PACKED, ROWWISE)]
+        below: dict[str, list[str]] = {}
+        for name in waiting:
+            for owner in self._callable_ancestors(name):
+                below.setdefault(owner, []).append(name)
+        taken: set[str] = set()
+        for owner in sorted(below, key=lambda name: -len(name.split(".")) if name else 0):
+            names = [name for name in below[owner] if name not in taken]
+            rows = [name for name in names if self._styles[name] == ROWWISE]
+            if not rows or len(rows) == len(names):
+                continue
+            taken.update(names)
+            if len(rows) == 1:
+                names = [name for name in names if name not in rows] + rows
+            yield from self._in_order(owner, names)
+        if left := [name for name in waiting if name not in taken]:
+            self._refuse_unmatched(left)
+
+    def _in_order(self, owner: str, names: Sequence[str]) -> Iterator[_Declared]:
+        """Where one module holds several groups, each row-parallel layer follows its own."""
+        runs: list[list[str]] = [[]]
+        for name in names:
+            runs[-1].append(name)
+            if self._styles[name] == ROWWISE:
+                runs.append([])
+        if runs.pop() or min(map(len, runs)) < 2:
+            rule = "each rowwise layer must be defined just after the colwise layers that feed it"
+            self._refuse(names, _Malformed(f"{rule}, where a module has several"))
+            return
+        yield from (_Declared(owner, tuple(run[:-1]), run[-1]) for run in runs)
+
+    def _refuse_unmatched(self, names: Sequence[str]) -> None:
+        for name in names:
+            other = COLWISE if self._styles[name] == ROWWISE else ROWWISE
+            remedy = "Declare its partner, or leave it out"
+            self._refuse([name], _Malformed(f'no "{other}" layer goes with it. {remedy}'))
+
+    def _callable_ancestors(self, name: str) -> Iterator[str]:
+        """Containers such as `nn.ModuleList` are never called, so they own nothing."""
+        while name:
+            name = name.rpartition(".")[0]
+            if not name or type(self._modules[name]).forward is not nn.Module.forward:
+                yield name
+
+    def _group(self, declared: _Declared, *, is_alone_in_owner: bool) -> Group:
+        by_caller = self._is_callers(declared.names)
+        for name in declared.names:
+            if name not in self.sites:
+                raise _StandsAlone(f"{name} is no plain linear layer with a single parent")
+        owner = self._modules[declared.owner]
+        inside = dict(self._inside(declared.owner, declared, by_caller=by_caller))
+        if has_replaced_forward(owner):
+            raise _StandsAlone(f"{declared.owner or 'the model'} has had its forward replaced")
+        if watched := [name for name, module in inside.items() if is_watched(module)]:
+            raise _StandsAlone(f"{watched[0]} has a hook, or has had its forward replaced")
+        columns = tuple(self.sites[name] for name in declared.columns)
+        modules = (owner, *inside.values())
+        group = Group(
+            Source.CALLER if by_caller else Source.TRANSFORMERS,
+            owner,
+            columns,
+            self.sites[declared.row],
+            self._block(declared, modules, may_be_either=is_alone_in_owner),
+            modules[1:],
+            tuple(self._replicated(declared.owner, inside)),
+        )
+        self._check_parameters(group, {declared.owner: owner} | inside)
+        return group if by_caller else self._vouched_for(group, inside)
+
+    def _inside(
+        self, prefix: str, declared: _Declared, *, by_caller: bool
+    ) -> Iterator[tuple[str, nn.Module]]:
+        for child, module in self._modules[prefix].named_children():
+            name = key_of(prefix, child)
+            is_on_the_way = any(f"{own}.".startswith(f"{name}.") for own in declared.names)
+            # The caller's module may hold a whole network, whose other blocks see nothing of this.
+            is_another_block = by_caller and self._holds_a_layer(name, module)
+            if is_on_the_way or not (is_another_block or self._styles.get(name) == OUTSIDE):
+                yield name, module
+                yield from self._inside(name, declared, by_caller=by_caller)
+
+    def _holds_a_layer(self, name: str, module: nn.Module) -> bool:
+        if name in self.sites:
+            return name in self._styles
+        return any(inner in self.sites for inner, _ in module.named_modules(prefix=name))
+
+    def _block(
+        self, declared: _Declared, modules: Sequence[nn.Module], *, may_be_either: bool
+    ) -> Block:
+        columns, row = [self.sites[name] for name in declared.columns], self.sites[declared.row]
+        styles = {self._styles[name] for name in declared.columns}
+        packed, size = styles == {PACKED}, groups.head_size_of(modules, row)
+        block = groups.mlp_block(columns, row, packed=packed)
+        if size is not None and (block is None or may_be_either):
+            attention = groups.attention_block(columns, row, size, packed=packed)
+            block = attention or (block if packed else None)
+        if block is not None and len(styles) == 1:
+            return block
+        heights = " and ".join(str(site.shape[0]) for site in columns)
+        kind = f"an attention with heads of {size}" if size else "an MLP"
+        remedy = "Correct the plan" if size else "If it is an attention, give it a head_dim"
+        raise _Malformed(
+            f"outputs of {heights} and an input of {row.shape[1]} are not those of {kind}. {remedy}"
+        )
+
+    def _replicated(
+        self, owner: str, inside: Mapping[str, nn.Module]
+    ) -> Iterator[nn.Module | Place]:
+        yield from (m for name, m in inside.items() if self._styles.get(name) == SUMS_GRADIENTS)
+        for name in self._modules[owner]._parameters:
+            if self._styles.get(key_of(owner, name)) == SUMS_GRADIENTS:
+                yield self._modules[owner], name
+
+    def _check_parameters(self, group: Group, modules: Mapping[str, nn.Module]) -> None:
+        """Each shard would find only a part of the gradient of one that meets hidden features."""
+        marked = (one for one in group.replicated if isinstance(one, nn.Module))
+        settled = {inner for one in marked for inner in one.modules()}
+        settled |= {site.module for site in group.sites}
+        for prefix, module in modules.items():
+            for name, parameter in module.named_parameters(prefix, recurse=False):
+                is_marked = (module, name.rpartition(".")[2]) in group.replicated
+                if module in settled or is_marked or self._styles.get(name) == OUTSIDE:
+                    continue
+                if group.source is not Source.CALLER or _may_meet_hidden(parameter, group):
+                    raise _StandsAlone(
+                        f'{name} is declared neither "{SUMS_GRADIENTS}" nor "{OUTSIDE}"'
+                    )
+
+    def _vouched_for(self, group: Group, inside: Mapping[str, nn.Module]) -> Group:
+        """A group of transformers' classes, if they are as the plan's authors knew them."""
+        owner, layers = group.owner, {site.module for site in group.sites}
+        for name, module in {type(owner).__name__: owner, **inside}.items():
+            is_models = type(module).__module__.startswith("transformers.models.")
+            is_own = (is_models or module in group.replicated) and is_unmodified(module)
+            if not (module in layers or is_own or is_pointwise(module)):
+                raise _StandsAlone(f"{name} runs code that is not transformers' own")
+        if reason := _beyond_the_plan(group):
+            raise _StandsAlone(f"{type(owner).__name__} {reason}")
+        modules = owner, *group.inside
+        splits = group.block.group > 1 and groups.repeats_key_heads(modules)
+        arguments = inspect.signature(type(owner).forward).parameters.keys()
+        widths = {site.shape[1] for site in group.columns}
+        return replace(
+            group,
+            block=replace(group.block, splits_groups=splits),
+            shares_input=len(widths) == 1 and not _SECOND_INPUTS & arguments,
+        )
+
+
+def _may_meet_hidden(parameter: nn.Parameter, group: Group) -> bool:
+    """A vector as wide as the group's input or output belongs to a norm before or after it."""
+    if parameter.ndim == 2:
+        return group.block.is_attention
+    return parameter.shape[-1:] not in ((group.columns[0].shape[1],), (group.row.shape[0],))
+
+
+def _beyond_the_plan(group: Group) -> str | None:
+    """What a class does that transformers' plan overlooks. It holds only for equal cuts, too."""
+    owner, block = group.owner, group.block
+    methods = (name for name, value in vars(type(owner)).items() if inspect.isfunction(value))
+    if not is_family(owner) and set(methods) - set(_USUAL_METHODS):
+        # Gemma 3n's MLP, for one, takes a mean over all of its hidden features in such a method.
+        return "has methods beside its forward, which may mix hidden features"
+    if getattr(owner, "slow_but_exact", False):
+        return "reads its weight in slices"
+    if not block.is_attention:
+        return None
+    config = getattr(owner, "config", None)
+    is_sharing = any(getattr(owner, n, 0) for n in ("is_kv_shared_layer", "store_full_length_kv"))
+    if is_sharing and getattr(config, "num_kv_shared_layers", 0):
+        return "shares its keys and values with other layers"
+    if hasattr(owner, "mp_num"):
+        return "interleaves its heads in blocks of its own"
+    return None

@@ -1,1 +1,0 @@
-"""What running or tracing a copy of a model shows."""
