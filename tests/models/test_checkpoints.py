@@ -223,7 +223,7 @@ def test_a_saved_model_keeps_its_configs_extra_state_and_masks(tmp_path):
 def test_a_buffer_that_the_checkpoint_lacks_is_pointed_out(tmp_path):
     model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
     save_file(dict(model.named_parameters()), tmp_path / "model.safetensors")
-    with pytest.warns(sonic.SonicWarning, match="lacks 3 buffers"):
+    with pytest.warns(sonic.SonicWarning, match=r'lacks 2 buffers.*"1\.running_mean"'):
         forced(model, checkpoint=tmp_path)
 
 
