@@ -94,6 +94,10 @@ def is_traced() -> bool:
     """
     if torch.compiler.is_compiling():
         return torch.compiler.is_exporting()
+    return _is_traced_eagerly()
+
+
+def _is_traced_eagerly() -> bool:
     return (
         torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack() > 0
@@ -111,7 +115,7 @@ def needs_dispatch(x: Tensor) -> bool:
         torch.compiler.is_compiling()
         or type(x) is not Tensor
         or (x.requires_grad and torch.is_grad_enabled())
-        or is_traced()
+        or _is_traced_eagerly()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or x.is_neg()

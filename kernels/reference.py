@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from sonic.core.census import Ints
-from sonic.core.tiles import TILE, tiles_along
+from sonic.core.errors import SonicError
+from sonic.core.tiles import TILE, Format, tiles_along
 from sonic.kernels.kernel import Target, accumulator, tile_layout
 from sonic.kernels.mosaic import collect
 from sonic.kernels.summation import LONGEST_RUN, MOST_RUNS_IN_ORDER, matmul_in_runs
@@ -98,6 +99,12 @@ def _strips(
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Runs of tiles from one row of tiles: the row, their columns, and the tiles side by side."""
     census = weight.census
+    is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if is_captured and not census.stored_as(Format.SCATTERED).all():
+        raise SonicError(
+            "a CUDA graph cannot capture tiles on the torch path, which serves fp64 and gradients, "
+            'since the host lists them. Make this call outside the graph, or use kernel="dense".'
+        )
     for chunk in weight.chunks(device):
         tiles = chunk.unpack().to(dtype)
         cols = torch.from_numpy(census.tile_cols[chunk.index]).to(device, non_blocking=True)

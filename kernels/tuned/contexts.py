@@ -19,6 +19,10 @@ from sonic.kernels.tuned.rule import Gpu
 _SM_COUNT, _SHARED_BYTES_PER_SM, _MEMORY_KHZ, _MEMORY_BUS_BITS = 16, 81, 36, 37
 _SM_RESOURCE = 1
 
+# Each launch asks two questions, and an array takes their answers faster than `byref` does.
+_OneInt = c_int * 1
+_OneHandle = c_void_p * 1
+
 
 class _Resource(ctypes.Structure):
     """`CUdevResource`, of which only the number of SMs is read."""
@@ -28,8 +32,8 @@ class _Resource(ctypes.Structure):
 
 def has_current_context(device_index: int) -> bool:
     """Whether this thread's context is one of that GPU's. A new thread has none."""
-    current = c_int()
-    return not driver().cuCtxGetDevice(byref(current)) and current.value == device_index
+    current = _OneInt()
+    return not driver().cuCtxGetDevice(current) and current[0] == device_index
 
 
 @contextlib.contextmanager
@@ -49,11 +53,12 @@ def green_sm_count(stream: int) -> int | None:
     """
     if not _has_green_contexts():
         return None
-    green = c_void_p()
-    if status := driver().cuStreamGetGreenCtx(c_void_p(stream), byref(green)):
+    found = _OneHandle()
+    if status := driver().cuStreamGetGreenCtx(c_void_p(stream), found):
         check(status, "asking for a stream's context")
-    if not green:
+    if found[0] is None:
         return None
+    green = c_void_p(found[0])
     resource = _Resource()
     check(driver().cuGreenCtxGetDevResource(green, byref(resource), _SM_RESOURCE), "counting SMs")
     return int(resource.sm_count)

@@ -120,3 +120,31 @@ def test_torch_func_is_refused_the_derivatives_that_are_not_offered(layer):
     first = torch.func.grad(lambda x: layer(x).square().sum())
     with pytest.raises(sonic.SonicError, match="second derivative"):
         torch.func.grad(lambda x: first(x).sum())(x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ["torch", "portable", "dense"])
+def test_a_graph_captures_all_but_tiles_on_the_torch_path(path):
+    device = torch.device("cuda")
+    weight = WEIGHT.float()
+    layer = ShardLinear(packed_as(weight, "e"), device=device, kernel=path)
+    x = torch.randn(4, 203, device=device)
+    layer.transposed(layer(x), torch.float32)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer(x)
+        gradient = layer.transposed(y, torch.float32)
+    x.normal_()
+    graph.replay()
+    assert_matches_float64(y, x, weight)
+    assert_matches_float64(gradient, y, weight.T)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ["torch", "portable"])
+def test_capturing_the_gradient_of_tiles_is_refused(path):
+    layer = ShardLinear(packed_as(WEIGHT, ""), device=torch.device("cuda"), kernel=path)
+    y = randn(layer, 4, 131)
+    refused = pytest.raises(sonic.SonicError, match="cannot capture tiles")
+    with refused, torch.cuda.graph(torch.cuda.CUDAGraph()):
+        layer.transposed(-y, torch.float16)
