@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from sonic.bench.accuracy import relative_distance
-from sonic.bench.model.llama import Block, Llama, Shape
+from sonic.bench.model.llama import Llama, Shape
 from sonic.measure.timer import time_calls
 from sonic.models.optimizing import optimize
 from sonic.models.pruning import prune_
 
 BATCHES = (1, 16)
 CONTEXT = 128
-DENSE, FUSED, TORCH, SONIC, MOSAIC = "dense", "dense, fused", "torch 2:4", "sonic 2:4", "sonic 90%"
+DENSE, TORCH, SONIC, MOSAIC = "dense", "torch 2:4", "sonic 2:4", "sonic 90%"
 _LARGEST_ERROR = 2e-2
 """Of logits after 32 blocks in fp16. A wrong weight gives about 1."""
 
@@ -98,8 +98,6 @@ def _contenders(
             report = optimize(model, "local", batch=dict.fromkeys(BATCHES, 1), shards=1)
             predicted = {batch: report.plan.seconds_at(batch) for batch in BATCHES}
         for module in model.blocks.modules():
-            if name == FUSED and isinstance(module, Block):
-                module.fuse_by_hand()
             if name == TORCH and isinstance(module, nn.Linear):
                 sparse = torch.sparse.to_sparse_semi_structured(module.weight)
                 module.weight = nn.Parameter(sparse, requires_grad=False)
@@ -107,7 +105,7 @@ def _contenders(
 
     yield made(MOSAIC, *pruned("2:4@90%"))
     two_four = pruned("2:4")
-    yield from (made(name, *two_four) for name in (SONIC, TORCH, FUSED, DENSE))
+    yield from (made(name, *two_four) for name in (SONIC, TORCH, DENSE))
 
 
 def _allocated(device: torch.device) -> int:

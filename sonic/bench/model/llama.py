@@ -25,31 +25,27 @@ def _linear(cols: int, rows: int) -> nn.Linear:
 
 
 class Block(nn.Module):
+    """Projections of one input are one layer, as in a tuned dense implementation."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         hidden, self._heads = shape.hidden, shape.heads
         self.norms = nn.ModuleList(nn.RMSNorm(hidden, 1e-5, dtype=torch.float16) for _ in range(2))
-        self.qkv = nn.ModuleList(_linear(hidden, hidden) for _ in range(3))
+        self.qkv = _linear(hidden, 3 * hidden)
         self.out = _linear(hidden, hidden)
-        self.gate_up = nn.ModuleList(_linear(hidden, shape.wide) for _ in range(2))
+        self.gate_up = _linear(hidden, 2 * shape.wide)
         self.down = _linear(shape.wide, hidden)
-
-    def fuse_by_hand(self) -> None:
-        """As a tuned dense implementation would."""
-        for layers in (self.qkv, self.gate_up):
-            layers[0].weight = nn.Parameter(torch.cat(list(layers.parameters())))
-            del layers[1:]
 
     def forward(
         self, x: Tensor, cache: Tensor, place: Tensor, turn: Tensor, seen: Tensor
     ) -> Tensor:
         """`x` is [batch, hidden], and `cache` [2, batch, heads, context, head size]."""
-        projected = _projections(self.qkv, self.norms[0](x), 3)
+        projected = self.qkv(self.norms[0](x)).chunk(3, -1)
         q, k, v = (one.unflatten(-1, (self._heads, 1, -1)) for one in projected)
         cache.index_copy_(3, place, torch.stack((_rotated(k, turn), v)))
         mixed = scaled_dot_product_attention(_rotated(q, turn), cache[0], cache[1], seen)
         x = x + self.out(mixed.flatten(1))
-        gate, up = _projections(self.gate_up, self.norms[1](x), 2)
+        gate, up = self.gate_up(self.norms[1](x)).chunk(2, -1)
         result: Tensor = x + self.down(silu(gate) * up)
         return result
 
@@ -73,10 +69,6 @@ class Llama(nn.Module):
             x = block(x, cache, place, turn, seen)
         logits: Tensor = self.head(self.norm(x))
         return logits
-
-
-def _projections(layers: nn.ModuleList, x: Tensor, count: int) -> list[Tensor]:
-    return [part for layer in layers for part in layer(x).chunk(count // len(layers), -1)]
 
 
 def _rotated(x: Tensor, turn: Tensor) -> Tensor:
