@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,11 +16,13 @@ from sonic.models.building import Builder
 from sonic.models.joining import join_groups
 from sonic.models.layers.peers import Peers, introduce
 from sonic.models.layers.tied import TiedLinear
+from sonic.models.methods import wrap_methods
 from sonic.models.noticeboard import Noticeboard
 from sonic.models.opening import Opened, open_model
 from sonic.models.report import Report
-from sonic.models.rewriting import adapt_transformers_methods, install, move_all_but
-from sonic.models.sites import key_of, unwrapped
+from sonic.models.rewriting import install, move_all_but
+from sonic.models.shared_weights import weight_facts
+from sonic.models.sites import unwrapped
 from sonic.models.snapshot import restored_on_failure
 from sonic.models.stored.loading import load_layers
 from sonic.models.structure.advice import advice
@@ -35,7 +37,6 @@ from sonic.planner.models.search import Request, parse_reserve, plan_model
 from sonic.planner.models.workload import READ_DIRECTLY
 from sonic.planner.usage import BatchMix
 from sonic.runtime.agreement import Occasion, digest, model_facts, together
-from sonic.runtime.checksum import checksum
 from sonic.runtime.devices import DeviceLike, Devices, choose_devices, device_of_group
 from sonic.runtime.distributed import GroupLike, Team, team_of
 from sonic.topologies.machine import Machine
@@ -128,16 +129,20 @@ def optimize(
                 survey.complete(board)
             structure, plan = _plan(root, opened, survey, asked)
             _check_ranks(plan, team)
-            checksums = dict(_checksums(root)) if team and len(plan.pes) > 1 else {}
+            checksums = weight_facts(root, opened) if team and len(plan.pes) > 1 else {}
             report, reference, peers = _rewrite(root, opened, survey, asked, structure, plan)
             facts |= model_facts(report.plan, report.device) | checksums
         introduce(peers, report.device)
+        wrap_methods(root, peers[-1] if peers else None)
         if reference is not None:
             # A rank that fails in here must not wait for the others, which are in a collective.
             outputs = reference.outputs_of(root)
             with together(team, _OPTIMISING):
                 found = reference.compare(outputs, has_local_heads=bool(peers))
             report = replace(report, relative_error=found.error, allowed_error=found.allowed)
+        if peers:
+            # Dropout and sampling must draw alike on all the ranks that share the model.
+            peers[-1].share_random_state(report.device)
     # Traces leave reference cycles, which would keep the dense weights alive.
     gc.collect()
     return report
@@ -151,7 +156,10 @@ def _rewrite(
     structure: Structure,
     plan: ModelPlan,
 ) -> tuple[Report, Reference | None, list[Peers]]:
-    """Rewrites on this rank alone, with no communication."""
+    """Rewrites on this rank alone, with no communication.
+
+    The last of the peers that it returns are all those that share this copy of the model.
+    """
     sites, values, team = opened.sites, opened.values, asked.team
     devices = asked.devices(plan.pes)
     if devices.caveat:
@@ -173,9 +181,10 @@ def _rewrite(
     for site in leaving:
         install(site, layers[site.name])
     join_groups(structure.groups)
-    adapt_transformers_methods(model, is_shared=bool(builder.peers))
     if any(group.block.is_attention for group in structure.groups) and builder.peers:
         plan = replace(plan, notes=(*plan.notes, _LOCAL_HEADS))
+    if team is not None and builder.peers:
+        builder.peers.setdefault(len(plan.pes), Peers(team, len(plan.pes)))
     kernels = {name: layer.kernel for name, layer in layers.items()}
     kernels |= {site.name: library_kernel(devices.home) for site in tied}
     report = Report(plan, devices.home, kernels, devices.emulated)
@@ -218,12 +227,3 @@ def _check_ranks(plan: ModelPlan, team: Team | None) -> None:
             f"the plan spans {span} PEs, and the process group has {counted(len(team), 'rank')}. "
             f"Start a multiple of {span} ranks, or plan on machine.select(range({len(team)}))."
         )
-
-
-def _checksums(model: nn.Module) -> Iterator[tuple[str, str]]:
-    """One for each tensor that a checkpoint would store, under a topic that names it."""
-    for prefix, module in model.named_modules():
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            is_stored = name not in module._non_persistent_buffers_set
-            if tensor is not None and is_stored and type(tensor) in (torch.Tensor, nn.Parameter):
-                yield f"the model's weights, first at {key_of(prefix, name)}", checksum(tensor)

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 
 import sonic
 from sonic.readers.matrix_file import MatrixFile
@@ -110,6 +111,19 @@ def looked_into(device, ranks):
     return seen | {"hooks": error(*(one(ids).logits for one in both))}
 
 
+def unseeded(device, rank, ranks):
+    """What each rank draws, though each has a seed of its own."""
+    model, ids = tiny("gpt2"), IDS.to(device)
+    torch.manual_seed(rank)
+    forced(model, "dgx-h100", shards=ranks, device=device)
+    seen = {"dropout": model.train()(ids).logits.tolist()}
+    torch.manual_seed(rank)
+    seen["tokens"] = model.eval().generate(ids, max_new_tokens=6, do_sample=True).tolist()
+    torch.manual_seed(rank)
+    model.resize_token_embeddings(70, mean_resizing=False)
+    return seen | {"resized": model(ids + 6).logits.tolist()}
+
+
 def saved_pretrained(folder, device, rank, ranks):
     """First by all ranks, and then by rank 0 alone, into a folder that does not exist."""
     before, _ = forced(model := tiny("llama"), "dgx-h100", shards=ranks, device=device)
@@ -127,14 +141,16 @@ def saved_pretrained(folder, device, rank, ranks):
     return seen | {"wrote_alone": (folder / "alone").exists()}
 
 
-def refusals(device, rank, ranks):
+def refusals(folder, device, rank, ranks):
     cases = {
         "one fails": {"exclude": "missing" if rank == 1 else (), "shards": ranks},
         "they differ": {"shards": ranks if rank else 1},
         "other weights": {"shards": ranks},
+        "other files": {"shards": ranks, "checkpoint": folder / f"own-{rank}.safetensors"},
         "too few": {"shards": 8},
     }
-    seen = {}
+    seen, state = {}, mlp(128, 512, 128).state_dict()
+    save_file(state | {"2.weight": state["2.weight"] + rank}, cases["other files"]["checkpoint"])
     for name, options in cases.items():
         model = mlp(128, 512, 128)
         model[2].weight.data[77, 301] += rank * (name == "other weights")
@@ -151,10 +167,11 @@ def main(folder, device):
     seen = {kind: split(kind, device, ranks, calls) for kind in KINDS[: None if ranks == 2 else 1]}
     seen["checkpoint"] = from_checkpoint(folder, device, ranks)
     if ranks == 2:
-        seen |= {"refusals": refusals(device, rank, ranks), "traced": traced(device, ranks)}
+        seen |= {"refusals": refusals(folder, device, rank, ranks), "traced": traced(device, ranks)}
         seen["widened"] = widened(device, ranks)
         seen["looked_into"] = looked_into(device, ranks)
         seen["saved_pretrained"] = saved_pretrained(folder, device, rank, ranks)
+        seen["unseeded"] = unseeded(device, rank, ranks)
         seen["random"] = [worst_errors(seed, device, shards=ranks)[:2] for seed in range(20, 28)]
     else:
         seen["copies"] = split("gpt2", device, 2, calls)

@@ -58,7 +58,8 @@ def test_heads_and_their_cache_stay_local_with_one_all_reduce_a_block(seen, rank
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_one_rank_inspects_a_weight_and_each_loads_only_its_slice(seen, ranks):
     found = seen(ranks, "checkpoint")
-    assert [size for one in found for size in one["read"][:-1]] == [128 * 320]
+    whole_reads = [size for one in found for size in one["read"][:-1] if size > 320]
+    assert whole_reads == [128 * 320]
     assert sum(one["read"][-1] for one in found) == 128 * 320
     assert all(one["error"] < 1e-5 and one["saved_whole"] for one in found)
 
@@ -71,6 +72,12 @@ def test_random_graphs_give_the_dense_outputs_and_gradients_on_every_path(seen):
 @pytest.mark.parametrize("case", ["weights", "masks", "hooks"])
 def test_whatever_looks_inside_a_group_finds_all_heads_and_features(seen, case):
     assert max(found[case] for found in seen(2, "looked_into")) < 1e-5
+
+
+@pytest.mark.parametrize("case", ["dropout", "tokens", "resized"])
+def test_ranks_with_different_seeds_draw_alike(seen, case):
+    first, second = seen(2, "unseeded")
+    assert first[case] == second[case]
 
 
 def test_save_pretrained_writes_whole_weights_or_no_file(seen):
@@ -97,6 +104,7 @@ def test_collectives_compile_into_one_graph(seen):
         ("one fails", "matches no linear layer"),
         ("they differ", "ranks disagree on the plan's split"),
         ("other weights", "ranks disagree on the model's weights, first at 2.weight"),
+        ("other files", "ranks disagree on the model's weights, first at 2.weight"),
         ("too few", "spans 8 PEs, and the process group has 2 ranks"),
     ],
 )

@@ -4,7 +4,6 @@ import json
 import re
 
 import pytest
-import torch
 from torch import nn
 
 import sonic

@@ -87,6 +87,12 @@ class Peers:
         with together(team, _READING) as facts:
             facts["the weight that they read"] = name
 
+    def share_random_state(self, device: torch.device) -> None:
+        """Gives every peer the first one's random state, on the host and on `device`."""
+        on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+        for generator in (torch.default_generator, *on_gpu):
+            generator.set_state(self.broadcast(generator.get_state().to(device), 0).cpu())
+
     def broadcast(self, tensor: Tensor, index: int) -> Tensor:
         call(self.team, self.pes, dist.broadcast, tensor, self.team.ranks[self.pes[index]])
         return tensor

@@ -250,7 +250,7 @@ def _beyond_the_plan(group: Group) -> str | None:
     if not block.is_attention:
         return None
     config = getattr(owner, "config", None)
-    is_sharing = any(getattr(owner, n, 0) for n in ("is_kv_shared_layer", "store_full_length_kv"))
+    is_sharing = any(vars(owner).get(n) for n in ("is_kv_shared_layer", "store_full_length_kv"))
     if is_sharing and getattr(config, "num_kv_shared_layers", 0):
         return "shares its keys and values with other layers"
     if hasattr(owner, "mp_num"):

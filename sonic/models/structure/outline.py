@@ -52,6 +52,7 @@ def find_structure(
         site: replace(site.as_dense_layer(), calls=max(counts.get(site.name, 1), 1))
         for site in sites
     }
+    names = [site.name for site in sites] + [one.name for one in skipped]
     workload = ModelWorkload(
         name,
         tuple(_stages(layers, groups)),
@@ -59,7 +60,7 @@ def find_structure(
         other_bytes(model, list(sites)),
         tuple(skipped),
         tuple(_notes(declarations.refused)),
-        outside_weights=outside_weights(model, [one.name for one in (*sites, *skipped)]),
+        outside_weights=outside_weights(model, names),
     )
     return Structure(workload, tuple(groups))
 
