@@ -40,6 +40,7 @@ class DenseKernel:
         self._transposed = self.weight.T
         self.tensors = (stored,)
         self.name = library_kernel(target.device)
+        self._device = target.device
         self._out_dtype = target.out_dtype
         self._bias = None if target.bias is None else target.bias.to(target.out_dtype)
         self.buffers = (self.weight, self._bias)
@@ -53,7 +54,7 @@ class DenseKernel:
             if self._bias is not None:
                 y.add_(self._bias)
             return y if y.dtype is self._out_dtype else y.to(self._out_dtype)
-        with exactly(x.device), self._full_precision:
+        with exactly(self._device), self._full_precision:
             return linear(x, self.weight, self._bias)
 
     def adopt_census(self, source: Self) -> None:

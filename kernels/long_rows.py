@@ -94,7 +94,7 @@ class LongRowKernel:
         self.tiles.adopt_census(source.tiles)
 
     def __call__(self, x: Tensor) -> Tensor:
-        runs = self.tiles(x).unflatten(1, (-1, TILE))
+        runs: Tensor = self.tiles(x).unflatten(1, (-1, TILE))
         sums = runs[:, self._runs_of_cut_rows].sum(2)
         if len(self._cut_rows) < len(self._first_runs):
             sums = runs[:, self._first_runs].index_copy_(1, self._cut_rows, sums)

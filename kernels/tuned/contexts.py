@@ -19,8 +19,7 @@ from sonic.kernels.tuned.rule import Gpu
 _SM_COUNT, _SHARED_BYTES_PER_SM, _MEMORY_KHZ, _MEMORY_BUS_BITS = 16, 81, 36, 37
 _SM_RESOURCE = 1
 
-# Each launch asks two questions, and an array takes their answers faster than `byref` does.
-_OneInt = c_int * 1
+# An array takes the driver's answer faster than `byref` does, which counts at each launch.
 _OneHandle = c_void_p * 1
 
 
@@ -30,10 +29,17 @@ class _Resource(ctypes.Structure):
     _fields_ = (("header", c_uint * 24), ("sm_count", c_uint), ("rest", c_uint * 39))
 
 
+def is_in_primary_context(device_index: int) -> bool:
+    """Whether this thread's context is the one that PyTorch uses for that GPU."""
+    current = _OneHandle()
+    driver().cuCtxGetCurrent(current)
+    return bool(current[0] == _primary_context(device_index).value)
+
+
 def has_current_context(device_index: int) -> bool:
     """Whether this thread's context is one of that GPU's. A new thread has none."""
-    current = _OneInt()
-    return not driver().cuCtxGetDevice(current) and current[0] == device_index
+    current = c_int()
+    return not driver().cuCtxGetDevice(byref(current)) and current.value == device_index
 
 
 @contextlib.contextmanager

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from ctypes import addressof, byref, c_uint, c_uint64, c_void_p
 
 import torch
-from torch import Tensor
 
 from sonic.kernels.cuda import check, driver
 from sonic.kernels.tuned.compiler import Binary
@@ -27,6 +26,9 @@ _PER_CALL = struct.Struct("6Q")
 _MAP_SHAPE = struct.Struct("3Q")
 _ARGUMENT_SLOTS = 24
 """Triton adds parameters after the kernel's own. These kernels ignore them, and they get zeros."""
+
+Rows = tuple[int, int, int, int]
+"""A matrix with contiguous rows: its address, its height, its width and the stride of its rows."""
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -91,9 +93,9 @@ class Call:
         )
         self._launch_arguments = (byref(self._config), function.handle, self._arguments, None)
 
-    def __call__(self, x: Tensor, y: int, partials: int, flags: int, stream: int) -> None:
+    def __call__(self, x: Rows, y: int, partials: int, flags: int, stream: int) -> None:
         """A context of the function's device must be current."""
-        cuda, (rows, cols), address, stride = self._cuda, x.shape, x.data_ptr(), x.stride(0)
+        address, rows, cols, stride = x
         batch = cols if self._transposed else rows
         with self._lock:
             _PER_CALL.pack_into(
@@ -101,8 +103,8 @@ class Call:
             )
             self._config.stream = stream
             if self._map is not None:
-                self._map.describe(address, rows, cols, stride)
-            status = cuda.cuLaunchKernelEx(*self._launch_arguments)
+                self._map.describe(x)
+            status = self._cuda.cuLaunchKernelEx(*self._launch_arguments)
         if status:
             check(status, f"launching {self._function.binary.name}")
 
@@ -127,9 +129,10 @@ class _TensorMap:
             *(_NO_INTERLEAVE, _SWIZZLES[2 * box_cols], _PROMOTE_128B, _FILL_ZEROS),
         )
 
-    def describe(self, address: int, rows: int, cols: int, stride: int) -> None:
-        if (address, rows, cols, stride) != self._described:
+    def describe(self, x: Rows) -> None:
+        if x != self._described:
+            address, rows, cols, stride = x
             self._base.value, self._described = address, ()
             _MAP_SHAPE.pack_into(self._shape, 0, cols, rows, 2 * stride)
             check(driver().cuTensorMapEncodeTiled(*self._arguments), "describing x")
-            self._described = (address, rows, cols, stride)
+            self._described = x

@@ -20,9 +20,10 @@ from sonic.kernels.tuned.contexts import (
     describe_gpu,
     green_sm_count,
     has_current_context,
+    is_in_primary_context,
     primary_context,
 )
-from sonic.kernels.tuned.driver import Call, Function
+from sonic.kernels.tuned.driver import Call, Function, Rows
 from sonic.kernels.tuned.panels import Panels
 from sonic.kernels.tuned.rule import Choice, Gpu
 from sonic.kernels.tuned.steps import Steps, walk
@@ -81,12 +82,12 @@ class TunedKernel:
 
     def __call__(self, x: Tensor) -> Tensor:
         batch = x.shape[0]
-        y = x.new_empty((batch, self._rows), dtype=self.target.out_dtype)
+        y = x.new_empty(batch, self._rows, dtype=self.target.out_dtype)
         if batch <= _ONE_LAUNCH:
-            return self._run(x, y)
+            return self._run(x, y, batch)
         sizes = self.launch_sizes(batch)
         for x_part, y_part in zip(x.split(sizes), y.split(sizes), strict=True):
-            self._run(x_part, y_part)
+            self._run(x_part, y_part, len(x_part))
         return y
 
     @property
@@ -124,19 +125,24 @@ class TunedKernel:
     def run_as(self, choice: Choice, x: Tensor) -> Tensor:
         """Multiplies in one launch, with `choice` in place of the rule's."""
         y = x.new_empty((len(x), self._rows), dtype=self.target.out_dtype)
-        return self._run(x, y, choice)
+        return self._run(x, y, len(x), choice)
 
-    def _run(self, x: Tensor, y: Tensor, choice: Choice | None = None) -> Tensor:
-        if not has_current_context(self._device_index):
-            with primary_context(self._device_index):
-                return self._run(x, y, choice)
-        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
-        batch, transposed = x.shape[0], False
-        if not _has_aligned_rows(x):
-            transposed = _has_aligned_rows(x.T)
+    def _run(self, x: Tensor, y: Tensor, batch: int, choice: Choice | None = None) -> Tensor:
+        index = self._device_index
+        is_primary = is_in_primary_context(index)
+        if not (is_primary or has_current_context(index)):
+            with primary_context(index):
+                return self._run(x, y, batch, choice)
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        rows, transposed = _aligned_rows(x), False
+        if rows is None:
+            transposed = _aligned_rows(x.T) is not None
             x = x.T if transposed else padded(x, self._padded_cols)
+            rows = (x.data_ptr(), x.shape[0], x.shape[1], x.stride(0))
         if choice is None:
-            key = (batch, transposed, green_sm_count(stream))
+            # The default stream belongs to the current context.
+            sm_count = None if is_primary and not stream else green_sm_count(stream)
+            key = (batch, transposed, sm_count)
             launch = self._by_batch.get(key) or self._prepare(*key)
         else:
             launch = self._launch(choice, batch, transposed)
@@ -145,7 +151,7 @@ class TunedKernel:
             # From the allocator at each call, so that streams and graphs never share one.
             workspace = x.new_empty(launch.partial_bytes + launch.flag_bytes, dtype=torch.uint8)
             partials = workspace.data_ptr()
-        launch.call(x, y.data_ptr(), partials, partials + launch.partial_bytes, stream)
+        launch.call(rows, y.data_ptr(), partials, partials + launch.partial_bytes, stream)
         return y
 
     def _prepare(self, batch: int, transposed: bool, sm_count: int | None) -> Launch:
@@ -185,8 +191,11 @@ class TunedKernel:
         return uploaded
 
 
-def _has_aligned_rows(matrix: Tensor) -> bool:
+def _aligned_rows(matrix: Tensor) -> Rows | None:
     """Asynchronous copies need rows that start on 16 bytes; 147 fp16 columns are 294 bytes."""
+    height, width = matrix.shape
     row_stride, column_stride = matrix.stride()
-    is_aligned = row_stride % VECTOR == 0 == matrix.data_ptr() % 16
-    return is_aligned and column_stride == 1 and row_stride >= matrix.shape[1]
+    address = matrix.data_ptr()
+    if row_stride % VECTOR or address % 16 or column_stride != 1 or row_stride < width:
+        return None
+    return address, height, width, row_stride
