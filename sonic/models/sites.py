@@ -135,8 +135,9 @@ def is_watched(module: nn.Module) -> bool:
 def has_replaced_forward(module: nn.Module) -> bool:
     """Whether this very object has a forward of its own, other than Sonic's wrapper."""
     forward = vars(module).get("forward")
-    function = getattr(forward, "func", None)
-    return forward is not None and getattr(function, "__module__", "") != _WRAPPERS
+    if forward is None:
+        return False
+    return getattr(getattr(forward, "func", None), "__module__", "") != _WRAPPERS
 
 
 def other_bytes(model: nn.Module, sites: list[Site]) -> int:

@@ -72,7 +72,7 @@ class Launch(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._first.dtype
+        return self._each()[0].dtype
 
     @property
     def kernel(self) -> str:
@@ -84,7 +84,7 @@ class Launch(nn.Module):
             return self._multiply(x)
         found = self._multiply(x) if joined is None else self._shared(x, member, joined)
         pairs = zip(found, self._rows, strict=True)
-        own = [y[..., rows[member][0] : rows[member][1]] for y, rows in pairs]
+        own = [y.narrow(-1, *rows[member]) for y, rows in pairs]
         # Only transformers' modules share a launch, and they take views. Autograd would forbid
         # changing one in place once another view of the same tensor has been.
         if joined is not None and not (own[0].requires_grad or is_traced()):
@@ -95,7 +95,8 @@ class Launch(nn.Module):
         """One layer's share of each piece: unpacked, on the host."""
         found = []
         for shard, rows in zip(self._each(), self._rows, strict=True):
-            own, bias = slice(*rows[member]), shard._plain_bias()
+            top, height = rows[member]
+            own, bias = slice(top, top + height), shard._plain_bias()
             # A model's plan never reorders a weight, so the kernel has the rows as they were given.
             weight = unpacked_rows(shard.product.kernel.weight, own)
             found.append(Part(weight, None if bias is None else bias[own]))
@@ -106,28 +107,27 @@ class Launch(nn.Module):
         for shard, piece in zip(self._each(), zip(*layers, strict=True), strict=True):
             shard.reload(*_stacked(piece))
 
-    @property
-    def _first(self) -> ShardLinear:
-        return self._each()[0]
-
     def _each(self) -> list[ShardLinear]:
         return list(self._modules.values())  # type: ignore[arg-type]
 
     def _shared(self, x: Tensor, member: int, switch: Switch) -> list[Tensor]:
         state = _version(x), is_tracked(x)
         held = switch.shared
-        if held is None or held.x is not x or held.state != state or member not in held.waiting:
-            held = SharedResult(x, state, self._multiply(x), tuple(range(len(self._rows[0]))))
-        waiting = tuple(other for other in held.waiting if other != member)
-        switch.share(SharedResult(x, state, held.pieces, waiting) if waiting else None)
-        return held.pieces
+        if held is not None and held.x is x and held.state == state and member not in held.served:
+            pieces, served = held.pieces, (*held.served, member)
+        else:
+            pieces, served = self._multiply(x), (member,)
+        is_spent = len(served) == len(self._rows[0])
+        switch.share(None if is_spent else SharedResult(x, state, pieces, served))
+        return pieces
 
     def _multiply(self, x: Tensor) -> list[Tensor]:
-        if x.dtype != self.dtype and autocasts(x, self.dtype):
-            x = x.to(self.dtype)
+        shards = self._each()
+        dtype = shards[0].dtype
+        if x.dtype != dtype and autocasts(x, dtype):
+            x = x.to(dtype)
         if self._peers is not None:
             x = self._peers.shared(x)
-        shards = self._each()
         if len(shards) == 1 and self._cols[0] is None:
             return [shards[0].forward(x)]
         inputs = [x if cols is None else x[..., cols.start : cols.stop] for cols in self._cols]
@@ -136,6 +136,8 @@ class Launch(nn.Module):
 
 
 def autocasts(x: Tensor, weight_dtype: torch.dtype) -> bool:
+    if not torch._C._is_any_autocast_enabled():
+        return False
     is_eligible = x.is_floating_point() and torch.float64 not in (x.dtype, weight_dtype)
     return is_eligible and torch.is_autocast_enabled(x.device.type)
 
@@ -145,10 +147,13 @@ def _version(x: Tensor) -> int:
 
 
 def _rows_of(parts: Sequence[Part]) -> list[tuple[int, int]]:
-    """Each layer starts on a tile, so that its tiles keep the formats that were priced."""
+    """The first row and the height of each layer in a shared launch.
+
+    Each starts on a tile, so that its tiles keep the formats that were priced.
+    """
     heights = [part.weight.shape[0] for part in parts]
     tops = [0, *accumulate(tiles_along(height) * TILE for height in heights[:-1])]
-    return [(top, top + height) for top, height in zip(tops, heights, strict=True)]
+    return list(zip(tops, heights, strict=True))
 
 
 def _stacked(parts: Sequence[Part]) -> Part:

@@ -57,6 +57,7 @@ class RewrittenLinear(nn.Module):
         """That of the group in which it is a column-parallel layer."""
         # Plain values, so that one compiled graph can serve many layers.
         self._split = way.split.value
+        self._gives_sums = way.split is Split.COLS
         self._member = form.member
         self._peers = form.peers
         self._width = way.shape[1]
@@ -68,8 +69,7 @@ class RewrittenLinear(nn.Module):
         self._cols = tuple(form.pieces[0].cols)
         held = {"_bias": bias, "_like": torch.empty(0, dtype=launch.dtype), "_order": form.order()}
         for name, tensor in held.items():
-            copied = None if tensor is None else tensor.to(device, copy=True)
-            self.register_buffer(name, copied, persistent=False)
+            self._hold(name, tensor, device)
         self._keep(shed)
         self._was_read = False
 
@@ -97,10 +97,13 @@ class RewrittenLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         joined = self.outbound if self.outbound is not None and self.outbound.is_joined else None
-        y = self._combined(self.launch.results(self._fitted(input), self._member, joined), joined)
+        # Going through `nn.Module.__getattr__` would cost a microsecond each time.
+        launch: Any = self._modules["launch"]
+        like: Any = self._buffers["_like"]
+        y = self._combined(launch.results(self._fitted(input), self._member, joined), joined)
         if self._dead is not None:
             y = self._with_dead_columns(input, y.contiguous(), self._dead)
-        dtype = self._like.dtype
+        dtype = like.dtype
         if autocasts(input, dtype):
             dtype = torch.get_autocast_dtype(input.device.type)
         y = y if y.dtype == dtype else y.to(dtype)
@@ -149,7 +152,7 @@ class RewrittenLinear(nn.Module):
         width = self.in_features
         if is_joined:
             width = stop - start if self._takes_local else self._width
-        if not isinstance(input, Tensor) or input.shape[-1:] != (width,):
+        if not isinstance(input, Tensor) or not input.ndim or input.shape[-1] != width:
             found = f"shape {tuple(input.shape)}" if isinstance(input, Tensor) else "no tensor"
             raise SonicError(
                 f"{self.form.name or 'the layer'} was given {found}. "
@@ -168,7 +171,7 @@ class RewrittenLinear(nn.Module):
         if self._live_rows is not None:
             rest = y.new_zeros(()) if self._bias is None else self._bias
             return rest.expand(*y.shape[:-1], self.out_features).index_copy(-1, self._live_rows, y)
-        if self._split == Split.COLS.value:
+        if self._gives_sums:
             y = sum(parts[1:], y) if peers is None else peers.summed(y)
         elif peers is not None:
             y = peers.concatenated(y, self._heights)
@@ -196,9 +199,17 @@ class RewrittenLinear(nn.Module):
         if shed is not None and shed.lost.any():
             self._dead = DeadColumns(self.form.name, shed.dead_inputs.nonzero()[:, 0], shed.lost)
         rows, cols = (None, None) if shed is None else (shed.rows, shed.cols)
-        for name, live in (("_live_rows", rows), ("_live_cols", cols)):
-            moved = None if live is None else live.to(self._like.device)
-            self.register_buffer(name, moved, persistent=False)
+        self._hold("_live_rows", rows, self.device)
+        self._hold("_live_cols", cols, self.device)
+
+    def _hold(self, name: str, tensor: Tensor | None, device: torch.device) -> None:
+        """A tensor becomes a buffer. None is a plain attribute, which a call reads much faster."""
+        self._buffers.pop(name, None)
+        vars(self).pop(name, None)
+        if tensor is None:
+            vars(self)[name] = None
+        else:
+            self.register_buffer(name, tensor.to(device, copy=True), persistent=False)
 
     @property
     def _stored_shape(self) -> tuple[int, ...]:

@@ -44,8 +44,8 @@ class Watch:
     ) -> None:
         """The children of the rewritten `layers` are Sonic's own, and are not watched."""
         holders = [owner, *(module for module in inside if module not in layers)]
-        hooks = [getattr(module, kind) for module in inside for kind in HOOKS]
-        self._sizes = [(held, len(held)) for held in hooks]
+        self._hooks = [getattr(module, kind) for module in inside for kind in HOOKS]
+        self._hook_counts = list(map(len, self._hooks))
         self._children = [(module, list(module._modules.values())) for module in holders]
         self._functions = [
             (module, name, value)
@@ -57,9 +57,8 @@ class Watch:
         self._inside = list(inside)
 
     def is_unchanged(self) -> bool:
-        for held, size in self._sizes:
-            if len(held) != size:
-                return False
+        if list(map(len, self._hooks)) != self._hook_counts:
+            return False
         for module, children in self._children:
             if not _are_the_same(list(module._modules.values()), children):
                 return False

@@ -7,13 +7,13 @@ from torch import Tensor
 
 
 class SharedResult(NamedTuple):
-    """What a shared launch gave for one input, and the layers that have yet to take their part."""
+    """What a shared launch gave for one input, and the layers that have taken their part."""
 
     x: Tensor
     state: tuple[int, bool]
     """The version of `x`, and whether autograd recorded the product."""
     pieces: list[Tensor]
-    waiting: tuple[int, ...]
+    served: tuple[int, ...]
 
 
 class Switch:
