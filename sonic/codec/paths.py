@@ -18,7 +18,7 @@ from sonic.codec.tiling import Bins, Tiling
 from sonic.core.dtypes import DType
 from sonic.core.errors import warn
 from sonic.core.wire import WireFormat
-from sonic.kernels.kernel import KernelFailure
+from sonic.kernels.kernel import KernelFailure, is_traced
 
 T = TypeVar("T")
 
@@ -100,6 +100,8 @@ def decode_messages(format: WireFormat, received: Tensor, dtype: torch.dtype) ->
 def _is_fused(name: str, scheme: _Coding, like: Tensor, tiling: Tiling | None = None) -> bool:
     if not (like.is_cuda and like.numel()) or like.dtype is torch.float64:
         return False
+    if is_traced():
+        return False  # A tracer would miss the launch.
     if (fused := fused_on(like.device)) is None or (name, scheme) in _failed:
         return False
     if isinstance(scheme, WireFormat):

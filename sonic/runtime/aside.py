@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 from sonic.kernels.cuda import start_thread
+from sonic.kernels.kernel import is_traced
 
 Call = Callable[[], None]
 
@@ -15,6 +16,11 @@ def side_by_side(device: torch.device, communicate: Call, compute: Call) -> None
 
     A GPU's host never waits. The caller must keep what either reads alive until this returns.
     """
+    if is_traced():
+        # A tracer sees neither other threads nor streams.
+        communicate()
+        compute()
+        return
     if device.type != "cuda":
         _on_two_threads(communicate, compute)
         return

@@ -18,7 +18,7 @@ from sonic.planner.usage import Data
 from sonic.runtime import dtensors
 from sonic.runtime.devices import Devices
 from sonic.runtime.distributed import Team
-from sonic.runtime.gradients import AcrossRanks
+from sonic.runtime.gradients import Backward, Opaque, reshaped
 from sonic.runtime.sharded import SteppedLayer
 from sonic.runtime.transport import DeviceMap
 
@@ -32,6 +32,9 @@ FUNCTIONS: Mapping[Operation, Callable[..., Tensor]] = {
     Operation.SILU: functional.silu,
 }
 
+Kept = dict[int, list[Tensor]]
+"""The operands of each shard, by its PE."""
+
 
 class ElementwiseLayer(SteppedLayer):
     def __init__(self, plan: Plan, team: Team | None, devices: Devices) -> None:
@@ -44,7 +47,7 @@ class ElementwiseLayer(SteppedLayer):
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensor | None:
         """`y` has the operands' shape, or is flat if only one of them and it is sharded."""
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self.forward)(x, *others)  # type: ignore[no-any-return]
         if not dtensors.is_dtensor(x):
             return self._multiply(x, *others)
@@ -70,19 +73,21 @@ class ElementwiseLayer(SteppedLayer):
         raise SonicError(f"the plan is for {self.plan.op}, and has no weight. Call the layer.")
 
     def _multiply(self, x: Tensor, *others: Tensor) -> Tensor | None:
-        rows = self._checked((x, *others))
-        if self._team is not None and is_tracked(*rows):
-            kept: list[Tensor] = []
-            forward, backward = partial(self._run, rows, kept), partial(self._gradients, kept)
-            y: Tensor | None = AcrossRanks.apply(forward, backward, *rows)
-            # The caller may change its operands in place before the backward pass.
-            kept[:] = [operand.detach().clone() for operand in kept]
-        else:
-            y = self._run(rows, [])
-        if y is None:
-            return None
-        keeps_shape = (self._x_parts.data is Data.SHARDED) == (self._y_parts.data is Data.SHARDED)
-        return y.reshape(x.shape if keeps_shape and y.numel() == x.numel() else y.numel())
+        operands = x, *others
+        are_tensors = all(isinstance(one, Tensor) for one in operands)
+        if torch.jit.is_tracing() or (self._team and are_tensors and is_tracked(*operands)):
+            y: Tensor | None = Opaque.apply(self._run_with_backward, *operands)
+            return y
+        y = self._run(operands, {})
+        # Autograd may have saved the result, as it does for relu, and the caller may change it.
+        return y.clone() if y is not None and y.requires_grad else y
+
+    def _run_with_backward(self, *operands: Tensor) -> tuple[Tensor | None, Backward]:
+        kept: Kept = {}
+        y = self._run(operands, kept)
+        # The caller may change its operands in place before the backward pass.
+        copies = {pe: [one.clone() for one in own] for pe, own in kept.items()}
+        return y, partial(self._gradients, copies, operands[0].shape)
 
     def _checked(self, operands: Sequence[Tensor]) -> list[Tensor]:
         """Each as one row."""
@@ -101,28 +106,34 @@ class ElementwiseLayer(SteppedLayer):
             check_input(row, width, self._like_x.dtype, self.device)
         return rows
 
-    def _run(self, rows: list[Tensor], kept: list[Tensor]) -> Tensor | None:
-        """Leaves the last shard's operands in `kept`."""
+    def _run(self, operands: Sequence[Tensor], kept: Kept) -> Tensor | None:
+        """Leaves the operands of this process's shards in `kept`."""
+        rows = self._checked(operands)
         travel = self._x_parts.data is Data.ONE and self.plan.layout.reach > 1
         is_source = travel and not (self._team and self._team.pe)
 
         def work(shard: Shard, block: Tensor) -> Tensor:
             beside = [] if travel else [self._forward.block(shard, row) for row in rows[1:]]
-            kept[:] = *block.split(1), *(one.to(block.device) for one in beside)
-            return FUNCTIONS[self.plan.op](*kept)
+            kept[shard.pe] = [*block.split(1), *(one.to(block.device) for one in beside)]
+            return FUNCTIONS[self.plan.op](*kept[shard.pe])
 
         x = torch.cat(rows) if is_source and len(rows) > 1 else rows[0]
-        return self._forward.run(x, work, self._devices)
+        if (y := self._forward.run(x, work, self._devices)) is None:
+            return None
+        keeps_shape = (self._x_parts.data is Data.SHARDED) == (self._y_parts.data is Data.SHARDED)
+        keeps_shape = keeps_shape and y.numel() == rows[0].numel()
+        return reshaped(y, operands[0].shape if keeps_shape else (y.numel(),))
 
-    def _gradients(self, kept: list[Tensor], of_y: Tensor) -> list[Tensor | None]:
+    def _gradients(self, kept: Kept, shape: torch.Size, of_y: Tensor) -> list[Tensor | None]:
         def work(number: int, shard: Shard, block: Tensor) -> Tensor:
-            operands = [one.detach().requires_grad_() for one in kept]
+            operands = [one.detach().requires_grad_() for one in kept[shard.pe]]
             with torch.enable_grad():
                 y = FUNCTIONS[self.plan.op](*operands)
             return torch.autograd.grad(y, operands[number], block)[0]
 
-        numbers = range(self.plan.op.inputs)
-        return [self._backward.run(of_y, partial(work, n), self._devices) for n in numbers]
+        row, numbers = of_y.reshape(1, of_y.numel()), range(self.plan.op.inputs)
+        found = (self._backward.run(row, partial(work, n), self._devices) for n in numbers)
+        return [None if one is None else one.reshape(shape) for one in found]
 
     @property
     def _devices(self) -> DeviceMap:

@@ -18,30 +18,46 @@ NO_WEIGHT_GRADIENTS = (
 )
 
 
-class AcrossRanks(torch.autograd.Function):
-    """Gives `forward()`, and from its gradient has `backward` give those of `inputs`.
+Backward = Callable[[Tensor], Sequence[Tensor | None]]
+"""Gives the gradient of each input from that of the result, or None for one that was not used."""
 
-    Where `forward` gives None, a result of no features stands in, so that this rank can still
-    join the backward pass. Where `backward` does, the input was not used.
+
+class Opaque(torch.autograd.Function):
+    """Runs `call` on `inputs` as one step, for autograd and for `torch.jit.trace`.
+
+    `call` returns its result and the `Backward` of it. Where the result is None, one of no features
+    stands in, so that this rank can still join the backward pass.
     """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        forward: Callable[[], Tensor | None],
-        backward: Callable[[Tensor], Sequence[Tensor | None]],
-        *inputs: Tensor,
+        ctx: Any, call: Callable[..., tuple[Tensor | None, Backward]], *inputs: Tensor
     ) -> Tensor:
-        ctx.gradients, ctx.shapes = backward, [tensor.shape for tensor in inputs]
-        y = forward()
-        # Detached, since autograd forbids changing a view in place if it was made in here.
-        return inputs[0].new_empty(len(inputs[0]), 0) if y is None else y.detach()
+        # A trace calls this function again for each input, and must not record its insides.
+        tracing = torch._C._get_tracing_state()
+        torch._C._set_tracing_state(None)
+        try:
+            y, ctx.gradients = call(*inputs)
+            ctx.shapes = [tensor.shape for tensor in inputs]
+            # Detached, since autograd forbids changing a view in place if it was made in here.
+            return inputs[0].new_empty(*ctx.shapes[0][:-1], 0) if y is None else y.detach()
+        finally:
+            torch._C._set_tracing_state(tracing)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         found = zip(ctx.gradients(gradient), ctx.shapes, strict=True)
-        return None, None, *(gradient.new_zeros(shape) if g is None else g for g, shape in found)
+        return None, *(gradient.new_zeros(shape) if g is None else g for g, shape in found)
+
+
+def reshaped(y: Tensor, shape: Sequence[int]) -> Tensor:
+    """Reshapes a result that nothing else refers to, as `matmul` does: without making it a view.
+
+    Autograd refuses to change a view in place if it was made in another grad mode.
+    """
+    result: Tensor = torch.ops.aten._unsafe_view.default(y.contiguous(), shape)
+    return result
 
 
 class RefuseGradient(torch.autograd.Function):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sonic.core.errors import SonicError, warn
+from sonic.kernels.kernel import needs_dispatch
 from sonic.kernels.linear import ShardLinear
 from sonic.planner.plan import Plan
 from sonic.planner.usage import Data
@@ -89,7 +90,10 @@ class Layer(nn.Module, ABC):
                 f"Give a tensor of shape ({width}, batch) or ({width},)."
             )
         y: Tensor | None = self(columns.t())
-        return None if y is None else y.t()
+        if y is None:
+            return None
+        # Autograd refuses to change a view in place if it was made in another grad mode.
+        return y.t().clone() if needs_dispatch(y) else y.t().detach()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         if requires_grad:

@@ -7,13 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sonic.kernels.kernel import is_tracked
+from sonic.kernels.kernel import is_traced, is_tracked
 from sonic.planner.layout import Layout
 from sonic.planner.steps import Block, Group, Op, Span, TensorName
 from sonic.planner.usage import Data
 from sonic.runtime.collectives import exchange_between_ranks
 from sonic.runtime.distributed import Team
-from sonic.runtime.gradients import AcrossRanks
+from sonic.runtime.gradients import Backward, Opaque, reshaped
 from sonic.runtime.transport import Held
 
 _CPU = torch.device("cpu")
@@ -64,17 +64,13 @@ class Parts:
         """A copy of this process's part of a tensor that every rank has. Nothing is sent."""
         if not self._team:
             return whole.clone()
-        if is_tracked(whole):
-            return _traced(whole, self._taken, self._gathered)
-        return self._taken(whole)
+        return _differentiable(whole, self._taken, self._gathered)
 
     def gathered(self, local: Tensor) -> Tensor:
         """The whole tensor in the caller's order. Among ranks, all must call it."""
         if not self._team:
             return local
-        if is_tracked(local):
-            return _traced(local, self._gathered, self._taken)
-        return self._gathered(local)
+        return _differentiable(local, self._gathered, self._taken)
 
     def _taken(self, whole: Tensor) -> Tensor:
         if self.is_reordered:
@@ -86,7 +82,9 @@ class Parts:
         flat, pes = as_rows(local), tuple(range(len(self._team)))
         group = Group(pes, tuple(Block(Span(0, len(flat)), self.span(pe)) for pe in pes))
         held = exchange_between_ranks(self._team, flat, Op.ALL_GATHER, group, self.split(flat))
-        return self._in_callers_order(held[self._team.pe]).view(*local.shape[:-1], self.length)
+        return reshaped(
+            self._in_callers_order(held[self._team.pe]), (*local.shape[:-1], self.length)
+        )
 
     def _in_callers_order(self, whole: Tensor) -> Tensor:
         if not self.is_reordered:
@@ -96,6 +94,9 @@ class Parts:
     def _order_on(self, device: torch.device) -> Tensor:
         """Copied to a device once, so that later calls can be captured in a CUDA graph."""
         if device not in self._orders:
+            if is_traced():
+                # A tracer's copy may have no values, and must not be kept.
+                return self._orders[_CPU].to(device)
             with torch.inference_mode(False):
                 self._orders[device] = self._orders[_CPU].to(device)
         return self._orders[device]
@@ -105,8 +106,19 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def _traced(
+def _differentiable(
     tensor: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    result: Tensor = AcrossRanks.apply(partial(forward, tensor), lambda g: [backward(g)], tensor)
+    """Applies `forward`, which has collectives that no tracer or compiler may look into."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_differentiable)(tensor, forward, backward)  # type: ignore[no-any-return]
+    if not (torch.jit.is_tracing() or is_tracked(tensor)):
+        return forward(tensor)
+    result: Tensor = Opaque.apply(partial(_with_backward, forward, backward), tensor)
     return result
+
+
+def _with_backward(
+    forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor], tensor: Tensor
+) -> tuple[Tensor, Backward]:
+    return forward(tensor), lambda gradient: [backward(gradient)]

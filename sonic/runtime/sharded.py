@@ -2,19 +2,22 @@
 
 from collections.abc import Mapping
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sonic.core.errors import SonicError
 from sonic.kernels.kernel import is_tracked, torch_dtype
 from sonic.kernels.linear import ShardLinear, check_input
 from sonic.planner.plan import Plan
 from sonic.planner.steps import Shard
 from sonic.planner.usage import Data
+from sonic.runtime.agreement import digest
 from sonic.runtime.devices import Devices
 from sonic.runtime.distributed import Team
 from sonic.runtime.executor import Executor
-from sonic.runtime.gradients import AcrossRanks
+from sonic.runtime.gradients import Backward, Opaque, reshaped
 from sonic.runtime.layers import Layer, check_width
 from sonic.runtime.parts import as_rows
 
@@ -55,23 +58,55 @@ class ShardedLayer(SteppedLayer):
     ) -> None:
         super().__init__(plan, team, devices, late_bias)
         self.shards = nn.ModuleDict({str(pe): shard for pe, shard in shards.items()})
+        self._loads = 0
+        layout = plan.layout
+        if layout.has_sparse_traffic or layout.row_order or layout.col_order:
+            # Shards of the same shapes may hold other rows and columns under another plan.
+            # The name of this entry keeps their state dict from being loaded here.
+            places = [(s.rows, s.cols, s.touched, s.written) for s in layout.shards]
+            name = digest((layout.row_order, layout.col_order, places)).replace(" ", "_")
+            self.register_buffer(f"plan_{name}", torch.empty(0))
 
     def _multiply(self, x: Tensor) -> Tensor | None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             # The steps depend on the batch, so a trace of them would serve only one size.
             return torch.compiler.disable(self._multiply)(x)  # type: ignore[no-any-return]
+        if torch.jit.is_tracing() or (
+            isinstance(x, Tensor) and is_tracked(x) and not self._autograd_can_follow
+        ):
+            y: Tensor = Opaque.apply(self._run_with_backward, x)
+            return y
+        return self._run(x)
+
+    @property
+    def _autograd_can_follow(self) -> bool:
+        """It sees neither ranks nor the codec, and would add up shards' gradients in 16 bits."""
+        sums_narrowly = self.plan.layout.grid.shape[1] > 1 and self._like_x.itemsize < 4
+        return not (self._team is not None or self.plan.compressed or sums_narrowly)
+
+    def _run(self, x: Tensor) -> Tensor | None:
         width = self._x_parts.width
         if self._x_parts.data is Data.SHARDED:
             check_width("the layer", x, width, "in_indices, as layer.scatter(x) gives")
         check_input(x, width, self._like_x.dtype, self.device)
-        flat = as_rows(x)
-        forward = partial(self._forward.run, flat, self._product, self._devices)
-        is_opaque = (self._team is not None or self.plan.compressed) and is_tracked(x)
-        y = AcrossRanks.apply(forward, self._gradient, flat) if is_opaque else forward()
-        return None if y is None else y.reshape(*x.shape[:-1], y.shape[1])
+        y = self._forward.run(as_rows(x), self._product, self._devices)
+        return None if y is None else reshaped(y, (*x.shape[:-1], y.shape[1]))
 
-    def _gradient(self, of_y: Tensor) -> list[Tensor | None]:
-        return [self._backward.run(of_y, self._transposed_product, self._devices)]
+    def _run_with_backward(self, x: Tensor) -> tuple[Tensor | None, Backward]:
+        return self._run(x), partial(self._gradient, self._loads)
+
+    def _gradient(self, loads: int, of_y: Tensor) -> list[Tensor | None]:
+        if loads != self._loads:
+            raise SonicError(
+                "the layer loaded a state dict between a call and its backward pass, which needs "
+                "the old weight. Call backward first, or call the layer again."
+            )
+        of_x = self._backward.run(as_rows(of_y), self._transposed_product, self._devices)
+        return [None if of_x is None else of_x.reshape(*of_y.shape[:-1], of_x.shape[1])]
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._loads += 1
+        super()._load_from_state_dict(*args)
 
     def _product(self, shard: Shard, block: Tensor) -> Tensor:
         return self._linear(shard.pe).forward(block)

@@ -1,9 +1,13 @@
 """Sends shards just the columns of `x` they touch, or sums just the rows of `y` they write."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from sonic.kernels.kernel import is_traced
+from sonic.kernels.read_only import ReadOnly
 from sonic.planner.layout import Layout
 from sonic.planner.steps import Span
 from sonic.runtime.collectives import call
@@ -52,6 +56,16 @@ class SparseExchange(nn.Module):
             for pe in self._own
         }
 
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if isinstance(self.bias, Tensor):
+            state[prefix + "bias"] = ReadOnly.of(self.bias.to("cpu", copy=True).view(torch.float64))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        given = state.get(key := prefix + "bias")
+        if isinstance(given, Tensor) and given.is_floating_point():
+            state = state | {key: given.detach().to(torch.float64, copy=True).view(torch.int64)}
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def _summed(self, owner: int, got: _Messages, batch: int, like: Tensor) -> Tensor:
         """No message has a row twice, so adding them in turn always gives the same bits."""
         part = self._parts[owner]
@@ -83,6 +97,9 @@ class SparseExchange(nn.Module):
     def _where(self, owner: int, user: int, device: torch.device) -> Tensor:
         """Copied to a device once, so that later calls can be captured in a CUDA graph."""
         if (owner, user, device) not in self._placed:
+            if is_traced():
+                # A tracer's copy may have no values, and must not be kept.
+                return self._offsets[owner, user].to(device)
             with torch.inference_mode(False):
                 self._placed[owner, user, device] = self._offsets[owner, user].to(device)
         return self._placed[owner, user, device]

@@ -1,0 +1,81 @@
+"""Layers from `sonic.build` under in-place operations, tracers, compilers and state dicts."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import sonic
+from sonic import SonicError
+from tests.planner.problems import plan_with, sparse_plan_with
+from tests.ranks import run_ranks
+from tests.runtime import with_torch
+from tests.runtime.operands import error, product, random
+from tests.runtime.with_torch import BIAS, PLANS, RANKS, TRACERS, WEIGHT, built
+
+pytestmark = pytest.mark.filterwarnings("ignore:The plan", "ignore:.*torch.jit.trace")
+every_plan = pytest.mark.parametrize("name", PLANS)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@every_plan
+def test_a_result_may_be_changed_in_place_in_any_grad_mode(name, device):
+    with_torch.check_results_may_change(name, device)
+
+
+@every_plan
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_gives_the_result_and_the_gradient_at_other_batches(name, tracer, device):
+    with_torch.check_trace(name, tracer, device)
+
+
+@every_plan
+def test_an_exported_graph_is_right_for_another_input_and_leaves_the_layer_working(name, device):
+    layer, (first, second) = built(name, device), random(2, 4, 300).to(device)
+    graphs = torch.export.export(layer, (first,)).module(), make_fx(layer)(first)
+    for call in (*graphs, layer):
+        assert error(call(second), product(second, WEIGHT, BIAS)) < (layer.plan.tolerance or 1e-3)
+
+
+@pytest.mark.parametrize("data", ["all", "sharded"])
+def test_an_elementwise_layer_is_right_in_place_and_when_traced(data, device):
+    with_torch.check_elementwise(data, device)
+
+
+def test_the_same_holds_among_ranks(device, tmp_path):
+    run_ranks(with_torch, RANKS, tmp_path, device)
+
+
+@every_plan
+def test_a_state_dict_refuses_edits_and_an_edited_copy_takes_effect(name):
+    layer, x = built(name, "cpu"), random(4, 300)
+    before, state = layer(x), layer.state_dict()
+    for tensor in filter(torch.numel, state.values()):
+        with pytest.raises(SonicError, match="in place"):
+            tensor.mul_(2)
+    assert layer(x).equal(before)
+    layer.load_state_dict({key: 2 * tensor for key, tensor in state.items()})
+    assert error(layer(x), 2 * before.double()) < 1e-6
+    layer.load_state_dict(state)
+    assert layer(x).equal(before)
+
+
+def test_the_state_dict_of_a_plan_in_another_order_is_refused():
+    weights = torch.eye(256).roll(1, 0), torch.eye(256).roll(77, 0)
+    one, other = (sonic.build(sparse_plan_with(w, {"rows": 2}), w, device="cpu") for w in weights)
+    shapes = [[t.shape for t in layer.state_dict().values()] for layer in (one, other)]
+    assert shapes[0] == shapes[1]
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*plan_digest"):
+        one.load_state_dict(other.state_dict())
+
+
+def test_a_backward_pass_never_uses_a_weight_that_was_loaded_after_its_call():
+    layer = sonic.build(plan_with(WEIGHT, {"rows": 2}), WEIGHT, device="cpu")
+    y = layer(random(4, 300).requires_grad_())
+    layer.load_state_dict({key: -tensor for key, tensor in layer.state_dict().items()})
+    with pytest.raises(SonicError, match="Call backward first"):
+        y.sum().backward()
