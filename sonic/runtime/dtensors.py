@@ -26,6 +26,8 @@ _PLAIN = "Pass plain tensors, with layer.scatter and layer.gather for sharded on
 
 
 def is_dtensor(value: object) -> TypeGuard["DTensor"]:
+    if type(value) is Tensor:
+        return False  # torch.compile would otherwise take seconds to guard on all of sys.modules.
     # Its module is slow to import, and only a caller who has imported it can hold one.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)

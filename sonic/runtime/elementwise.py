@@ -75,7 +75,7 @@ class ElementwiseLayer(SteppedLayer):
     def _multiply(self, x: Tensor, *others: Tensor) -> Tensor | None:
         operands = x, *others
         are_tensors = all(isinstance(one, Tensor) for one in operands)
-        if torch.jit.is_tracing() or (self._team and are_tensors and is_tracked(*operands)):
+        if torch._C._is_tracing() or (self._team and are_tensors and is_tracked(*operands)):
             y: Tensor | None = Opaque.apply(self._run_with_backward, *operands)
             return y
         y = self._run(operands, {})

@@ -35,14 +35,14 @@ class Opaque(torch.autograd.Function):
     ) -> Tensor:
         # A trace calls this function again for each input, and must not record its insides.
         tracing = torch._C._get_tracing_state()
-        torch._C._set_tracing_state(None)
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
         try:
             y, ctx.gradients = call(*inputs)
             ctx.shapes = [tensor.shape for tensor in inputs]
             # Detached, since autograd forbids changing a view in place if it was made in here.
             return inputs[0].new_empty(*ctx.shapes[0][:-1], 0) if y is None else y.detach()
         finally:
-            torch._C._set_tracing_state(tracing)
+            torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
 
     @staticmethod
     @once_differentiable

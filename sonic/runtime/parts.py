@@ -112,7 +112,7 @@ def _differentiable(
     """Applies `forward`, which has collectives that no tracer or compiler may look into."""
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(_differentiable)(tensor, forward, backward)  # type: ignore[no-any-return]
-    if not (torch.jit.is_tracing() or is_tracked(tensor)):
+    if not (torch._C._is_tracing() or is_tracked(tensor)):
         return forward(tensor)
     result: Tensor = Opaque.apply(partial(_with_backward, forward, backward), tensor)
     return result

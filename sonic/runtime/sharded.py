@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sonic.core.errors import SonicError
-from sonic.kernels.kernel import is_tracked, torch_dtype
+from sonic.kernels.kernel import accumulator, is_tracked, needs_dispatch, torch_dtype
 from sonic.kernels.linear import ShardLinear, check_input
 from sonic.planner.plan import Plan
 from sonic.planner.steps import Shard
@@ -71,7 +71,7 @@ class ShardedLayer(SteppedLayer):
         if torch.compiler.is_dynamo_compiling():
             # The steps depend on the batch, so a trace of them would serve only one size.
             return torch.compiler.disable(self._multiply)(x)  # type: ignore[no-any-return]
-        if torch.jit.is_tracing() or (
+        if torch._C._is_tracing() or (
             isinstance(x, Tensor) and is_tracked(x) and not self._autograd_can_follow
         ):
             y: Tensor = Opaque.apply(self._run_with_backward, x)
@@ -113,9 +113,14 @@ class ShardedLayer(SteppedLayer):
 
     def _transposed_product(self, shard: Shard, block: Tensor) -> Tensor:
         linear = self._linear(shard.pe)
+        is_summed = self.plan.layout.grid.shape[1] > 1
+        dtype = accumulator(linear.dtype) if is_summed else linear.dtype
         if not (block.numel() and linear.in_features):
-            return block.new_zeros(len(block), linear.in_features)
-        return linear.product.transposed(block)
+            return block.new_zeros(len(block), linear.in_features, dtype=dtype)
+        if needs_dispatch(block):
+            # The operator takes only the dtype of the shard's results.
+            block = block.to(linear.product.target.out_dtype)
+        return linear.transposed(block, dtype)
 
     @property
     def _devices(self) -> dict[int, torch.device]:

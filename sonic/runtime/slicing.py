@@ -32,6 +32,7 @@ class Slicer:
         bias = None
         if self._bias is not None and shard.adds_bias:
             bias = self._ordered_bias[shard.rows.slice]
+        # A compressed step reads unrounded sums, which leaves it more of the tolerance.
         return ShardLinear(
             self._block(shard),
             bias,

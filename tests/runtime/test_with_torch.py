@@ -12,7 +12,9 @@ from tests.runtime import with_torch
 from tests.runtime.operands import error, product, random
 from tests.runtime.with_torch import BIAS, PLANS, RANKS, TRACERS, WEIGHT, built
 
-pytestmark = pytest.mark.filterwarnings("ignore:The plan", "ignore:.*torch.jit.trace")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The plan", "ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning"
+)
 every_plan = pytest.mark.parametrize("name", PLANS)
 
 
@@ -28,7 +30,6 @@ def test_a_result_may_be_changed_in_place_in_any_grad_mode(name, device):
 
 @every_plan
 @pytest.mark.parametrize("tracer", TRACERS)
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_trace_gives_the_result_and_the_gradient_at_other_batches(name, tracer, device):
     with_torch.check_trace(name, tracer, device)
 
@@ -44,6 +45,13 @@ def test_an_exported_graph_is_right_for_another_input_and_leaves_the_layer_worki
 @pytest.mark.parametrize("data", ["all", "sharded"])
 def test_an_elementwise_layer_is_right_in_place_and_when_traced(data, device):
     with_torch.check_elementwise(data, device)
+
+
+@pytest.mark.parametrize(
+    ("planner", "data"), [(plan_with, "all"), (plan_with, "one"), (sparse_plan_with, "sharded")]
+)
+def test_the_parts_of_a_gradient_are_summed_before_they_are_rounded(planner, data, device):
+    with_torch.check_cancelling_gradient(planner, data, device)
 
 
 def test_the_same_holds_among_ranks(device, tmp_path):

@@ -106,6 +106,17 @@ def check_elementwise(data, device):
         assert x.grad.equal(-(x > 0).float())
 
 
+def check_cancelling_gradient(planner, data, device):
+    """Each shard's part of the gradient is a thousand times their sum."""
+    half = scattered_weight(256, 300)
+    weight, upstream = torch.cat([half, -half]), random(4, 256, seed=1)
+    upstream = torch.cat([upstream, upstream * (1 + 2**-10)], 1)
+    plan = planner(weight, {"rows": 2}, machine=MACHINE, data=data)
+    x = random(4, 300).to(device).requires_grad_()
+    Whole(sonic.build(plan, weight, device=device))(x).backward(upstream.to(device))
+    assert error(x.grad, product(upstream, weight.T)) < 1e-3
+
+
 def main(folder, device):
     warnings.simplefilter("ignore")
     for name in PLANS:
@@ -114,9 +125,11 @@ def main(folder, device):
             check_trace(name, tracer, device)
     for data in "all", "sharded":
         check_elementwise(data, device)
+        check_cancelling_gradient(plan_with, data, device)
+    check_cancelling_gradient(sparse_plan_with, "sharded", device)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    with as_rank(limit_s=400) as job:
+    with as_rank(limit_s=300) as job:
         main(*job)
