@@ -102,12 +102,12 @@ def test_layers_that_overflow_underflow_or_have_one_live_row_are_correct(run, sa
 
 
 def test_a_lost_partial_sum_is_found(run, saved, monkeypatch):
-    joined = RewrittenLinear._joined
+    combine = RewrittenLinear._combined
 
-    def lossy(layer, parts):
-        return parts[0] if layer._split == "cols" else joined(layer, parts)
+    def lossy(layer, parts, *rest):
+        return parts[0] if layer._split == "cols" else combine(layer, parts, *rest)
 
-    monkeypatch.setattr(RewrittenLinear, "_joined", lossy)
+    monkeypatch.setattr(RewrittenLinear, "_combined", lossy)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     result = run(saved(tiny("llama")), "--machine dgx-h100 --shards 2", status=1)
     assert result["relative_error"] == pytest.approx(0.5**0.5, abs=0.1)
