@@ -173,7 +173,8 @@ def test_dead_inputs_that_come_alive_are_multiplied_after_all(change, device):
         model.compile(fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
     inputs = (x, extra) if "argument" in change else (x,)
     with torch.no_grad(), pytest.warns(sonic.SonicWarning, match="are not zero in every call"):
-        assert error(model(*inputs), before(*inputs)) < 1e-5
+        # The host does not wait for a GPU's check, so it is the next call that warns.
+        assert max(error(model(*inputs), before(*inputs)) for _ in range(2)) < 1e-5
 
 
 def test_a_dead_input_still_has_its_gradient():
