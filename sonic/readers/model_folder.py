@@ -70,7 +70,19 @@ def files_of(source: str | None) -> list[Path]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    return read_json(path, kind="a model's config or index", most_mib=_MOST_JSON_MIB)
+    config = read_json(path, kind="a model's config or index", most_mib=_MOST_JSON_MIB)
+    return {key: _with_floats(value) for key, value in config.items()}
+
+
+def _with_floats(value: Any) -> Any:
+    """JSON has no infinity, so transformers writes it as {"__float__": "Infinity"}."""
+    if isinstance(value, list):
+        return [_with_floats(one) for one in value]
+    if not isinstance(value, dict):
+        return value
+    if len(value) == 1 and value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
+        return float(value["__float__"])
+    return {key: _with_floats(one) for key, one in value.items()}
 
 
 def loose_weights(path: Path) -> list[Path]:

@@ -105,7 +105,7 @@ def _differing(theirs: Mapping[str, Any], ours: Mapping[str, Any], prefix: str) 
             continue
         if isinstance(value, Mapping) and isinstance(ours[key], Mapping):
             yield from _differing(value, ours[key], f"{prefix}{key}.")
-        elif value != ours[key]:
+        elif value != ours[key] and repr(value) != repr(ours[key]):  # NaN differs from itself.
             yield f"{prefix}{key} ({value!r}, not {ours[key]!r})"
 
 
