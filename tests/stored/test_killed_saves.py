@@ -82,7 +82,8 @@ def test_kills_in_a_row_leave_one_whole_model_and_no_pile_of_data(tmp_path):
     save(tmp_path, last := 0)
     for number in count(1):
         was_killed = is_killed(number, tmp_path, number)
-        assert (found := number_in(tmp_path)) in (last, number)
+        found = number_in(tmp_path)
+        assert found in (last, number)
         assert len(list(tmp_path.glob("sonic-*/"))) <= 2
         last = found
         if not was_killed:

@@ -42,6 +42,9 @@ def load_model(
         is_persistent = any(slot.is_persistent for slot in places)
         keys = _keys_for(archive, places) if is_persistent or not recompute_buffers else []
         used.update(keys)
+        if archive.data:
+            # `sonic.save` stores every buffer, and an edit of the config outdates some.
+            used.update(slot.key for slot in places)
         if tensor in held_back:
             archive.get(places[0].key, tuple(tensor.shape))
         elif keys:

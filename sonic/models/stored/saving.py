@@ -90,9 +90,13 @@ def _rewritten(name: str, layer: RewrittenLinear, weight: Tensor, bias: Tensor |
     findings, none = inspect_layer(weight), torch.zeros(weight.shape[1], dtype=torch.bool)
     dead = none if layer.shed is None else layer.shed.dead_inputs
     saved = SavedLayer(name, form.transposed, findings, dead)
-    tensors = {} if bias is None else {key_of(name, "bias"): bias}
-    if not form.way.storage.is_dense:
+    tensors = {} if bias is None else {"bias": bias}
+    mosaic = None
+    if form.way.storage.is_dense:
+        tensors["weight"] = weight.T if form.transposed else weight
+    else:
         mosaic = collect(with_census(weight, findings.census), weight.device)
-        return Entry(saved, weight.dtype, mosaic, tensors)
-    tensors[key_of(name, "weight")] = weight.T if form.transposed else weight
-    return Entry(saved, weight.dtype, None, tensors)
+    # A masked tensor is stored as its original and its mask, whose product it is.
+    tensors = {key: one for key, one in tensors.items() if f"{key}_mask" not in layer.masks}
+    tensors |= {key: one.to(weight.dtype) for key, one in layer.masks.items()}
+    return Entry(saved, weight.dtype, mosaic, {key_of(name, k): t for k, t in tensors.items()})
