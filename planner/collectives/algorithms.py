@@ -61,6 +61,20 @@ class Schedule(NamedTuple):
     """
 
 
+class _Domain(NamedTuple):
+    """Where a level lies among nested NVLink switches, which NCCL sees as a single switch.
+
+    Any other level is a domain by itself.
+    """
+
+    outer_width: int
+    """The members that a group has on the domain's levels around this one, all multiplied."""
+    width: int
+    """The same for all levels of the domain."""
+    reduces: bool
+    """Whether the switches of all its levels can sum."""
+
+
 def schedules(op: Op, members: int, route: Sequence[Crossing]) -> Iterator[Schedule]:
     if op in (Op.BROADCAST, Op.REDUCE):
         legs = [Leg(c.link, c.hops * c.latency_s, 1 / c.bytes_per_s) for c in route]
@@ -73,22 +87,44 @@ def schedules(op: Op, members: int, route: Sequence[Crossing]) -> Iterator[Sched
         if all(c.link.kind is LinkKind.NETWORK or c.width == 1 for c in route):
             yield Schedule(Algorithm.TREE, [_doubling(c, members) for c in route], _TREE_FILL)
     else:
-        yield Schedule(Algorithm.DIRECT, [_direct(op, c, members) for c in route])
+        legs = [_direct(op, *pair, members) for pair in zip(route, _domains(route), strict=True)]
+        yield Schedule(Algorithm.DIRECT, legs)
 
 
 def _all_reduces(members: int, route: Sequence[Crossing]) -> Iterator[Schedule]:
     yield Schedule(Algorithm.RING, [_ring(c, members, passes=2) for c in route])
     if members == 2:
         return
-    trees = [_tree(c, outermost=c is route[-1]) for c in route]
+    levels = list(zip(route, _domains(route), strict=True))
+    trees = [_tree(c, domain, members, outermost=c is route[-1]) for c, domain in levels]
     yield Schedule(Algorithm.TREE, trees, _TREE_FILL)
-    summed = [c.reduces and c.width >= _FEWEST_SUMMED for c in route]
+    summed = [d.reduces and min(d.width, members) >= _FEWEST_SUMMED for _, d in levels]
     if any(summed):
-        legs = [_switch(c) if s else t for c, s, t in zip(route, summed, trees, strict=True)]
-        if sum(c.width > 1 for c in route) == 1:
+        legs = [_switch(*at) if s else t for at, s, t in zip(levels, summed, trees, strict=True)]
+        if sum(c.width > 1 and domain.outer_width == 1 for c, domain in levels) == 1:
             yield Schedule(Algorithm.IN_SWITCH, legs)
         else:
             yield Schedule(Algorithm.HIERARCHICAL, legs, _TREE_FILL)
+
+
+def _domains(route: Sequence[Crossing]) -> list[_Domain]:
+    """Gives the domain of each level of a route."""
+    if sum(crossing.is_nvswitch for crossing in route) < 2:
+        return [_Domain(1, crossing.width, crossing.reduces) for crossing in route]
+    outer_widths = [1] * len(route)
+    tops = list(range(len(route)))
+    for place, crossing in reversed(list(enumerate(route))):
+        around = (n for n in range(place + 1, len(route)) if route[n].level < crossing.level)
+        parent = next(around, None)
+        if parent is not None and crossing.is_nvswitch and route[parent].is_nvswitch:
+            outer_widths[place] = outer_widths[parent] * route[parent].width
+            tops[place] = tops[parent]
+    found = []
+    for outer_width, top in zip(outer_widths, tops, strict=True):
+        places = [place for place, other in enumerate(tops) if other == top]
+        width = max(outer_widths[place] * route[place].width for place in places)
+        found.append(_Domain(outer_width, width, all(route[place].reduces for place in places)))
+    return found
 
 
 def _ring(crossing: Crossing, members: int, passes: int) -> Leg:
@@ -103,28 +139,37 @@ def _doubling(crossing: Crossing, members: int) -> Leg:
     return Leg(crossing.link, _depth(crossing) * crossing.latency_s, 1 / rate)
 
 
-def _tree(crossing: Crossing, *, outermost: bool) -> Leg:
+def _tree(crossing: Crossing, domain: _Domain, members: int, *, outermost: bool) -> Leg:
     """Sums go up and results come down. A member sends both, unless there is just one other."""
     buffers = 1 if outermost and crossing.width == 2 else 2
     hop = _NETWORK_TREE_STEPS if crossing.link.kind is LinkKind.NETWORK else 1
-    latency_s = 2 * _depth(crossing) * hop * crossing.latency_s
+    depth = _depth(crossing)
+    if domain.outer_width > 1:
+        # The domain has one tree, and the levels around this one pay for part of its depth.
+        width = min(domain.outer_width * crossing.width, members)
+        depth = _tree_depth(width, _LONGEST_CHAIN) - _tree_depth(domain.outer_width, _LONGEST_CHAIN)
+    latency_s = 2 * depth * hop * crossing.latency_s
     return Leg(crossing.link, latency_s, buffers / (crossing.bytes_per_s * _TREE_SHARE))
 
 
-def _switch(crossing: Crossing) -> Leg:
+def _switch(crossing: Crossing, domain: _Domain) -> Leg:
     """Each member sends its buffer once, however many there are."""
     rate = crossing.bytes_per_s * _SWITCH_SHARE
-    return Leg(crossing.link, _SWITCH_STEPS * crossing.latency_s, 1 / rate)
+    is_outermost = domain.outer_width == 1 and crossing.width > 1
+    steps = _SWITCH_STEPS if is_outermost else 0
+    return Leg(crossing.link, steps * crossing.latency_s, 1 / rate)
 
 
-def _direct(op: Op, crossing: Crossing, members: int) -> Leg:
+def _direct(op: Op, crossing: Crossing, domain: _Domain, members: int) -> Leg:
     """The receiver says that it is ready, and then the data goes straight to it."""
-    steps: float = 2 * min(crossing.span, crossing.hops)
+    is_outermost = domain.outer_width == 1
+    steps: float = 2 * min(crossing.span, crossing.hops) if is_outermost else 0
     if op is Op.SEND_RECV:
         share = _NETWORK_STREAM_SHARE if crossing.link.kind is LinkKind.NETWORK else 1
         seconds_per_byte = 1 / (crossing.pair_bytes_per_s * share)
         return Leg(crossing.link, steps * crossing.latency_s, seconds_per_byte)
-    steps += _PEER_STEPS * max(0, (crossing.width - 1) * crossing.fewest_pes - 1)
+    peers = (crossing.width - 1) * crossing.fewest_pes
+    steps += _PEER_STEPS * (max(0, peers - 1) if is_outermost else peers)
     if op is Op.ALL_TO_ALL:
         seconds_per_byte = 1 / crossing.exchange_bytes_per_s
     else:
@@ -135,9 +180,14 @@ def _direct(op: Op, crossing: Crossing, members: int) -> Leg:
 
 def _depth(crossing: Crossing) -> int:
     """The hops from a leaf of a tree to its root."""
-    chain = 1 if crossing.link.kind is LinkKind.NETWORK else min(crossing.width, _LONGEST_CHAIN)
-    depth = chain - 1 + math.ceil(math.log2(crossing.width / chain))
-    return max(depth, min(crossing.span, crossing.hops))
+    longest_chain = 1 if crossing.link.kind is LinkKind.NETWORK else _LONGEST_CHAIN
+    return max(_tree_depth(crossing.width, longest_chain), min(crossing.span, crossing.hops))
+
+
+def _tree_depth(width: int, longest_chain: int) -> int:
+    """Counts the hops along a chain of members, and then up a binary tree of such chains."""
+    chain = min(width, longest_chain)
+    return chain - 1 + math.ceil(math.log2(width / chain))
 
 
 def _own_share(crossing: Crossing) -> float:

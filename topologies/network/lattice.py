@@ -1,6 +1,6 @@
 """Rings, meshes, tori and hypercubes, as lattices whose lines may be closed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,20 +49,17 @@ def neighbours(module: Module, link: Link) -> Iterator[tuple[int, int]]:
 def embed(link: Link, traffic: Traffic) -> Embedding:
     """Lays a ring through each team, routed one axis after another."""
     teams, sizes = traffic.teams, traffic.team_sizes
-    home, here = traffic.home[traffic.visits], traffic.member[traffic.visits]
+    home = traffic.home[traffic.visits]
+    here, goal = _ring_ends(traffic)
     team = np.repeat(np.arange(len(teams)), sizes)
     last = teams + sizes - 1
-    goal = np.roll(here, -1)
-    goal[last] = here[teams]
 
     distance, moving, load = np.zeros_like(here), here, 1
     lanes, product, box = np.zeros_like(sizes), np.ones_like(sizes), np.ones_like(sizes)
     span, pairs = np.zeros_like(sizes), 0.0
     for stride, length, closed in axes(traffic.module, link):
         start, stop = here // stride % length, goal // stride % length
-        step = stop - start
-        if closed:
-            step = (step + (length - 1) // 2) % length - (length - 1) // 2
+        step = _shortest(stop - start, length, closed=closed)
         line = (home + moving - start * stride) * 4 * length + length
         for way in (step > 0, step < 0):
             low = (start + np.minimum(step, 0)) % length + line
@@ -83,6 +80,37 @@ def embed(link: Link, traffic: Traffic) -> Embedding:
     hops = np.where(box == sizes, sizes - 1, np.add.reduceat(distance, teams))
     lanes = np.where(product == sizes, np.maximum(lanes, 1), 1)
     return Embedding(hops, lanes, load, int(np.minimum(span, hops).max()), pairs)
+
+
+def passes(link: Link, traffic: Traffic, members: Sequence[int]) -> bool:
+    """Tells whether some team's ring uses a wire that has all these members at its ends."""
+    moving, goal = _ring_ends(traffic)
+    for stride, length, closed in axes(traffic.module, link):
+        start, stop = moving // stride % length, goal // stride % length
+        step = _shortest(stop - start, length, closed=closed)
+        low, line = start + np.minimum(step, 0), moving - start * stride
+        is_used, offsets = step != 0, []
+        for member in members:
+            place = member // stride % length
+            offsets.append((place - low) % length)
+            is_used &= (line == member - place * stride) & (offsets[-1] <= np.abs(step))
+        if (is_used & (np.ptp(offsets, axis=0) <= 1)).any():
+            return True
+        moving = line + stop * stride
+    return False
+
+
+def _ring_ends(traffic: Traffic) -> tuple[Ints, Ints]:
+    """Gives the member of each visit, and the next one in its team's ring."""
+    teams, here = traffic.teams, traffic.member[traffic.visits]
+    goal = np.roll(here, -1)
+    goal[teams + traffic.team_sizes - 1] = here[teams]
+    return here, goal
+
+
+def _shortest(step: Ints, length: int, *, closed: bool) -> Ints:
+    """On a closed line, data goes the shorter way round."""
+    return (step + (length - 1) // 2) % length - (length - 1) // 2 if closed else step
 
 
 def _most_overlapping(starts: Ints, lengths: Ints, period: int) -> int:

@@ -1,13 +1,13 @@
 """Which links groups of PEs cross when they pass data around, and what they get of each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
 from sonic.core.census import Flags, Ints
-from sonic.topologies.network import regular, wired
+from sonic.topologies.network import lattice, regular, wired
 from sonic.topologies.network.traffic import Crossing, Traffic, run_lengths, run_starts
 from sonic.topologies.tree import Link, LinkKind, Module
 
@@ -67,7 +67,7 @@ def _find(root: Module, count: int, buffer: bytes) -> tuple[Route, ...]:
     pes = np.frombuffer(buffer, dtype=np.int64)
     size = len(pes) // count
     group, leaves = np.repeat(np.arange(count), size), np.zeros(len(pes), np.bool_)
-    found = list(_descend(root, size, group, pes, np.zeros_like(pes), leaves))
+    found = list(_descend(root, size, group, pes, np.zeros_like(pes), leaves, 0))
     crosses = np.zeros((count, len(found)), dtype=np.bool_)
     for column, (_, groups) in enumerate(found):
         crosses[groups, column] = True
@@ -80,20 +80,34 @@ _remembered = lru_cache(maxsize=1024)(_find)
 
 def _delayed(route: list[Crossing]) -> Route:
     """A link that data only passes through makes each hop of the next one longer."""
-    delay_s = 0.0
+    passed: list[Crossing] = []
     for place, crossing in enumerate(route):
         if not crossing.hops:
-            delay_s += min(one.latency_s for one in (crossing, *crossing.rivals))
-        elif delay_s:
-            first, *rivals = (
-                replace(c, latency_s=c.latency_s + delay_s) for c in (crossing, *crossing.rivals)
-            )
-            route[place], delay_s = replace(first, rivals=tuple(rivals)), 0.0
+            passed.append(min((crossing, *crossing.rivals), key=lambda c: c.latency_s))
+        elif passed:
+            route[place] = _each(crossing, partial(_after, passed))
+            passed = []
     return tuple(route)
 
 
+def _after(passed: Sequence[Crossing], crossing: Crossing) -> Crossing:
+    """Two PEs of one NVLink domain are one hop apart, however its switches are nested."""
+    latency_s, delay_s = crossing.latency_s, 0.0
+    for inner in passed:
+        if inner.is_nvswitch and crossing.is_nvswitch:
+            latency_s = max(latency_s, inner.latency_s)
+        else:
+            delay_s += inner.latency_s
+    return replace(crossing, latency_s=latency_s + delay_s)
+
+
+def _each(crossing: Crossing, change: Callable[[Crossing], Crossing]) -> Crossing:
+    """Changes a crossing and its rivals alike."""
+    return replace(change(crossing), rivals=tuple(map(change, crossing.rivals)))
+
+
 def _descend(
-    module: Module, size: int, group: Ints, position: Ints, home: Ints, leaves: Flags
+    module: Module, size: int, group: Ints, position: Ints, home: Ints, leaves: Flags, level: int
 ) -> Iterator[tuple[Crossing, Ints]]:
     """The crossings in all copies of a module, each with the groups that make it.
 
@@ -109,6 +123,8 @@ def _descend(
             team = np.repeat(np.arange(len(firsts)), lengths)
             columns = group, team, home, seats.number, start, position - start, seats.size, leaves
             crossing = _cross(Traffic(module, size, *(column[sends] for column in columns)))
+            if level:
+                crossing = _each(crossing, partial(replace, level=level))
             own, leaves = [(crossing, group[sends])], sends & (not crossing.direct)
     if module.inner:
         kinds = module.run_kinds[seats.run]
@@ -118,7 +134,8 @@ def _descend(
                 kinds[kinds == sound] = faulty
         for kind in np.bincount(kinds + 1)[1:].nonzero()[0].tolist():
             inner, here = module.inner[kind], kinds == kind
-            yield from _descend(inner, size, group[here], position[here], start[here], leaves[here])
+            inside = group[here], position[here], start[here], leaves[here]
+            yield from _descend(inner, size, *inside, level + 1)
     yield from own
 
 
@@ -139,7 +156,11 @@ def _slowed(crossing: Crossing, links: Sequence[Link], traffic: Traffic) -> Cros
     for link in links:
         if link.slow and link.kind is crossing.link.kind:
             teams = (set(traffic.team[traffic.member == n].tolist()) for n in link.slow.members)
-            factor = max(factor, link.slow.factor if set.intersection(*teams) else 1.0)
+            forwards = link.topology is not None and link.topology.is_lattice
+            if set.intersection(*teams) or (
+                forwards and lattice.passes(link, traffic, link.slow.members)
+            ):
+                factor = max(factor, link.slow.factor)
     if factor == 1:
         return crossing
     return replace(

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from sonic.core.census import Flags, Floats, Ints
-from sonic.topologies.tree import Link, Module
+from sonic.topologies.tree import Link, LinkKind, Module, Topology
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,13 @@ class Crossing:
     """Whether it reaches the PEs without using the links inside their members."""
     rivals: tuple["Crossing", ...] = ()
     """Links of other kinds that could serve instead. They have lower nominal rates."""
+    level: int = 0
+    """The number of modules around its own."""
+
+    @property
+    def is_nvswitch(self) -> bool:
+        """Whether its link is an NVLink switch. Nested ones form a single NVLink domain."""
+        return self.link.kind is LinkKind.NVLINK and self.link.topology is Topology.SWITCH
 
 
 @dataclass(frozen=True, eq=False)
