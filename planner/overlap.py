@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
-from sonic.core.paths import priced_path
+from sonic.core.paths import two_four_path
 from sonic.core.tiles import TILE
 from sonic.planner.steps import Span
 
@@ -37,7 +37,7 @@ def turns(chunks: int, steps: int) -> Iterator[list[tuple[int, int]]]:
 
 def contention_on(device: Device, dtype: DType, *, has_mosaic: bool) -> float:
     """A tuned kernel has a fixed task for every SM, and so waits for those that NCCL holds."""
-    return 1.0 if has_mosaic and priced_path(device, dtype).is_sparse else _NCCL_SHARE
+    return 1.0 if has_mosaic and two_four_path(device, dtype).is_sparse else _NCCL_SHARE
 
 
 def added_seconds(chunks: Sequence[Sequence[float]], compute: int, contention: float) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 from sonic.core.errors import SonicError, suggest
 from sonic.core.files import readable
-from sonic.core.paths import priced_path
+from sonic.core.paths import two_four_path
 from sonic.topologies.language.builder import Build, Builder
 from sonic.topologies.language.cursor import Settings
 from sonic.topologies.language.document import Document
@@ -17,6 +17,7 @@ from sonic.topologies.language.library import Files, contents, gather
 from sonic.topologies.language.schema import VERSION
 from sonic.topologies.tree import Module
 
+LOCAL = "local"
 _GROUPS = ("modules.", "pe_types.", "tiers.", "templates.", "parameters.")
 
 
@@ -53,6 +54,12 @@ class Definition:
 
     def __hash__(self) -> int:
         return hash((self.name, self.root.size))
+
+    @property
+    def is_this_computer(self) -> bool:
+        """Whether it is "local" as it was found, with no figure changed."""
+        document = self.source.document
+        return document.source == LOCAL and document.path is None and not self.source.values
 
     @property
     def heading(self) -> dict[str, Any]:
@@ -103,7 +110,7 @@ def _define(source: Source, title: str, changed: list[str] | None) -> Definition
             error = UnreadPathError(f'nothing in {title} reads "{path}". {remedy}')
             error.path, error.known = path, tuple(build.settings.asked)
             raise error
-    assumptions = (*build.assumptions, *_unread_rates(root))
+    assumptions = (*build.assumptions, *_unread_rates(root), *_missing_kernels(root))
     if changed is None:
         builder.check_unused()
     name, description = (_text(document, key) for key in ("name", "description"))
@@ -125,10 +132,19 @@ def _short(path: object) -> str:
     return path.removeprefix(group).removeprefix("$")
 
 
+def _missing_kernels(root: Module) -> list[str]:
+    return [
+        f"{device.name} names no architecture, so it is priced with no tuned sparse kernel"
+        + (" but for 2:4." if device.two_four_flops else ". Give it one, or two_four rates.")
+        for device in root.devices
+        if device.kind == "gpu" and device.architecture is None
+    ]
+
+
 def _unread_rates(root: Module) -> list[str]:
     return [
         f"The 2:4 rate of {device.name} is not used in {' and '.join(unread)}: "
         "Sonic has no sparse kernel for it."
         for device in root.devices
-        if (unread := [t for t in device.two_four_flops if not priced_path(device, t).is_sparse])
+        if (unread := [t for t in device.two_four_flops if not two_four_path(device, t).is_sparse])
     ]

@@ -124,6 +124,16 @@ class WiredDevice(Device):
     dense_stores: Mapping[DType, tuple[Store, ...]] = field(hash=False)
     two_four_stores: Mapping[DType, tuple[Store, ...]] = field(hash=False)
 
+    def holding(self, nbytes: float) -> Device:
+        def roomy(stores: Mapping[DType, tuple[Store, ...]]) -> dict[DType, tuple[Store, ...]]:
+            return {
+                dtype: (largest, *(store for store in nearer if store.capacity_bytes >= nbytes))
+                for dtype, (largest, *nearer) in stores.items()
+            }
+
+        dense, two_four = roomy(self.dense_stores), roomy(self.two_four_stores)
+        return replace(self, dense_stores=dense, two_four_stores=two_four)
+
     def stores(self, dtype: DType, *, two_four: bool = False) -> tuple[Store, ...]:
         return (two_four and self.two_four_stores.get(dtype)) or self.dense_stores[dtype]
 

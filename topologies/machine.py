@@ -13,6 +13,7 @@ from sonic.core.device import Device
 from sonic.core.errors import SonicError, suggest
 from sonic.core.files import as_path
 from sonic.topologies import catalog
+from sonic.topologies.definition import LOCAL as LOCAL
 from sonic.topologies.definition import Definition, define
 from sonic.topologies.language.document import read_document
 from sonic.topologies.network.graph import expand
@@ -22,7 +23,6 @@ from sonic.topologies.tree import Module
 if TYPE_CHECKING:
     import networkx as nx
 
-LOCAL = "local"
 MOST_LISTED = 1 << 20
 """The most PEs that may be named one by one."""
 _MOST_SHOWN = 4

@@ -5,7 +5,7 @@ A run of alike members is stored once, so nothing here grows with the number of 
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from itertools import accumulate
@@ -91,6 +91,8 @@ class Link:
     """None leaves it to the kind of link and the PEs."""
     calibration: LinkCalibration | None = None
     slow: Slowdown | None = None
+    has_default_kind: bool = field(default=False, compare=False)
+    """Whether neither its keys nor its name say which kind it is."""
 
     @property
     def path(self) -> str:

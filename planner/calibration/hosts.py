@@ -60,4 +60,7 @@ def _nodes(member: Member, start: int) -> Iterator[range]:
 
 
 def _is_network(module: Module) -> bool:
+    """A link between PEs parts hosts only if its file calls it a network."""
+    if not module.inner and any(link.has_default_kind for link in module.links):
+        return False
     return module.count > 1 and all(link.kind is LinkKind.NETWORK for link in module.links)

@@ -95,7 +95,7 @@ def strategy_of(plan: AnyPlan, *, brief: bool = False) -> str:
 
 
 def noun_of(plan: AnyPlan) -> str:
-    return plan.machine.pes[0].kind.upper()
+    return plan.machine.pes[0].noun
 
 
 def described(setting: Setting) -> str:

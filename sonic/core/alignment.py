@@ -5,7 +5,7 @@ from typing import TypeVar
 import numpy as np
 
 from sonic.core.census import Flags, Floats, Ints
-from sonic.core.device import Device
+from sonic.core.device import Device, compute_capability
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.core.scalars import as_real
@@ -36,9 +36,10 @@ def parse_max_padding(share: object) -> float:
 
 
 def has_cliffs(device: Device, dtype: DType) -> bool:
-    """Whether irregular sizes are slow. Wider types, CPUs and AMD's GPUs are priced without."""
-    is_amd = (device.architecture or "").startswith("gfx")
-    return device.kind == "gpu" and dtype.nbytes == 2 and not is_amd
+    """Whether irregular sizes are slow. Only 16-bit types on NVIDIA's GPUs are known to be."""
+    return (
+        device.kind == "gpu" and dtype.nbytes == 2 and compute_capability(device.architecture) > 0
+    )
 
 
 def is_irregular(size: int | Ints) -> Flags:

@@ -15,7 +15,7 @@ from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.core.library import SHARPNESS, library_seconds, padded_seconds
 from sonic.core.operations import Operation
-from sonic.core.paths import PATHS, PathCost, priced_path
+from sonic.core.paths import PATHS, PathCost, priced_path, two_four_path
 from sonic.core.remembering import remembered
 from sonic.core.roofline import roofline
 from sonic.core.tiles import TILE, Format
@@ -38,6 +38,8 @@ class Storage(StrEnum):
         return self in (Storage.DENSE, Storage.PADDED)
 
 
+MOST_PACKED_SHARE = 0.999
+"""A mosaic with more than this share of the dense bytes counts as saving none."""
 _TILE_SHARPNESS = 2.23
 """Of the corner of the roofline."""
 _PASSING = 1.34
@@ -122,7 +124,19 @@ def _tile_bytes(blocks: Blocks, dtype: DType) -> Floats:
 
 
 def _tile_seconds(blocks: Blocks, tokens: Floats, dtype: DType, device: Device) -> Floats:
-    path = PATHS["torch"] if dtype is DType.FP64 else priced_path(device, dtype)
+    if dtype is DType.FP64:
+        return _path_seconds(blocks, tokens, dtype, device, PATHS["torch"])
+    general, special = priced_path(device, dtype), two_four_path(device, dtype)
+    seconds = _path_seconds(blocks, tokens, dtype, device, special)
+    if general is special or Format.BITMAP not in blocks.tiles:
+        return seconds
+    general_s = _path_seconds(blocks, tokens, dtype, device, general)
+    return np.where(blocks.tiles[Format.BITMAP] > 0, general_s, seconds)
+
+
+def _path_seconds(
+    blocks: Blocks, tokens: Floats, dtype: DType, device: Device, path: PathCost
+) -> Floats:
     stored, sparse = _tile_bytes(blocks, dtype), blocks.tiles.get(Format.TWO_FOUR, np.zeros(1))
     others = sum(blocks.tiles.get(f, np.zeros(1)) for f in (Format.DENSE, Format.BITMAP))
     if path.shapes:

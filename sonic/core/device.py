@@ -38,6 +38,20 @@ class Device:
     calibration_error: float | None = None
     """The relative error that is left once the figures are fitted to measurements."""
 
+    @property
+    def is_known_gpu(self) -> bool:
+        """Whether it names a GPU architecture. Any other PE that is no CPU could be anything."""
+        return self.kind == "gpu" and self.architecture is not None
+
+    @property
+    def noun(self) -> str:
+        """What prose calls it: "GPU", "CPU" or "PE"."""
+        return self.kind.upper() if self.is_known_gpu or self.kind == "cpu" else "PE"
+
+    def holding(self, nbytes: float) -> "Device":
+        """Gives the same PE without the nearer stores that a working set of `nbytes` overflows."""
+        return self
+
     def stores(self, dtype: DType, *, two_four: bool = False) -> tuple[Store, ...]:
         """Where the units that do such a product can read from. The first is the largest."""
         return (Store("memory", self.memory_bytes, self.bytes_per_s, 0.0),)

@@ -51,7 +51,7 @@ _ODD = _Fallback(sm_flops=0.807e12, epilogue=41.0, bandwidth=0.376, step=0.039, 
 _EVEN = _Fallback(sm_flops=1.528e12, epilogue=100.0, bandwidth=0.722, step=0.053, early_step=0.46)
 _FALLBACK_SHARPNESS = 3.0
 _LEAST_FALLBACK = 0.05
-"""Of the nominal rate, for a design with few and very large SMs."""
+"""Of the nominal rate, for a GPU with few and very large SMs."""
 _IRREGULAR_VECTOR = 1.2
 """A single row of `x` takes no tensor cores, and is slower only by this factor."""
 

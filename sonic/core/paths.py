@@ -51,5 +51,19 @@ def mosaic_paths(kind: str, architecture: str | None, dtype: DType) -> tuple[str
 
 
 def priced_path(device: Device, dtype: DType) -> PathCost:
-    """A GPU that names no architecture is a design, and is granted kernels as good as Hopper's."""
-    return PATHS[mosaic_paths(device.kind, device.architecture or "sm_90", dtype)[0]]
+    """Gives the best path that the PE can run. Without an architecture that is plain PyTorch."""
+    if not device.is_known_gpu:
+        return PATHS["torch"]
+    return PATHS[mosaic_paths(device.kind, device.architecture, dtype)[0]]
+
+
+def two_four_path(device: Device, dtype: DType) -> PathCost:
+    """Gives the path for a mosaic that has no bitmaps.
+
+    A design, which names no architecture, says by its 2:4 rate that it has a kernel for such tiles.
+    That kernel is taken to be as good as Hopper's.
+    """
+    is_design = device.kind == "gpu" and device.architecture is None
+    if is_design and dtype.nbytes == 2 and dtype in device.two_four_flops:
+        return PATHS["hopper"]
+    return priced_path(device, dtype)

@@ -15,7 +15,7 @@ from sonic.core.formatting import (
 )
 from sonic.topologies.inside import WiredDevice
 from sonic.topologies.machine import Machine
-from sonic.topologies.network.bisection import bisection_bytes_per_s
+from sonic.topologies.network.bisection import bisection_bytes_per_s, is_bisection_exact
 from sonic.topologies.tree import Link, Module
 
 _MOST_PES_TABULATED = 16
@@ -89,10 +89,10 @@ def _device(device: Device) -> str:
     rows += [
         ("dense", _rates(device.dense_flops)),
         ("2:4", _rates(device.two_four_flops)),
-        ("SMs" if device.kind == "gpu" else "cores", str(device.sm_count)),
+        ("SMs" if device.is_known_gpu else "cores", str(device.sm_count)),
         ("launch", format_seconds(device.launch_s)),
     ]
-    kind = ", ".join(filter(None, (device.kind.upper(), device.architecture)))
+    kind = ", ".join(filter(None, (device.noun, device.architecture)))
     return f"{device.name} ({kind})\n{format_table([row for row in rows if row[1]])}"
 
 
@@ -116,7 +116,8 @@ def _bandwidths(machine: Machine) -> str:
 def _totals(machine: Machine) -> Iterator[str]:
     if len(machine.pes) > 1:
         cut = format_rate(bisection_bytes_per_s(machine.root))
-        yield f"Bisection bandwidth: {cut} in one direction"
+        about = "" if is_bisection_exact(machine.root) else "about "
+        yield f"Bisection bandwidth: {about}{cut} in one direction"
     if machine.power:
         yield f"Power: {format_watts(machine.power)}"
     if machine.price:

@@ -66,12 +66,13 @@ def _read_link(
     hinted = (
         k for title in (name, tier or "") for k, word in _HINTS if re.search(word, title.lower())
     )
+    kind = link["kind"].choice(LinkKind) if link["kind"].given else next(hinted, None)
     ports, oversubscription, rails = _port_figures(link)
     found = Link(
         name=name,
         tier=tier,
         topology=link["topology"].choice(Topology) if link["topology"].given else Topology.SWITCH,
-        kind=link["kind"].choice(LinkKind) if link["kind"].given else next(hinted, default_kind),
+        kind=kind or default_kind,
         bytes_per_s=link["bandwidth"].figure(Quantity.RATE),
         latency_s=link["latency"].figure(Quantity.TIME),
         ports=ports,
@@ -79,6 +80,7 @@ def _read_link(
         rails=rails,
         in_switch_reduction=_in_switch_reduction(link),
         slow=_slowdown(own["slow"], wiring.count) if own["slow"].has_keys else None,
+        has_default_kind=kind is None,
     )
     # Setting a topology is a way to ask what the same ports would do without the wires.
     if own["wires"].entries() and f"{own.layers[0].path}.topology" not in own.settings.values:

@@ -35,8 +35,9 @@ def read_module(name: str, place: Cursor, find: _FindMember, tiers: Mapping[str,
     if len({device.kind for device in bare.devices}) > 1:
         raise place.error("mixes GPUs and CPUs, and a plan runs on one kind. Keep one.")
 
+    joins_gpus = not bare.inner and all(device.is_known_gpu for device in bare.devices)
     links = read_links(
-        place, tiers, bare.count, LinkKind.NETWORK if bare.inner else LinkKind.NVLINK
+        place, tiers, bare.count, LinkKind.NVLINK if joins_gpus else LinkKind.NETWORK
     )
     folds = any(link.topology and link.topology.folds_count for link in links)
     if folds and not (place["count"].given and _sides(place["count"].value())):

@@ -101,7 +101,7 @@ class PEType(Priced):
     like: Text = _about("Another PE, which gives whatever this one leaves out.")
     arguments: Named | None = _about("Names and defaults, which `with` replaces.")
     kind: Annotated[object, _one_of(["gpu", "cpu"])] = None
-    architecture: Text = _about('Such as "sm_90". It decides which kernel is priced.')
+    architecture: Text = _about('Such as "sm_90". Without one, only two_four rates gain a kernel.')
     launch_latency: Figure = _about("What a short kernel takes beyond its roofline.")
     memory: Memory | None = None
     dense: Rates | None = None

@@ -26,6 +26,19 @@ def bisection_bytes_per_s(root: Module) -> float:
     return cuts[root]
 
 
+def is_bisection_exact(root: Module) -> bool:
+    """Tells whether every cut is tried, and each of them parts its module's members evenly."""
+    for module in root.modules:
+        for link in module.links:
+            if link.wires and module.count > _MOST_MEMBERS_ENUMERATED:
+                return False
+            if link.topology and link.topology.is_lattice:
+                lengths = [length for _, length, _ in lattice.axes(module, link)]
+                if len(lengths) > 1 and max(lengths) % 2:
+                    return False
+    return True
+
+
 def _between_members(module: Module) -> float:
     half = _smaller_half(module)
     regular = sum(_regular(module, link, half) for link in module.links if link.topology)

@@ -57,7 +57,7 @@ def _pe_row(root: Module, index: int) -> _Row:
     return [
         Sketch(box.width, box.height, [box, *letter]),
         caption(device.name, most=36, bold=True),
-        caption(f"{device.kind.upper()}, {memory}", most=100),
+        caption(f"{device.noun}, {memory}", most=100),
     ]
 
 
