@@ -108,6 +108,14 @@ def test_a_patch_embedding_is_named_beside_the_time(tmp_path):
     assert name in str(sonic.whatif(model, "hgx-h100x4", bottleneck=False))
 
 
+@pytest.mark.parametrize("kind", ["bart", "whisper"])
+def test_an_encoder_decoder_that_names_no_class_keeps_its_encoder(tmp_path, kind):
+    pytest.importorskip("transformers")
+    config = {"model_type": kind, "encoder_layers": 1, "decoder_layers": 1}
+    model = sonic.Workload.from_model(folder_with(tmp_path, config), sparsity="2:4")
+    assert any("encoder.layers.0.fc1" in one.name for one in model.layers)
+
+
 def test_only_weights_that_multiply_are_outside_weights():
     model = nn.ModuleDict({"linear": nn.Linear(8, 8), "table": nn.Embedding(8, 8)})
     model.update({"norm": nn.LayerNorm((8, 8)), "patch_embed": nn.Conv2d(3, 8, 2)})

@@ -57,8 +57,12 @@ def _empty_model(folder: ModelFolder) -> nn.Module:
         config = library.CONFIG_MAPPING[kind].from_dict(values)
         named = getattr(library, str((config.architectures or [""])[0]), None)
         if not (isinstance(named, type) and issubclass(named, library.PreTrainedModel)):
-            is_causal = type(config) in library.MODEL_FOR_CAUSAL_LM_MAPPING
+            # The causal class of an encoder-decoder is its decoder alone.
+            has_causal = type(config) in library.MODEL_FOR_CAUSAL_LM_MAPPING
+            is_causal = has_causal and not getattr(config, "is_encoder_decoder", False)
             mapping = library.MODEL_FOR_CAUSAL_LM_MAPPING if is_causal else library.MODEL_MAPPING
+            if not is_causal and type(config) in library.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+                mapping = library.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
             named = mapping[type(config)]
         with torch.device("meta"):
             model: nn.Module = named(config)
