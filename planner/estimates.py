@@ -91,7 +91,17 @@ class Estimates:
             else:
                 heapq.heappush(heap, (self._closer(candidates[order]), order, True))
 
+    def fully_overlapped(self, candidate: Candidate) -> Rank:
+        """Gives a rank that no storage beats, for a candidate that has been ranked."""
+        missing_bytes, compute_s = self._compute(candidate)
+        seconds = max(compute_s, self._least_traffic_seconds(candidate))
+        return self._problem.goal.rank(missing_bytes, _SLACK * seconds, candidate.grid.size)
+
     def _rough(self, candidate: Candidate) -> Rank:
+        traffic_s = self._least_traffic_seconds(candidate)
+        return self._rank(candidate, traffic_s, may_overlap=bool(self._chunks))
+
+    def _least_traffic_seconds(self, candidate: Candidate) -> float:
         grid, placement = candidate.grid, candidate.placement
         floor = self._floor(placement.enclosure)
         # Handing x and y over is the same for all grids on these PEs, so it is priced just once.
@@ -101,7 +111,7 @@ class Estimates:
             seconds += share * floor.seconds(phase.op, sent, grid.parts(phase.along))
             if not self._problem.workload.op.is_elementwise:
                 seconds += share * packing_seconds(phase.op, nbytes, placement)
-        return self._rank(candidate, seconds, may_overlap=bool(self._chunks))
+        return seconds
 
     def _closer(self, candidate: Candidate) -> Rank:
         if candidate not in self._close:

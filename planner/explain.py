@@ -2,11 +2,13 @@
 
 from sonic.core.cost import Storage
 from sonic.core.formatting import counted, format_bytes, format_joules, format_seconds
+from sonic.planner.assumptions import assumptions_of
 from sonic.planner.irregular import Irregularity
 from sonic.planner.outcome import Outcome
 from sonic.planner.placement import Placement
 from sonic.planner.plan import Plan
 from sonic.planner.steps import Collective
+from sonic.planner.subsets import EVERY_SUBSET_OF
 from sonic.planner.tables import runners_up_table, shards_table, split_name, steps_table
 from sonic.planner.wire import can_compress, formats_for
 
@@ -29,7 +31,7 @@ def explain(plan: Plan) -> str:
         f"Steps{at_batch}\n{steps_table(plan)}",
         f"Shards (the fullest holds {format_bytes(plan.memory_bytes)}{room})\n{shards_table(plan)}",
         f"Runners-up\n{runners_up_table(plan)}" if plan.alternatives else "",
-        "\n".join([_basis(plan), *plan.machine.definition.assumptions]),
+        "\n".join([_basis(plan), *assumptions_of(plan), *plan.machine.definition.assumptions]),
     ]
     return "\n\n".join(filter(None, sections))
 
@@ -42,14 +44,15 @@ def _subject(plan: Plan) -> str:
 
 
 def _noun(plan: Plan) -> str:
-    return plan.machine.pes[0].kind.upper()
+    return plan.machine.pes[0].noun
 
 
 def _choice(plan: Plan) -> str:
     count, time = len(plan.shards), format_seconds(plan.seconds)
     why = ", as asked" if plan.forced else ""
     if plan.goal.deadline and not plan.forced:
-        why = f", the fewest that meet {format_seconds(plan.goal.deadline)}"
+        found = " found" * (len(plan.machine.pes) > EVERY_SUBSET_OF)
+        why = f", the fewest{found} that meet {format_seconds(plan.goal.deadline)}"
     if count > 1:
         pes, split = counted(count, _noun(plan)), split_name(plan.outcome)
         return f"Split it over {pes}{why} ({split}): {time}."

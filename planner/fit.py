@@ -7,13 +7,14 @@ import numpy as np
 
 from sonic.core.alignment import SECTOR, VECTOR, is_irregular, padded_size, padding_share
 from sonic.core.census import AnalyticCensus, Blocks, Flags, Floats, Ints, stacked
-from sonic.core.cost import Storage, at_worst, elementwise_seconds, kernel_seconds, weight_bytes
+from sonic.core.cost import MOST_PACKED_SHARE, Storage, at_worst, elementwise_seconds, weight_bytes
 from sonic.core.device import Device
 from sonic.core.sparsity import Unstructured
 from sonic.core.tiles import Format
 from sonic.planner.grid import Grid
 from sonic.planner.layout import token_width
 from sonic.planner.placement import Placement
+from sonic.planner.pricing import product_seconds
 from sonic.planner.problem import Problem
 from sonic.planner.usage import Data
 
@@ -106,7 +107,7 @@ def _forms(problem: Problem, blocks: Blocks) -> dict[Storage, Blocks]:
         forms[Storage.PADDED] = blocks
     census = workload.census
     is_full = isinstance(census, AnalyticCensus) and census.sparsity == Unstructured(0.0)
-    if is_full and list(blocks.tiles) == [Format.DENSE]:
+    if not problem.may_pack or (is_full and list(blocks.tiles) == [Format.DENSE]):
         return forms
     forms[Storage.MOSAIC] = blocks
     if blocks.nonzeros:
@@ -132,7 +133,7 @@ def _seconds(
     return {
         storage: np.sum(
             [
-                share * kernel_seconds(blocks, -(-size // batch_parts), dtype, device, storage)
+                share * product_seconds(blocks, -(-size // batch_parts), dtype, device, storage)
                 for size, share in problem.batch.shares
             ],
             axis=0,
@@ -152,7 +153,8 @@ def _choose(
     """Gives each block the fastest storage that fits, or the smallest if none does."""
     has_weight, dtype = not problem.workload.op.is_elementwise, problem.workload.dtype
     plain = forms[Storage.DENSE]
-    sizes = {s: has_weight * weight_bytes(b, dtype, s) + activation_bytes for s, b in forms.items()}
+    weights = {s: has_weight * weight_bytes(b, dtype, s) for s, b in forms.items()}
+    sizes = {s: nbytes + activation_bytes for s, nbytes in weights.items()}
     if Storage.REORDERED in forms:
         # The orders were found for the whole weight, and say nothing of a part of it.
         sizes[Storage.REORDERED] += np.where(_is_whole(problem, plain), 0, np.inf)
@@ -163,9 +165,12 @@ def _choose(
     place = np.zeros(np.broadcast(time, needed).shape, dtype=np.int64)
     for index, other in list(enumerate(forms))[1:]:
         both_fit = np.maximum(needed, sizes[other]) <= capacity
-        cautious = at_worst(seconds[other], problem.batch.largest, other)
+        cautious = seconds[other]
+        if problem.will_run:
+            cautious = at_worst(cautious, problem.batch.largest, other)
         # A mosaic that saves no bytes could win only by its launch, after another of Sonic's.
-        gains = (cautious < feared) & (other.is_dense | (sizes[other] < sizes[Storage.DENSE]))
+        saves_bytes = weights[other] < MOST_PACKED_SHARE * weights[Storage.DENSE]
+        gains = (cautious < feared) & (other.is_dense | saves_bytes)
         wins = np.where(both_fit, gains, sizes[other] < needed)
         place, feared = np.where(wins, index, place), np.where(wins, cautious, feared)
         needed, time = np.where(wins, sizes[other], needed), np.where(wins, seconds[other], time)

@@ -31,6 +31,12 @@ class Options:
     max_padding: float = MAX_PADDING
     ranks: int | None = None
     """How many will run a model, if that is known."""
+    will_run: bool = False
+    """Whether the plan is to run on this computer, and is not only a prediction.
+
+    A plain matrix then gives way only to a gain that is beyond the error of the cost model. No
+    other plan has that margin, since it would let a faster machine get a slower plan.
+    """
 
     @classmethod
     def parse(
@@ -96,7 +102,10 @@ def best_plan(
         from sonic.planner.models.search import Request, plan_model
 
         reserve_bytes = options.reserve_bytes or 0
-        request = Request(batch, shards, reserve_bytes, goal.deadline, cap, options.ranks)
+        request = Request(
+            batch, shards, reserve_bytes, goal.deadline, cap, options.ranks, options.will_run
+        )
         return plan_model(workload, machine, request)
     batch = BatchMix.parse(1) if workload.op.is_elementwise else batch
-    return search(Problem(workload, machine, batch, options.ends, goal, cap), shards=shards)
+    problem = Problem(workload, machine, batch, options.ends, goal, cap, options.will_run)
+    return search(problem, shards=shards)

@@ -21,6 +21,10 @@ class Problem:
     ends: Ends
     goal: Goal = field(default_factory=Goal)
     max_padding: float = MAX_PADDING
+    will_run: bool = False
+    """Whether it is to run on this computer, where dense gives way only to a clear gain."""
+    may_pack: bool = True
+    """Whether a shard may be a mosaic."""
     _firsts: dict[int, Placement] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property

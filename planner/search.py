@@ -47,7 +47,7 @@ def search(problem: Problem, *, shards: int | None = None) -> Plan:
     refusals.check_size(problem, shards)
     forced, estimates = shards is not None, Estimates(problem)
     priced: list[_Priced] = []
-    seen: set[Candidate] = set()
+    seen: dict[Candidate, None] = {}
 
     def may_win(rank: Rank, *, after: int = 0) -> bool:
         """The first few candidates are priced even if they cannot win, to explain the choice."""
@@ -60,7 +60,7 @@ def search(problem: Problem, *, shards: int | None = None) -> Plan:
 
     def consider(candidates: Sequence[Candidate], *, after: int = 0) -> None:
         fresh = [candidate for candidate in candidates if candidate not in seen]
-        seen.update(fresh)
+        seen.update(dict.fromkeys(fresh))
         for _, candidate in estimates.ranked(fresh, partial(may_win, after=after)):
             priced.append(_price(problem, candidate, forced))
 
@@ -76,6 +76,12 @@ def search(problem: Problem, *, shards: int | None = None) -> Plan:
 
     if not priced:
         raise refusals.lacks_rate(problem)
+    if _may_gain_unpacked(problem, priced):
+        plain = replace(problem, may_pack=False)
+        bar = _best(priced).rank
+        hopeful = [one for one in seen if estimates.fully_overlapped(one) < bar]
+        for _, candidate in Estimates(plain).ranked(hopeful, may_win):
+            priced.append(_price(plain, candidate, forced))
     priced += _with_sparse_traffic(problem, _best(priced), shards)
     return _choose(problem, priced, forced=forced)
 
@@ -94,7 +100,17 @@ def plan_on(problem: Problem, grid: Grid, pes: Sequence[int] | None = None) -> P
     """The plan for one given grid, however slow, on the first PEs or on ascending `pes`."""
     refusals.check_size(problem, grid.size)
     candidate = Candidate(grid, problem.on(range(grid.size) if pes is None else pes))
-    return _choose(problem, [_price(problem, candidate, forced=True)], forced=True)
+    priced = [_price(problem, candidate, forced=True)]
+    if _may_gain_unpacked(problem, priced):
+        priced.append(_price(replace(problem, may_pack=False), candidate, forced=True))
+    return _choose(problem, priced, forced=True)
+
+
+def _may_gain_unpacked(problem: Problem, priced: Sequence[_Priced]) -> bool:
+    """A mosaic is chosen for the time of its kernel, but a dense shard may hide more traffic."""
+    layouts = (one.layout for one in priced if one.layout)
+    has_mosaic = any(not shard.storage.is_dense for layout in layouts for shard in layout.shards)
+    return has_mosaic and bool(chunk_rows_to_try(problem.batch.largest))
 
 
 def _best(priced: Sequence[_Priced]) -> _Priced:

@@ -12,18 +12,18 @@ from sonic.planner.placement import Placement, are_peers
 from sonic.planner.problem import Problem
 from sonic.topologies.tree import Member, Module
 
-_EVERY_SUBSET_OF = 8
+EVERY_SUBSET_OF = 8
 
 
 def other_placements(problem: Problem, shards: int | None, most: int) -> list[Placement]:
     """Every subset of the first few PEs, and likely sets of at most `most`. No two are alike."""
     machine = problem.machine
     positions = machine.selection or range(len(machine.pes))
-    few = min(len(machine.pes), _EVERY_SUBSET_OF)
+    few = min(len(machine.pes), EVERY_SUBSET_OF)
     subsets = [pes for pes in _subsets(machine.root, positions[:few]) if shards in (None, len(pes))]
     for order in orders(problem) if len(machine.pes) > few else ():
         longest = min(len(order), most)
-        sizes = {*range(1, _EVERY_SUBSET_OF), *(1 << n for n in range(longest.bit_length()))}
+        sizes = {*range(1, EVERY_SUBSET_OF), *(1 << n for n in range(longest.bit_length()))}
         for count in sorted({*sizes, longest}) if shards is None else [shards]:
             if count <= len(order):
                 subsets += [tuple(range(count)), tuple(sorted(order[:count].tolist()))]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, overload
 
 from sonic.core.alignment import MAX_PADDING
@@ -81,7 +82,8 @@ def plan_with(
 ) -> "Plan | ModelPlan":
     options.check(weight)
     workload = weight if isinstance(weight, ModelWorkload) else as_workload(weight, options.ends)
-    return best_plan(workload, machine, options)
+    will_run = machine.definition.is_this_computer
+    return best_plan(workload, machine, replace(options, will_run=will_run))
 
 
 def as_workload(weight: "WeightLike | Workload", ends: Ends) -> Workload:

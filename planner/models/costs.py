@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sonic.core.cost import copy_seconds, weight_bytes
+from sonic.core.device import Device
+from sonic.core.dtypes import DType
 from sonic.planner.models.ways import Way, together
 from sonic.planner.models.workload import Reduction
 from sonic.planner.placement import Placement
 from sonic.planner.pricing import exchange_seconds, product_seconds
 from sonic.planner.steps import Op
+from sonic.planner.usage import BatchMix
 from sonic.topologies.machine import Machine
 
 Launch = Sequence[Way]
@@ -23,6 +26,8 @@ class Costs:
     """
 
     machine: Machine
+    working_set_bytes: float
+    """What a PE holds of the model. A call reads it all, so no smaller store keeps a layer."""
     _placements: dict[int, Placement] = field(default_factory=dict, init=False, compare=False)
     _kernels: dict[object, float] = field(default_factory=dict, init=False, compare=False)
     _exchanges: dict[object, float] = field(default_factory=dict, init=False, compare=False)
@@ -31,6 +36,10 @@ class Costs:
         if pes not in self._placements:
             self._placements[pes] = Placement.of(self.machine, range(pes), repeats=True)
         return self._placements[pes]
+
+    def mean_compute_seconds(self, launch: Launch, batch: BatchMix) -> float:
+        """Gives the time of a launch's kernel in the mean call of a mix."""
+        return sum(share * self.compute_seconds(launch, size) for size, share in batch.shares)
 
     def seconds(self, launch: Launch, batch: int) -> float:
         sent_s = sum(self.collective_seconds(way, batch) for way in launch)
@@ -52,7 +61,8 @@ class Costs:
 
     def _slowest(self, launch: Launch, batch: int) -> float:
         first, blocks, slowest = launch[0], together(launch), 0.0
-        for device, runs in self.on(len(first.pieces)).devices:
+        for pe_type, runs in self.on(len(first.pieces)).devices:
+            device = pe_type.holding(self.working_set_bytes)
             seconds = product_seconds(blocks, batch, first.dtype, device, first.storage)
             if len(launch) > 1 < batch:
                 # Each layer's part of the result is copied out; at batch 1 it is a view.
@@ -61,8 +71,9 @@ class Costs:
                 # Its last rows take a product and a copy of their own.
                 seconds += 2 * device.launch_s
             if first.reduction is Reduction.COMPACT:
-                for full, kept in zip(first.shape, first.pieces[0].shape, strict=True):
-                    seconds += (kept < full) * copy_seconds(batch * full, first.dtype, device)
+                seconds += _compacting_seconds(first, batch, device)
+            if first.checked_inputs and batch:
+                seconds += _checking_seconds(batch * first.checked_inputs, first.dtype, device)
             slowest = max(slowest, float(seconds[runs].max()))
         return slowest
 
@@ -70,6 +81,21 @@ class Costs:
 def stored_bytes(way: Way) -> int:
     """On the PE with the largest piece."""
     return round(float(weight_bytes(way.blocks, way.dtype, way.storage).max()))
+
+
+def _compacting_seconds(way: Way, batch: int, device: Device) -> float:
+    """A gather reads all of `x` and writes its live part, and a scatter fills all of `y`."""
+    (rows, cols), (live_rows, live_cols) = way.shape, way.pieces[0].shape
+    gather_s = copy_seconds(batch * (cols + live_cols) // 2, way.dtype, device)
+    scatter_s = copy_seconds(batch * rows, way.dtype, device)
+    return float((live_cols < cols) * gather_s + (live_rows < rows) * scatter_s)
+
+
+def _checking_seconds(elements: int, dtype: DType, device: Device) -> float:
+    """A gather of the dead inputs, a reduction over them, and a kernel that exits at once."""
+    gather_s = float(copy_seconds(elements, dtype, device))
+    reduction_s = device.launch_s + elements * dtype.nbytes / device.bytes_per_s
+    return gather_s + reduction_s + device.launch_s
 
 
 def _collective_bytes(way: Way, batch: int) -> int:

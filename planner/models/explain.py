@@ -12,7 +12,7 @@ from sonic.planner.models.ways import Split
 
 SCOPE = (
     "Times cover the linear layers and their communication, and not attention itself, norms, "
-    "embeddings or host time."
+    "embeddings or host time. Memory leaves out the KV cache and the driver's own, unless reserved."
 )
 _HEADINGS = ("layer", "shape", "pattern", "tiles", "decision", "split", "time", "dense", "bytes")
 
@@ -33,7 +33,7 @@ def explain(plan: ModelPlan) -> str:
 
 
 def headline(plan: ModelPlan) -> str:
-    noun, count = plan.machine.pes[0].kind.upper(), len(plan.pes)
+    noun, count = plan.machine.pes[0].noun, len(plan.pes)
     why, time = ", as asked" if plan.forced else "", format_seconds(plan.seconds)
     lines = [f"{_subject(plan)} ({plan.machine.inventory})", ""]
     if count == 1:

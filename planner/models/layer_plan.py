@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cache
 
+from sonic.core.cost import MOST_PACKED_SHARE
 from sonic.core.dtypes import DType
 from sonic.core.formatting import format_seconds
 from sonic.planner.irregular import Irregularity
@@ -43,7 +44,7 @@ class LayerPlan:
     seconds: float = 0.0
     """In one call of the model: its share of its launch, and any collective that follows it."""
     dense_seconds: float = 0.0
-    """As it was, on one PE."""
+    """Dense on one PE: its share of its launch in that model."""
     nbytes: int = 0
     """On the PE with the largest piece."""
     dense_bytes: int = 0
@@ -54,10 +55,16 @@ class LayerPlan:
 
 
 def layer_plans(
-    model: ModelWorkload, options: Sequence[Option], costs: Costs, batch: BatchMix
+    model: ModelWorkload,
+    options: Sequence[Option],
+    costs: Costs,
+    batch: BatchMix,
+    dense_seconds: Mapping[str, float],
 ) -> Iterator[LayerPlan]:
+    """`dense_seconds` has the time of one call of each layer in the dense model."""
+
     def mean(launch: Sequence[Way]) -> float:
-        return sum(share * costs.compute_seconds(launch, size) for size, share in batch.shares)
+        return costs.mean_compute_seconds(launch, batch)
 
     @cache
     def remark(shape: tuple[int, int], dtype: DType, is_left: bool) -> str:
@@ -83,7 +90,7 @@ def layer_plans(
                 reason = _reason(layer, way, seconds, known[key])
                 is_left = way.is_original and not layer.untouchable
                 reason += remark(layer.given_shape, layer.dtype, is_left)
-                found[index] = _planned(layer, way, seconds, known[key][0][0], reason)
+                found[index] = _planned(layer, way, seconds, dense_seconds[layer.name], reason)
                 found[index] = replace(found[index], launch=own[members[0]].name)
         yield from (found[index] for index in sorted(found))
     yield from (LayerPlan(name, Decision.SKIPPED, reason) for name, reason in model.skipped)
@@ -121,7 +128,7 @@ def _reason(layer: Layer, way: Way, seconds: float, plain: Sequence[tuple[float,
     if layer.untouchable:
         return layer.untouchable + ", and is multiplied in regular runs" * (not way.is_original)
     if way.is_original:
-        smaller = [packed_s for packed_s, nbytes in packed if nbytes < dense_bytes]
+        smaller = [time for time, nbytes in packed if nbytes < MOST_PACKED_SHARE * dense_bytes]
         if layer.violation:
             return str(layer.violation)
         if smaller and layer.packed is False:

@@ -8,7 +8,7 @@ import numpy as np
 
 from sonic.core.alignment import has_cliffs, padding_share
 from sonic.core.census import AnalyticCensus, Floats, Ints
-from sonic.core.cost import Storage, at_worst, weight_bytes
+from sonic.core.cost import MOST_PACKED_SHARE, Storage, at_worst, weight_bytes
 from sonic.planner.cuts import granule_of
 from sonic.planner.models.costs import Costs, stored_bytes
 from sonic.planner.models.ways import Region, Split, Way, ways, whole_region
@@ -25,7 +25,7 @@ class Option:
     launches: tuple[tuple[int, ...], ...] = ()
     """The layers that each launch serves."""
     feared_seconds: float = 0.0
-    """With a packed layer taken at its worst, so that packing is chosen only for a clear gain."""
+    """In a plan that will run, a packed layer is taken at its worst, so that any gain is clear."""
     nbytes: int = 0
 
     def __add__(self, other: "Option") -> "Option":
@@ -34,6 +34,7 @@ class Option:
         return Option(self.ways + other.ways, self.launches + later, seconds, nbytes)
 
 
+_SHARED_STORAGES = (Storage.MOSAIC, Storage.EXPANDED, Storage.DENSE)
 _Merit = Callable[[Option], tuple[float, float]]
 _MERITS: tuple[_Merit, ...] = (
     lambda option: (option.feared_seconds, option.nbytes),
@@ -44,8 +45,11 @@ _MERITS: tuple[_Merit, ...] = (
 class Menus:
     """Every placement of a stage comes twice: in its fastest forms, and in its smallest."""
 
-    def __init__(self, costs: Costs, batch: BatchMix, max_padding: float) -> None:
+    def __init__(
+        self, costs: Costs, batch: BatchMix, max_padding: float, *, will_run: bool
+    ) -> None:
         self._costs, self._batch, self._max_padding = costs, batch, max_padding
+        self._will_run = will_run
         self._known: dict[object, list[Option]] = {}
 
     def alone(self, stage: Stage, pes: int) -> list[Option]:
@@ -115,7 +119,8 @@ class Menus:
             others = [one for one in others if one.ways[0].storage.is_dense]
         padded = [one for one in others if one.ways[0].storage is Storage.PADDED]
         # A mosaic that saves no bytes could win only by its launch, after another of Sonic's.
-        smaller = [one for one in others if one.nbytes < dense.nbytes and one not in padded]
+        most_bytes = MOST_PACKED_SHARE * dense.nbytes
+        smaller = [one for one in others if one.nbytes < most_bytes and one not in padded]
         return [dense, *padded, *smaller]
 
     def _allows(self, layer: Layer, way: Way) -> bool:
@@ -127,14 +132,15 @@ class Menus:
         return self.allows_padding(layer, float(shares.max()))
 
     def _best(self, stage: Stage, forms: list[list[Option]], merit: _Merit) -> Option:
-        """Each layer in its best form, or those that can be packed alike in one launch."""
+        """Each layer in its best form, or those that can be stored alike in one launch."""
         apart = [min(own, key=merit) for own in forms]
         found = [sum(apart, Option())]
-        for storage in (Storage.MOSAIC, Storage.EXPANDED) if stage.may_share_launch else ():
+        for storage in _SHARED_STORAGES if stage.may_share_launch else ():
             alike = {
                 index: min(fitting, key=merit).ways[0]
                 for index, own in enumerate(forms)
-                if (fitting := [one for one in own if _may_share(one.ways[0], storage)])
+                if not stage.layers[index].untouchable
+                and (fitting := [one for one in own if self._may_share(one.ways[0], storage)])
             }
             if len(alike) > 1 and len({(way.split, way.dtype) for way in alike.values()}) == 1:
                 found.append(self._shared(stage.layers[0], apart, alike))
@@ -152,15 +158,17 @@ class Menus:
         for size, share in self._batch.shares:
             compute_s += share * self._costs.compute_seconds(launch, size)
             sent_s += share * sum(self._costs.collective_seconds(way, size) for way in launch)
-        if launch[0].storage is not Storage.DENSE or launch[0].reduction:
+        if self._will_run and (launch[0].storage is not Storage.DENSE or launch[0].reduction):
             compute_s = float(at_worst(compute_s, self._batch.largest, launch[0].storage))
         nbytes = 0 if layer.untouchable and len(launch) == 1 else sum(map(stored_bytes, launch))
         members = tuple(range(len(launch)))
         return Option(tuple(launch), (members,), layer.calls * (compute_s + sent_s), nbytes)
 
-
-def _may_share(way: Way, storage: Storage) -> bool:
-    return way.storage is storage and way.split is not Split.COLS and not way.reduction
+    def _may_share(self, way: Way, storage: Storage) -> bool:
+        if self._will_run and way.is_original:
+            # A layer is not rewritten for the sake of a launch alone.
+            return False
+        return way.storage is storage and way.split is not Split.COLS and not way.reduction
 
 
 def _nameless(stage: Stage) -> object:
@@ -172,7 +180,7 @@ def _nameless(stage: Stage) -> object:
             + (
                 ()
                 if one.untouchable
-                else (one.packed, one.reductions, not one.violation, one.widening)
+                else (one.packed, one.reductions, not one.violation, one.widening, one.dead_inputs)
             )
             for one in stage.layers
         ),

@@ -111,7 +111,7 @@ class ModelPlan(BasePlan):
 
     @property
     def dense_seconds(self) -> float:
-        """Of the model as it was, on one PE, whether or not it would fit there."""
+        """Of the dense model on one PE, with shared launches, whether or not it would fit there."""
         return sum(layer.dense_seconds for layer in self.layers)
 
     @cached_property
@@ -131,7 +131,7 @@ class ModelPlan(BasePlan):
                 f"the plan spans {len(self.pes)} PEs, and {machine.name} has {len(machine.pes)}. "
                 "Plan again for that machine."
             )
-        return sum(self._mean(Costs(machine)))
+        return sum(self._mean(Costs(machine, self.memory_bytes)))
 
     def explain(self) -> str:
         """The choice, the reason for it, a row for each kind of layer, and the runners-up."""
@@ -152,7 +152,7 @@ class ModelPlan(BasePlan):
 
     @cached_property
     def _costs(self) -> Costs:
-        return Costs(self.machine)
+        return Costs(self.machine, self.memory_bytes)
 
     @cached_property
     def _parts(self) -> tuple[float, float]:

@@ -211,7 +211,8 @@ def _layer(entry: _Layer) -> LayerPlan:
         )
         widening = Widening(**dict(entry.widening)) if entry.widening else None
         forms = entry.storage, entry.reduction, entry.paired, widening
-        way = Way(entry.shape, entry.dtype, entry.split, pieces, *forms)
+        checked = entry.dead_inputs if entry.reduction else 0
+        way = Way(entry.shape, entry.dtype, entry.split, pieces, *forms, checked)
     fields = {key: value for key, value in entry if key in LayerPlan.__dataclass_fields__}
     fields["violation"] = entry.violation and Violation(**dict(entry.violation))
     return LayerPlan(**fields, way=way)

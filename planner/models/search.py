@@ -1,21 +1,22 @@
 """Chooses how many PEs a model spans, and a way for each of its layers."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from sonic.core.alignment import MAX_PADDING
 from sonic.core.cost import missing_rate
 from sonic.core.errors import SonicError
 from sonic.core.formatting import counted, format_bytes, format_seconds
 from sonic.planner.grid import divisors
+from sonic.planner.models.baseline import baseline_seconds
 from sonic.planner.models.chain import Choices, cheapest
 from sonic.planner.models.costs import Costs
 from sonic.planner.models.layer_plan import layer_plans
 from sonic.planner.models.menus import Menus, Option
 from sonic.planner.models.plan import Alternative, ModelPlan
 from sonic.planner.models.unpriced import unpriced_in
-from sonic.planner.models.widening import widened
+from sonic.planner.models.widening import widenings
 from sonic.planner.models.workload import ModelWorkload
 from sonic.planner.usage import BatchMix, Goal, Rank
 from sonic.planner.workload import whole_number
@@ -36,10 +37,13 @@ class Request:
     max_padding: float = MAX_PADDING
     ranks: int | None = None
     """How many will run it, if that is known. Its copies must leave none over."""
+    will_run: bool = True
+    """Whether it is to run here. A layer is then rewritten only for a clear gain of its own."""
 
 
 @dataclass(frozen=True)
 class _Found:
+    search: "_Search"
     options: list[Option]
     outcome: Alternative
     rank: Rank
@@ -55,12 +59,12 @@ def parse_reserve(reserve: object) -> int:
 
 
 def plan_model(model: ModelWorkload, machine: Machine, request: Request) -> ModelPlan:
-    search = _Search(model, machine, request)
+    searches = list(_searches(model, machine, request))
     found: dict[int, _Found] = {}
     for span in _spans(machine, request):
         if span > _USUAL_WIDEST and any(not one.rank.missing_bytes for one in found.values()):
             break
-        found[span] = search.on(span)
+        found[span] = min((search.on(span) for search in searches), key=lambda one: one.rank)
     best = min(found.values(), key=lambda one: one.rank)
     if best.outcome.missing_bytes:
         raise _does_not_fit(model, machine, request, best.outcome)
@@ -73,7 +77,12 @@ def plan_model(model: ModelWorkload, machine: Machine, request: Request) -> Mode
         )
     others = {one.outcome.pe_count: one.outcome for one in reversed(found.values())}
     others.pop(best.outcome.pe_count)
-    layers = layer_plans(search.model, best.options, search.costs, request.batch)
+    chosen, costs = best.search.model, best.search.costs_with(best.outcome.memory_bytes)
+    launches = (
+        _planned_launches(chosen, best.options) if request.will_run else _widest_launches(chosen)
+    )
+    dense_seconds = baseline_seconds(model, launches, machine, request.batch)
+    layers = layer_plans(chosen, best.options, costs, request.batch, dense_seconds)
     return ModelPlan(
         machine=machine,
         batch=request.batch,
@@ -90,35 +99,60 @@ def plan_model(model: ModelWorkload, machine: Machine, request: Request) -> Mode
     )
 
 
+def _searches(model: ModelWorkload, machine: Machine, request: Request) -> Iterator["_Search"]:
+    """Yields a search for each form of the model, and each store that it might be read from."""
+    device, dtypes = machine.pes[0], {layer.dtype for layer in model.layers}
+    for dtype in dtypes - device.dense_flops.keys():
+        raise missing_rate(device, dtype)
+    nearer = {
+        store.capacity_bytes
+        for pe_type in machine.root.devices
+        for dtype in dtypes & pe_type.dense_flops.keys()
+        for two_four in (False, True)
+        for store in pe_type.stores(dtype, two_four=two_four)[1:]
+        if store.capacity_bytes > model.other_bytes
+    }
+    costs = {limit: Costs(machine, limit) for limit in (*sorted(nearer), math.inf)}
+    for limit in reversed(costs):
+        will_run = request.will_run
+        menus = Menus(costs[limit], request.batch, request.max_padding, will_run=will_run)
+        fixed_bytes = model.fixed_bytes(request.batch.largest)
+        for form in widenings(model, menus, will_run=will_run):
+            yield _Search(form, request, menus, costs, limit, fixed_bytes)
+
+
+@dataclass(frozen=True, eq=False)
 class _Search:
-    def __init__(self, model: ModelWorkload, machine: Machine, request: Request) -> None:
-        self._request, self.costs = request, Costs(machine)
-        self._menus = Menus(self.costs, request.batch, request.max_padding)
-        self._merged: dict[tuple[int, ...], list[Option]] = {}
-        passing = (
-            one.shape[0] * one.dtype.accumulator.nbytes + one.shape[1] * one.dtype.nbytes
-            for one in model.layers
-        )
-        self._fixed_bytes = model.other_bytes + request.batch.largest * max(passing, default=0)
-        for device, _ in self.costs.on(1).devices:
-            for dtype in {layer.dtype for layer in model.layers} - device.dense_flops.keys():
-                raise missing_rate(device, dtype)
-        self.model = widened(model, self._menus)
-        self._stages = self.model.stages
+    """Finds the best plan that keeps at most `limit_bytes` on a PE, or else the smallest."""
+
+    model: ModelWorkload
+    request: Request
+    menus: Menus
+    costs: Mapping[float, Costs]
+    """For each size of working set up to which another store holds it, rising."""
+    limit_bytes: float
+    fixed_bytes: int
+    _merged: dict[tuple[int, ...], list[Option]] = field(default_factory=dict, init=False)
+
+    def costs_with(self, working_set_bytes: int) -> Costs:
+        return next(costs for limit, costs in self.costs.items() if working_set_bytes <= limit)
 
     def on(self, span: int) -> _Found:
-        capacity = min(device.memory_bytes for device, _ in self.costs.on(span).devices)
-        room = capacity - self._request.reserve_bytes
-        options = cheapest(list(self._choices(span)), room - self._fixed_bytes)
-        needed = self._fixed_bytes + sum(option.nbytes for option in options)
+        devices = self.costs[self.limit_bytes].on(span).devices
+        room = min(device.memory_bytes for device, _ in devices) - self.request.reserve_bytes
+        budget_bytes = min(room, self.limit_bytes) - self.fixed_bytes
+        options = cheapest(list(self._choices(span)), budget_bytes)
+        needed = self.fixed_bytes + sum(option.nbytes for option in options)
         pes = math.lcm(*(len(way.pieces) for option in options for way in option.ways))
-        outcome = Alternative(pes, self._seconds(options), needed, max(needed - room, 0))
-        goal = Goal(deadline=self._request.deadline)
-        return _Found(options, outcome, goal.rank(outcome.missing_bytes, outcome.seconds, pes))
+        seconds = self._seconds(options, self.costs_with(needed))
+        outcome = Alternative(pes, seconds, needed, max(needed - room, 0))
+        rank = Goal(deadline=self.request.deadline).rank(outcome.missing_bytes, seconds, pes)
+        return _Found(self, options, outcome, rank)
 
     def _choices(self, span: int) -> Iterator[Choices]:
-        counts, menus = divisors(span) if self._request.shards is None else [span], self._menus
-        for stage, following in zip(self._stages, [*self._stages[1:], None], strict=False):
+        counts, menus = divisors(span) if self.request.shards is None else [span], self.menus
+        stages = self.model.stages
+        for stage, following in zip(stages, [*stages[1:], None], strict=False):
             pairs: dict[int, list[Option]] = {}
             apart = counts
             if stage.block and following:
@@ -138,8 +172,8 @@ class _Search:
         """Alike stages get the very same list, so that the chain weighs it once."""
         return self._merged.setdefault(tuple(map(id, menus)), [o for one in menus for o in one])
 
-    def _seconds(self, options: list[Option]) -> float:
-        calls = iter([layer.calls for stage in self._stages for layer in stage.layers])
+    def _seconds(self, options: list[Option], costs: Costs) -> float:
+        calls = iter([layer.calls for layer in self.model.layers])
         known: dict[object, float] = {}
         total = 0.0
         for option in options:
@@ -148,12 +182,26 @@ class _Search:
                 known[key] = sum(
                     counts[members[0]]
                     * share
-                    * self.costs.seconds([option.ways[i] for i in members], size)
+                    * costs.seconds([option.ways[i] for i in members], size)
                     for members in option.launches
-                    for size, share in self._request.batch.shares
+                    for size, share in self.request.batch.shares
                 )
             total += known[key]
         return total
+
+
+def _planned_launches(model: ModelWorkload, options: list[Option]) -> Iterator[list[str]]:
+    layers = iter(model.layers)
+    for option in options:
+        names = [next(layers).name for _ in option.ways]
+        yield from ([names[index] for index in members] for members in option.launches)
+
+
+def _widest_launches(model: ModelWorkload) -> Iterator[list[str]]:
+    for stage in model.stages:
+        free = [layer for layer in stage.layers if not layer.untouchable]
+        if stage.may_share_launch and len({layer.dtype for layer in free}) == 1:
+            yield [layer.name for layer in free]
 
 
 def _spans(machine: Machine, request: Request) -> list[int]:

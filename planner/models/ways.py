@@ -51,6 +51,8 @@ class Way:
     """Whether its rows are the next layer's columns, or the reverse, so no gather lies between."""
     widening: Widening | None = None
     """With one, `shape` and the pieces are those of the wider layer."""
+    checked_inputs: int = 0
+    """The dead inputs whose columns its reduction sheds. Each call checks that they are zero."""
 
     @property
     def given_shape(self) -> tuple[int, int]:
@@ -102,7 +104,8 @@ def ways(layer: Layer, split: Split, regions: Sequence[Region], *, paired: bool)
             is_in_runs = layer.untouchable and storage is Storage.PADDED
             pieces = tuple(_pieces(kept, [_in_runs(layer)] if is_in_runs else regions))
             form = storage, reduction, paired, layer.widening
-            yield Way(layer.shape, layer.dtype, split, pieces, *form)
+            checked = layer.dead_inputs if reduction else 0
+            yield Way(layer.shape, layer.dtype, split, pieces, *form, checked)
 
 
 def together(launch: Sequence[Way]) -> Blocks:

@@ -1,6 +1,7 @@
 """Gives an MLP a regular hidden size, so that padding passes from one layer to the next."""
 
 from dataclasses import replace
+from operator import is_
 
 from sonic.core.alignment import LEAST_GAIN_S, is_irregular, padded_size
 from sonic.planner.models.blocks import Block
@@ -8,16 +9,13 @@ from sonic.planner.models.menus import Menus, Option
 from sonic.planner.models.workload import Layer, ModelWorkload, Stage, Widening
 
 
-def widened(model: ModelWorkload, menus: Menus) -> ModelWorkload:
-    """Wherever that is faster on one PE. The search then takes the wider layers as they come."""
+def widenings(model: ModelWorkload, menus: Menus, *, will_run: bool) -> list[ModelWorkload]:
+    """Gives the forms of a model to search, each of whose layers is then taken as it comes.
+
+    A model that will run is widened where that clearly gains on one PE. Any other is tried both as
+    it is and widened, so that no figure of the machine takes a plan out of the search.
+    """
     stages = list(model.stages)
-
-    def fastest(stage: Stage) -> Option:
-        return min(menus.alone(stage, 1), key=lambda option: option.feared_seconds)
-
-    def seconds(pair: list[Stage]) -> float:
-        return sum(fastest(stage).feared_seconds for stage in pair)
-
     for index, stage in enumerate(model.stages[:-1]):
         if not (stage.block and stage.block.widens and is_irregular(stage.block.units)):
             continue
@@ -28,11 +26,24 @@ def widened(model: ModelWorkload, menus: Menus) -> ModelWorkload:
             for one in wider
             for layer in one.layers
         )
-        # Layers that would stay as they are must gain enough to be worth rewriting.
-        is_plain = any(way.is_original for one in pair for way in fastest(one).ways)
-        if is_allowed and seconds(wider) + is_plain * LEAST_GAIN_S < seconds(pair):
+        if is_allowed and (not will_run or _clearly_gains(pair, wider, menus)):
             stages[index : index + 2] = wider
-    return replace(model, stages=tuple(stages))
+    if all(map(is_, stages, model.stages)):
+        return [model]
+    widened = replace(model, stages=tuple(stages))
+    return [widened] if will_run else [model, widened]
+
+
+def _clearly_gains(pair: list[Stage], wider: list[Stage], menus: Menus) -> bool:
+    def fastest(stage: Stage) -> Option:
+        return min(menus.alone(stage, 1), key=lambda option: option.feared_seconds)
+
+    def seconds(stages: list[Stage]) -> float:
+        return sum(fastest(stage).feared_seconds for stage in stages)
+
+    # Layers that would stay as they are must gain enough to be worth rewriting.
+    is_plain = any(way.is_original for one in pair for way in fastest(one).ways)
+    return seconds(wider) + is_plain * LEAST_GAIN_S < seconds(pair)
 
 
 def _wider(first: Stage, last: Stage, block: Block) -> list[Stage]:

@@ -150,6 +150,14 @@ class ModelWorkload:
     def __repr__(self) -> str:
         return f"ModelWorkload({self.name!r}, {len(self.layers)} layers, {self.dtype})"
 
+    def fixed_bytes(self, batch: int) -> int:
+        """Gives what a PE holds under any plan: `other_bytes`, and one layer's activations."""
+        passing = (
+            one.shape[0] * one.dtype.accumulator.nbytes + one.shape[1] * one.dtype.nbytes
+            for one in self.layers
+        )
+        return self.other_bytes + batch * max(passing, default=0)
+
     @property
     def layers(self) -> tuple[Layer, ...]:
         return tuple(layer for stage in self.stages for layer in stage.layers)

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from sonic.planner.assumptions import assumptions_of
 from sonic.planner.models.explain import SCOPE
 from sonic.planner.models.unpriced import caveats, unpriced_in
 from sonic.planner.models.workload import ModelWorkload
+from sonic.planner.plan import Plan
 from sonic.planner.whatif import workers, workloads
 from sonic.planner.whatif.bottlenecks import Gain, bottlenecks
 from sonic.planner.whatif.comparing import with_fronts
@@ -72,7 +74,9 @@ class Findings:
             yield "Cost and energy are those of the whole machine, however few PEs a plan uses."
         if not all(point.plan.calibrated for point in self.points if point.plan):
             yield "Times are predictions that rest on datasheet figures, not calibrated."
-        for machine in question.machines.values():
+        plans = [point.plan for point in self.points if point.plan]
+        yield from (text for one in plans if isinstance(one, Plan) for text in assumptions_of(one))
+        for machine in (*question.machines.values(), *(plan.machine for plan in plans)):
             yield from (f"{machine.name}: {text}" for text in machine.definition.assumptions)
 
 

@@ -32,7 +32,7 @@ def run_model(
     """Plans for the ranks that will run it. `checkpoint` is the file of its weights, if any."""
     count = rank_and_ranks()[1] if is_rank() else ranks
     options.check(model)
-    plan = best_plan(model, machine, replace(options, ranks=count))
+    plan = best_plan(model, machine, replace(options, ranks=count, will_run=True))
     assert isinstance(plan, ModelPlan)
     if ranks is not None and ranks > MOST_RANKS:
         raise SonicError(
