@@ -56,7 +56,7 @@ def on_first_pes(problem: Problem, estimates: Estimates, shards: int | None) -> 
 
 
 def near(problem: Problem, grid: Grid, *, is_on_time: bool) -> list[Candidate]:
-    """Grids like the best so far, on numbers of PEs that `on_first_pes` steps over."""
+    """Gives grids that `on_first_pes` steps over: all of the best one's size, and like ones."""
     size, available = grid.size, len(problem.machine.pes)
     if is_on_time:
         least = 1 if size <= 2 * _EVERY_COUNT_UP_TO else size // 2
@@ -69,7 +69,9 @@ def near(problem: Problem, grid: Grid, *, is_on_time: bool) -> list[Candidate]:
         return []
 
     def is_like(other: Candidate) -> bool:
-        if other.placement.is_uniform or (is_on_time and len(other.grid.splits) == 1):
+        if other.placement.is_uniform or other.grid.size == size:
+            return True
+        if is_on_time and len(other.grid.splits) == 1:
             return True
         axes = ([axis for axis, _ in one.splits] for one in (grid, other.grid))
         return next(axes) == next(axes) and len(set(grid.splits) - set(other.grid.splits)) == 1

@@ -153,6 +153,19 @@ def test_nested_nvlink_switches_cost_what_one_switch_does(machine, op, inner, ou
             assert two == pytest.approx(one, rel=0.05)
 
 
+@pytest.mark.parametrize("data", ["all", "one", "sharded"])
+def test_a_rack_gets_as_good_a_plan_however_its_trays_are_written(machine, data):
+    link = {"kind": "nvlink", "bandwidth": "900 GB/s", "latency": "2 us"}
+    trays = machine(
+        {"like": "b200"},
+        tray={"of": "unit", "count": 4, "link": link},
+        rack={"of": "tray", "count": 18, "link": link | {"ports": 4}},
+    )
+    work, flat = Workload.matmul((49152, 12288)), machine({"like": "b200"}, 72, link)
+    one, two = (sonic.plan(work, m, batch=4096, data=data).seconds for m in (flat, trays))
+    assert two == pytest.approx(one, rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("name", "path", "values", "shape", "sparsity", "options"),
     [
