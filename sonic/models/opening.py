@@ -13,13 +13,14 @@ from sonic.core.sparsity import Sparsity
 from sonic.models.declared import declared_by_caller, declared_by_config
 from sonic.models.exclusion import excluded_names
 from sonic.models.heads import is_transformers_model
+from sonic.models.layers.layer import RewrittenLinear
 from sonic.models.sites import Site, find_sites
 from sonic.models.stored.adapting import keep_in_fp32, tie_again, untie_what_differs
 from sonic.models.stored.archive import Archive
 from sonic.models.stored.configs import check_config, check_saved_config, load_generation_config
 from sonic.models.stored.loading import load_model
 from sonic.models.stored.renaming import Conversions
-from sonic.models.stored.slots import slots
+from sonic.models.stored.slots import hidden_entry, slots
 from sonic.models.stored.values import Values
 from sonic.planner.models.workload import Skipped
 from sonic.readers.model_folder import ADAPTER, WEIGHTS, ModelFolder, find_model
@@ -43,6 +44,7 @@ def open_model(
     """Loads any checkpoint, but for the weights that a plan has yet to place."""
     archive, recompute_buffers = None, False
     if checkpoint is not None:
+        _refuse_unloadable(model)
         folder = find_model(checkpoint, with_weights=True)
         archive = _open_archive(model, folder, checkpoint)
         recompute_buffers = is_transformers_model(model) and not (
@@ -64,6 +66,20 @@ def open_model(
         )
     declared = declared_by_config(_config(model, archive), prunable) | by_caller
     return Opened(sites, skipped, Values(archive), declared)
+
+
+def _refuse_unloadable(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, RewrittenLinear):
+            raise SonicError(
+                f"{name or 'the model'} is already rewritten, so checkpoint= cannot fill it. "
+                "Build the model anew, or use load_state_dict."
+            )
+        if key := hidden_entry(name, module):
+            raise SonicError(
+                f'"{key}" is no parameter or buffer, so checkpoint= cannot fill it. '
+                "Use load_state_dict, and leave out checkpoint=."
+            )
 
 
 def _open_archive(

@@ -259,6 +259,26 @@ def test_an_interrupted_save_leaves_the_older_model_whole(tmp_path, monkeypatch)
     assert same_state(again.state_dict(), old.state_dict())
 
 
+def test_state_outside_parameters_and_buffers_is_neither_left_unsaved_nor_left_unloaded(tmp_path):
+    sonic.save(plain := mlp(128, 128), tmp_path)
+    weight = plain[0].weight.detach()
+    model = nn.Sequential(sonic.build(sonic.plan(weight, GPU), weight, **ON_CPU))
+    with pytest.raises(sonic.SonicError, match="not a plain parameter or buffer"):
+        sonic.save(model, tmp_path)
+    with pytest.raises(sonic.SonicError, match="checkpoint= cannot fill it"):
+        sonic.optimize(model, GPU, checkpoint=tmp_path, **ON_CPU)
+    plain.register_buffer("graph", torch.eye(3).to_sparse())
+    with pytest.raises(sonic.SonicError, match='"graph" is not a plain'):
+        sonic.save(plain, tmp_path)
+
+
+def test_a_model_that_is_already_rewritten_does_not_keep_its_old_weights(tmp_path):
+    sonic.save(mlp(128, 128, sparsity="90%"), tmp_path)
+    forced(model := mlp(128, 128))
+    with pytest.raises(sonic.SonicError, match="0 is already rewritten"):
+        sonic.optimize(model, GPU, checkpoint=tmp_path, **ON_CPU)
+
+
 def test_another_checkpoint_is_not_saved_over(tmp_path):
     save_file((model := mlp(128, 128)).state_dict(), tmp_path / "model.safetensors")
     with pytest.raises(sonic.SonicError, match="holds another checkpoint"):

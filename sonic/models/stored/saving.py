@@ -17,7 +17,7 @@ from sonic.models.layers.layer import RewrittenLinear
 from sonic.models.sites import Site, find_sites, key_of, unwrapped
 from sonic.models.stored.manifest import SavedLayer
 from sonic.models.stored.saved_file import Entry, write_saved
-from sonic.models.stored.slots import EXTRA_STATE, slots, with_extra_state
+from sonic.models.stored.slots import EXTRA_STATE, hidden_entry, slots, with_extra_state
 from sonic.readers.saved_folder import CONFIG, GENERATION
 from sonic.runtime.agreement import Occasion, together
 from sonic.runtime.distributed import GroupLike, team_of
@@ -61,6 +61,13 @@ def _plain_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]
     if any(tensor.is_meta for tensor in places):
         raise SonicError("the model is on the meta device and has no values. Load it first.")
     tensors = {own[0].key: tensor for tensor, own in places.items()}
+    unfit = [key for key, one in tensors.items() if not _is_plain(one)]
+    unfit += filter(None, (hidden_entry(n, m) for n, m in model.named_modules() if m not in inner))
+    if unfit:
+        raise SonicError(
+            f'"{unfit[0]}" is not a plain parameter or buffer, and sonic.save stores no other '
+            "kind. Store the model's state_dict() with torch.save."
+        )
     for name, module in with_extra_state(model):
         if not isinstance(state := module.get_extra_state(), Tensor):
             raise SonicError(
@@ -69,6 +76,12 @@ def _plain_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]
             )
         tensors[key_of(name, EXTRA_STATE)] = state
     return tensors, {slot.key: own[0].key for own in places.values() for slot in own[1:]}
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """A subclass that takes over dispatch, such as a DTensor, may hold only a slice or codes."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout is torch.strided and not (tensor.is_quantized or is_wrapper)
 
 
 def _configs(model: Any) -> Iterator[tuple[str, str]]:

@@ -51,3 +51,16 @@ def put(values: Tensor, old: Tensor, places: list[Slot]) -> None:
 def with_extra_state(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     named = model.named_modules()
     return ((n, m) for n, m in named if type(m).get_extra_state is not nn.Module.get_extra_state)
+
+
+def hidden_entry(prefix: str, module: nn.Module) -> str | None:
+    """Returns a key that the module adds to a state dict from outside its parameters and buffers.
+
+    A quantised layer keeps its weight so, as does one that `sonic.build` made.
+    """
+    if type(module)._save_to_state_dict is nn.Module._save_to_state_dict:
+        return None
+    state: dict[str, object] = {}
+    module._save_to_state_dict(state, "", keep_vars=True)  # type: ignore[no-untyped-call]
+    known = {*module._parameters, *module._buffers, EXTRA_STATE}
+    return next((key_of(prefix, name) for name in state if name not in known), None)
