@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sonic.readers.model_folder import CONFIG, ModelFolder
+from sonic.readers.model_folder import ModelFolder
+from sonic.readers.saved_folder import CONFIG
 
 _SECTIONS = ("quantization_config", "compression_config", "quantization")
 _SIDE_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")

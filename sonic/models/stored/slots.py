@@ -61,6 +61,6 @@ def hidden_entry(prefix: str, module: nn.Module) -> str | None:
     if type(module)._save_to_state_dict is nn.Module._save_to_state_dict:
         return None
     state: dict[str, object] = {}
-    module._save_to_state_dict(state, "", keep_vars=True)  # type: ignore[no-untyped-call]
+    module._save_to_state_dict(state, "", keep_vars=True)
     known = {*module._parameters, *module._buffers, EXTRA_STATE}
     return next((key_of(prefix, name) for name in state if name not in known), None)
