@@ -93,7 +93,8 @@ def is_traced() -> bool:
     `torch.compile` does not count, since it guards on what a call has branched on.
     """
     if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting()
+        # In torch 2.11, `torch.compile` takes `is_exporting()` to be always true.
+        return torch.compiler._is_exporting_flag
     return _is_traced_eagerly()
 
 

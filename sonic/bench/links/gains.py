@@ -28,8 +28,9 @@ class Layer(NamedTuple):
 # A longer `in` adds compute and no traffic, so on any computer some lie near the bound.
 _GATHERED = [Layer((98304, cols), 32) for cols in (128, 192, 256, 384)]
 _ROOTED = Layer((98304, 128), 32, ("one", "one"))
-CASES = {rates: [*_GATHERED, _ROOTED] for rates in (Rates(150, 50), Rates(300, 100))}
-QUICK = {Rates(300, 100): [_GATHERED[0], _ROOTED]}
+_SUMMED = Layer((128, 1024), 8192, ("sharded", "all"))
+CASES = {rates: [*_GATHERED, _ROOTED, _SUMMED] for rates in (Rates(150, 50), Rates(300, 100))}
+QUICK = {Rates(300, 100): [_GATHERED[0], _SUMMED]}
 
 
 @dataclass(frozen=True)
