@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from sonic import pruning
 from sonic.core.errors import SonicError, warn
 from sonic.core.sparsity import parse_sparsity
+from sonic.kernels.read_only import ReadOnly
 from sonic.models.exclusion import excluded_names
 from sonic.models.heads import find_heads
 from sonic.models.sites import Site, find_sites, key_of, unwrapped
@@ -21,6 +22,7 @@ _LOOKED_UP = re.compile(r"embed|(^|[._])(pos|position|tokens?|bias)(_|$)")
 _NOT_WEIGHTS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm)
 _MOST_NAMED = 8
 _BY_HAND = "To prune such a weight, give sonic.prune_ each of its [out, in] matrices."
+_TOO_LATE = "Call sonic.prune_ before sonic.optimize or sonic.build."
 
 
 def prune_(weight: Pruned, sparsity: str, *, exclude: str | Iterable[str] = ()) -> Pruned:
@@ -37,6 +39,8 @@ def prune_(weight: Pruned, sparsity: str, *, exclude: str | Iterable[str] = ()) 
             raise SonicError(
                 f"exclude is {exclude!r}, and a single weight has no layers. Leave it out."
             )
+        if isinstance(weight, ReadOnly):
+            raise SonicError(f"the weight is a Sonic layer's, and is read-only. {_TOO_LATE}")
         return pruning.prune_(weight, sparsity)  # type: ignore[return-value]
     parse_sparsity(sparsity)
     model = unwrapped(weight)
@@ -46,15 +50,16 @@ def prune_(weight: Pruned, sparsity: str, *, exclude: str | Iterable[str] = ()) 
     excluded = excluded_names(exclude, names)
     left = [one for one in unprunable if one.name not in excluded]
     chosen = [site for site in sites if site.is_prunable and site.name not in excluded]
+    advice = _TOO_LATE if any(one.reason == "is already rewritten" for one in left) else _BY_HAND
     if not chosen and not excluded:
         left += [Skipped(site.name, "is a task head") for site in sites if site.is_head]
         first = f" {left[0].as_the_first()}" if left else ""
-        raise SonicError(f"the model has no linear layer to prune.{first} {_BY_HAND}")
+        raise SonicError(f"the model has no linear layer to prune.{first} {advice}")
     if empty := next((site for site in chosen if site.stored.is_meta), None):
         raise SonicError(f"{empty.name} is on the meta device and has no values. Load it first.")
     if left:
         count = "1 layer was" if len(left) == 1 else f"{len(left)} layers were"
-        warn(f"{count} not pruned. {_listing(left)} {_BY_HAND}")
+        warn(f"{count} not pruned. {_listing(left)} {advice}")
     for site in chosen:
         _prune_layer(site, sparsity)
     return weight

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import sonic
-from tests.models.zoo import GPU, tiny_config
+from tests.models.zoo import GPU, ON_CPU, tiny_config
 
 
 def named(**modules):
@@ -21,6 +21,10 @@ def linear():
 
 def stack():
     return nn.Sequential(linear(), nn.ReLU(), linear())
+
+
+def attention_head():
+    return named(**{name: nn.Linear(16, 4) for name in ("query", "key", "value")})
 
 
 def whole_layers(model):
@@ -66,6 +70,21 @@ def test_a_layer_put_on_a_transformers_backbone_is_a_head_whatever_its_name():
     assert whole_layers(sonic.prune_(model, "2:4")) == {"reward"}
 
 
+def test_hidden_layers_beside_a_transformers_backbone_are_pruned():
+    mlp = nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128))
+    topic = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 7))
+    model = named(backbone=task_model("llama", "CausalLM").model, mlp=mlp, topic=topic)
+    assert whole_layers(sonic.prune_(model, "2:4")) == {"topic.1"}
+
+
+def test_pruning_after_optimizing_says_to_prune_first():
+    model = sonic.prune_(nn.Sequential(nn.Linear(128, 128)), "2:4")
+    sonic.optimize(model, GPU, force=True, **ON_CPU)
+    for late in (model, model[0].weight):
+        with pytest.raises(sonic.SonicError, match=r"prune_ before sonic\.optimize"):
+            sonic.prune_(late, "90%")
+
+
 class Declaring(nn.Sequential):
     def get_classifier(self):
         return self[1]
@@ -83,6 +102,17 @@ class Declaring(nn.Sequential):
         (named(embed=nn.Embedding(4, 16), body=stack(), fc=linear()), {"fc"}),
         (named(embed=nn.Conv2d(3, 16, 1), classifier=stack()), {"classifier.2"}),
         (Declaring(linear(), linear()), {"1"}),
+        *(
+            (named(body=stack(), **{name: nn.Linear(16, outputs)}), {name})
+            for name, outputs in {"reward": 1, "value": 1, "cls": 16, "fc": 40, "worth": 1}.items()
+        ),
+        (named(body=stack(), policy=nn.Linear(16, 4), value=nn.Linear(16, 1)), {"policy", "value"}),
+        (named(body=stack(), critic=named(a=linear(), b=nn.Linear(16, 2))), {"critic.b"}),
+        (named(up=nn.Linear(16, 64), out=nn.Linear(64, 16)), set()),
+        (named(gate=linear(), value=linear(), down=linear()), set()),
+        (named(body=stack(), mix=attention_head()), set()),
+        (named(body=stack(), heads=nn.ModuleList([attention_head()]), o=linear()), set()),
+        (named(body=stack(), heads=nn.ModuleList([nn.Linear(16, 3)])), {"heads.0"}),
     ],
 )
 def test_heads_are_told_from_the_last_layers_of_plain_stacks(model, heads):
