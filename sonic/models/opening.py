@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from torch import nn
 
@@ -23,8 +22,8 @@ from sonic.models.stored.renaming import Conversions
 from sonic.models.stored.slots import hidden_entry, slots
 from sonic.models.stored.values import Values
 from sonic.planner.models.workload import Skipped
-from sonic.readers.model_folder import ADAPTER, WEIGHTS, ModelFolder, find_model
-from sonic.readers.saved_folder import CONFIG, MANIFEST
+from sonic.readers.model_folder import ADAPTER, ModelFolder, find_model
+from sonic.readers.saved_folder import CONFIG
 
 
 @dataclass(frozen=True)
@@ -86,14 +85,12 @@ def _open_archive(
     model: nn.Module, folder: ModelFolder, checkpoint: str | os.PathLike[str]
 ) -> Archive:
     """Also gives the model the checkpoint's ties, dtypes and generation config."""
-    named = Path(checkpoint).name if as_path(checkpoint).is_file() else None
-    if named is None and (folder.path / ADAPTER).is_file():
+    if not as_path(checkpoint).is_file() and (folder.path / ADAPTER).is_file():
         raise SonicError(
             f"{folder.path}: holds an adapter ({ADAPTER}), which Sonic does not apply. Merge it "
             "with peft's merge_and_unload, or name the base model's file in place of the folder."
         )
-    # A file under a name of its own need not belong to the config that lies beside it.
-    if is_transformers_model(model) and named in (None, MANIFEST, *WEIGHTS):
+    if is_transformers_model(model):
         check_config(model, folder, checkpoint)
     tie_again(model)
     keys = [slot.key for places in slots(model).values() for slot in places]

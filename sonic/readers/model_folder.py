@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from sonic.core.errors import SonicError
 from sonic.core.files import as_path, reading
 from sonic.core.json_files import read_json
@@ -19,6 +21,10 @@ WEIGHTS = (
     "pytorch_model.bin.index.json",
 )
 """The files that a checkpoint starts from, in the order in which transformers looks for them."""
+LIBRARY_WEIGHTS = re.compile(
+    r"(pytorch_|adapter_|tf_|flax_)?model([.-].+)?\.(safetensors|bin|h5|msgpack)(\.index.*\.json)?"
+)
+"""Matches every name under which transformers writes weights, with variants and shards."""
 
 _MOST_JSON_MIB = 64
 _SAVED_DATA = f"{DATA}/*"
@@ -85,13 +91,27 @@ def _with_floats(value: Any) -> Any:
     return {key: _with_floats(one) for key, one in value.items()}
 
 
-def loose_weights(path: Path) -> list[Path]:
-    return sorted(file for file in path.iterdir() if file.suffix.lower() == ".safetensors")
+def other_models(path: Path) -> list[Path]:
+    """Returns the files of a folder that hold a model which `sonic.save` did not write."""
+    files = sorted(path.iterdir())
+    return [file for file in files if LIBRARY_WEIGHTS.fullmatch(file.name) or _has_layers(file)]
+
+
+def _has_layers(file: Path) -> bool:
+    """Tells a state dict from other tensors, such as an optimiser's or a packed weight's."""
+    if file.suffix.lower() != ".safetensors":
+        return False
+    try:
+        with safe_open(file, framework="numpy") as opened:
+            keys = opened.keys()
+    except (SafetensorError, OSError):
+        return False
+    return any(key.endswith((".weight", ".weight_orig", ".bias")) for key in keys)
 
 
 def _folder(name: str, path: Path, weights: Path | None) -> ModelFolder:
     file = path / CONFIG
-    if weights is not None and weights.name == MANIFEST and _library_weights(path):
+    if weights is not None and weights.name == MANIFEST and other_models(path):
         # The config at the top is that of the other weights.
         file = path / str(read_config(current_file(path, MANIFEST)).get("folder")) / CONFIG
     if not file.is_file():
@@ -122,17 +142,16 @@ def _two_models(first: Path, second: Path) -> SonicError:
 
 
 def _weights_in(path: Path) -> Path | None:
-    found = _library_weights(path)
     if current_file(path, MANIFEST).is_file():
-        if found:
-            raise _two_models(path / MANIFEST, found[0])
+        if others := other_models(path):
+            raise _two_models(path / MANIFEST, (_library_weights(path) or others)[0])
         return path / MANIFEST
-    if found:
+    if found := _library_weights(path):
         index = found[0].with_name(f"{found[0].name}.index.json")
         if index in found and _has_shards(index):
             raise _two_models(found[0], index)
         return found[0]
-    loose = loose_weights(path)
+    loose = sorted(file for file in path.iterdir() if file.suffix.lower() == ".safetensors")
     if len(loose) > 1:
         raise SonicError(
             f"{path}: has {len(loose)} .safetensors files and no {WEIGHTS[1]}. "

@@ -143,6 +143,97 @@ def test_a_config_that_computes_otherwise_is_refused_unless_it_was_changed_on_pu
     assert error(ours(IDS).logits, theirs(IDS).logits) < 1e-5
 
 
+def built(kind, **settings):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 64}
+    config = transformers.AutoConfig.for_model(kind, num_attention_heads=2, **sizes, **settings)
+    return transformers.AutoModel.from_config(config).eval()
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize(
+    ("kind", "one", "other", "key"),
+    [
+        ("bert", {"is_decoder": True}, {}, "is_decoder"),
+        ("roberta", {"pad_token_id": 0}, {}, "pad_token_id"),
+        ("llama", {"is_causal": False}, {}, "is_causal"),
+        (
+            "llama",
+            {"rope_parameters": YARN | {"attention_factor": 2.0}},
+            {"rope_parameters": YARN},
+            "attention_factor",
+        ),
+    ],
+)
+def test_a_setting_that_the_model_reads_counts_on_either_side(tmp_path, kind, one, other, key):
+    for stored, ours in ((one, other), (other, one)):
+        built(kind, **stored).save_pretrained(tmp_path)
+        with pytest.raises(SonicError, match=key):
+            sonic.optimize(built(kind, **ours), GPU, checkpoint=tmp_path, **ON_CPU)
+
+
+def test_settings_that_the_model_does_not_read_may_differ(tmp_path):
+    stored = built("llama", eos_token_id=7, n_ctx=512, gradient_checkpointing=False)
+    stored.save_pretrained(tmp_path)
+    sonic.optimize(ours := built("llama"), GPU, checkpoint=tmp_path, **ON_CPU)
+    assert error(ours(IDS)[0], stored(IDS)[0]) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["model.fp16.safetensors", "best.safetensors"])
+def test_a_named_file_is_held_to_the_config_of_its_type_beside_it(tmp_path, name):
+    built("llama", hidden_act="relu").save_pretrained(tmp_path)
+    file = (tmp_path / "model.safetensors").rename(tmp_path / name)
+    with pytest.raises(SonicError, match="hidden_act"):
+        sonic.optimize(built("llama"), GPU, checkpoint=file, **ON_CPU)
+    edit_config(tmp_path, model_type="bert")
+    file = file.rename(tmp_path / "tower.safetensors")
+    sonic.optimize(built("llama"), GPU, checkpoint=file, **ON_CPU)
+
+
+def test_a_changed_config_is_known_by_a_subfolder_that_it_alone_can_be_from(tmp_path):
+    (model := tiny("llama")).save_pretrained(folder := tmp_path / "text")
+    config = transformers.AutoConfig.from_pretrained(tmp_path, subfolder="text", hidden_act="relu")
+    with pytest.warns(SonicWarning, match="The model's settings are used"):
+        sonic.optimize(on_meta(config), GPU, checkpoint=folder, **ON_CPU)
+    model.config.save_pretrained(tmp_path / "draft")
+    with pytest.raises(SonicError, match="hidden_act"):
+        sonic.optimize(on_meta(config), GPU, checkpoint=folder, **ON_CPU)
+    config.name_or_path = folder
+    with pytest.warns(SonicWarning, match="The model's settings are used"):
+        sonic.optimize(on_meta(config), GPU, checkpoint=folder, **ON_CPU)
+
+
+def test_a_bad_generation_config_is_named(tmp_path):
+    (model := tiny("llama")).save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"max_new_tokens": -3}')
+    with pytest.raises(SonicError, match=r"generation_config\.json.*max_new_tokens"):
+        opened(type(model), tmp_path)
+
+
+def test_an_integer_buffer_takes_only_values_that_it_can_hold(tmp_path):
+    (model := mlp(128, 128)).register_buffer("steps", torch.tensor(1))
+    file = tmp_path / "model.safetensors"
+    save_file(model.state_dict() | {"steps": torch.tensor(0.5)}, file)
+    with pytest.raises(SonicError, match='"steps" has values'):
+        sonic.optimize(model, GPU, checkpoint=file, **ON_CPU)
+    save_file(model.state_dict() | {"steps": torch.tensor(3.0)}, file)
+    sonic.optimize(model, GPU, checkpoint=file, **ON_CPU)
+    assert model.steps == 3
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "model.fp16.safetensors"])
+def test_loading_and_saving_agree_on_what_is_a_second_model(tmp_path, name):
+    save_file({"0.weight.exp_avg": torch.ones(3)}, tmp_path / "optimizer.safetensors")
+    sonic.save(model := mlp(128, 128), tmp_path)
+    sonic.optimize(mlp(128, 128), GPU, checkpoint=tmp_path, **ON_CPU)
+    save_file(model.state_dict(), tmp_path / name)
+    with pytest.raises(SonicError, match=f"holds two models.*{name}"):
+        sonic.optimize(mlp(128, 128), GPU, checkpoint=tmp_path, **ON_CPU)
+    with pytest.raises(SonicError, match=f"holds another checkpoint.*{name}"):
+        sonic.save(model, tmp_path)
+
+
 def test_an_edit_to_a_saved_config_reaches_the_rotary_table(tmp_path):
     sonic.save(model := tiny("llama"), tmp_path)
     rope = {"rope_type": "default", "rope_theta": 50.0}

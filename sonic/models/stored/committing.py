@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from sonic.core.errors import SonicError
 from sonic.models.stored.manifest import read_manifest
-from sonic.readers.model_folder import loose_weights, read_config
+from sonic.readers.model_folder import other_models, read_config
 from sonic.readers.saved_folder import (
     CONFIG,
     DATA,
@@ -22,9 +22,6 @@ from sonic.readers.saved_folder import (
 )
 
 _LOCK = ".sonic.lock"
-_OTHER_WEIGHTS = re.compile(
-    r"(pytorch_|adapter_|tf_|flax_)?model([.-].+)?\.(safetensors|bin|h5|msgpack)(\.index.*\.json)?"
-)
 _OWN_FILE = re.compile(
     r"(findings|(layer|tensors)-\d+)\.safetensors|(generation_)?config\.json|\.sonic-\w+\.tmp"
 )
@@ -66,16 +63,14 @@ def _locked(path: Path) -> Iterator[None]:
 
 def _refuse_other_model(path: Path, configs: Mapping[str, str]) -> None:
     """The new configs would be taken for those of any other weights in the folder."""
-    others = [file for file in sorted(path.iterdir()) if _OTHER_WEIGHTS.fullmatch(file.name)]
     is_saved_model = (path / MANIFEST).exists() or staged_files(path) is not None
-    if CONFIG in configs and (path / CONFIG).exists() and not is_saved_model:
-        if "model_type" not in read_config(path / CONFIG):
-            raise SonicError(
-                f"{path / CONFIG}: is not a model's config, and saving would replace it. "
-                "Move it, or save to a new folder."
-            )
-        others += loose_weights(path)
-    if others:
+    is_replaced = CONFIG in configs and (path / CONFIG).exists() and not is_saved_model
+    if is_replaced and "model_type" not in read_config(path / CONFIG):
+        raise SonicError(
+            f"{path / CONFIG}: is not a model's config, and saving would replace it. "
+            "Move it, or save to a new folder."
+        )
+    if others := other_models(path):
         raise SonicError(
             f"{path}: holds another checkpoint ({others[0].name}). Save to a new folder."
         )

@@ -1,8 +1,6 @@
 """Holds a transformers model to the configs that its checkpoint was saved with."""
 
 import copy
-import json
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,22 +10,18 @@ import torch
 
 from sonic.core.errors import SonicError, warn
 from sonic.core.formatting import enumerated
-from sonic.readers.model_folder import ModelFolder, read_config
-from sonic.readers.saved_folder import GENERATION, current_file
+from sonic.models.stored.settings import differing_settings
+from sonic.readers.model_folder import LIBRARY_WEIGHTS, ModelFolder, read_config
+from sonic.readers.saved_folder import CONFIG, DATA, GENERATION, MANIFEST, current_file
 
-_HARMLESS = re.compile(
-    r"_.*|transformers_\w+|(torch_)?dtype|architectures|auto_map|\w+_config_dict"
-    r"|id2label|label2id|problem_type|use_cache|return_dict|output_(attentions|hidden_states)"
-    r"|\w+_token_ids?|\w*(dropout|pdrop|layerdrop|initializer)\w*|(quantization|sparsity)_config"
-    r"|tie_word_embeddings|is_decoder|is_encoder_decoder|task_specific_params"
-)
-"""Settings that only describe or train a model, or that follow from its class or its tensors."""
 _MOST_NAMED = 4
 
 
 def check_config(model: Any, folder: ModelFolder, source: object) -> None:
     """Refuses a model whose config is not the checkpoint's, unless it is a changed copy of it."""
-    if folder.config_file is None or not (found := differences(model, folder.config)):
+    if folder.config_file is None or _is_of_other_weights(model, folder, source):
+        return
+    if not (found := differences(model, folder.config)):
         return
     fault = f"{folder.config_file}: differs from the model's config in {_listed(found)}."
     if not _was_read_from(model.config, folder, source):
@@ -54,21 +48,19 @@ def differences(model: Any, stored: Mapping[str, Any]) -> list[str]:
     """Describes each setting in which the model computes otherwise than `stored` says."""
     if "model_type" not in stored:
         return []
-    ours = _as_json(model.config)
-    # The model may be one tower of the checkpoint's, such as CLIP's text encoder.
-    parts = (part for part in _sections(stored) if part.get("model_type") == ours["model_type"])
-    if (part := next(parts, None)) is None:
-        return [f"model_type ({stored['model_type']!r}, not {ours['model_type']!r})"]
+    kind = model.config.model_type
+    if (part := _section_for(kind, stored)) is None:
+        return [f"model_type ({stored['model_type']!r}, not {kind!r})"]
     try:
         config = type(model.config).from_dict(copy.deepcopy(dict(part)))
     except Exception as error:  # A config class may raise anything for a value that is wrong.
         raise SonicError(
             f"transformers cannot read the checkpoint's config ({error}). Correct it."
         ) from error
-    if found := list(_differing(_as_json(config), ours, "")):
+    if found := differing_settings(model, config):
         # A constructor may fill in settings. One that fails on this config leaves the differences.
         with suppress(Exception), torch.device("meta"):
-            found = list(_differing(_as_json(type(model)(config).config), ours, ""))
+            found = differing_settings(model, type(model)(config).config)
     return found
 
 
@@ -78,18 +70,27 @@ def load_generation_config(model: Any, folder: ModelFolder) -> None:
     if not hasattr(present, "from_dict"):
         return
     if (file := current_file(folder.path, GENERATION)).is_file():
-        model.generation_config = present.from_dict(read_config(file))
+        settings = read_config(file)
+        try:
+            model.generation_config = present.from_dict(settings)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise SonicError(
+                f"{file}: transformers cannot read it ({error}). Correct it, or remove it."
+            ) from error
         return
     # Older checkpoints keep these in config.json, from which a config object drops them.
     model.generation_config = copy.deepcopy(present)
     for key, value in folder.config.items():
-        if key in vars(present) and not (key.startswith("_") or hasattr(model.config, key)):
+        is_dropped = not (key.startswith("_") or hasattr(model.config, key))
+        if key in vars(present) and (
+            is_dropped or (key.endswith("_token_id") and value is not None)
+        ):
             setattr(model.generation_config, key, value)
 
 
-def _as_json(config: Any) -> dict[str, Any]:
-    values: dict[str, Any] = json.loads(json.dumps(config.to_dict(), default=str))
-    return values
+def _section_for(kind: str, stored: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The model may be one tower of the checkpoint's, such as CLIP's text encoder."""
+    return next((part for part in _sections(stored) if part.get("model_type") == kind), None)
 
 
 def _sections(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
@@ -99,22 +100,29 @@ def _sections(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
             yield from _sections(value)
 
 
-def _differing(theirs: Mapping[str, Any], ours: Mapping[str, Any], prefix: str) -> Iterator[str]:
-    for key, value in theirs.items():
-        if key not in ours or _HARMLESS.fullmatch(key):
-            continue
-        if isinstance(value, Mapping) and isinstance(ours[key], Mapping):
-            yield from _differing(value, ours[key], f"{prefix}{key}.")
-        elif value != ours[key] and repr(value) != repr(ours[key]):  # NaN differs from itself.
-            yield f"{prefix}{key} ({value!r}, not {ours[key]!r})"
+def _is_of_other_weights(model: Any, folder: ModelFolder, source: object) -> bool:
+    """A file under a name of its own may lie beside the config of another type of model."""
+    name = Path(str(source)).name
+    is_named = folder.weights is not None and folder.weights.name == name
+    has_own_name = is_named and name != MANIFEST and not LIBRARY_WEIGHTS.fullmatch(name)
+    return has_own_name and _section_for(model.config.model_type, folder.config) is None
 
 
 def _was_read_from(config: Any, folder: ModelFolder, source: object) -> bool:
+    """`AutoConfig` records the folder or hub id that it was given, but not its `subfolder`."""
     assert folder.config_file is not None
     if not (origin := config.name_or_path):
         return False
-    places = folder.config_file.resolve(), folder.config_file.parent.resolve()
-    return origin == source or Path(origin).resolve() in places
+    root, place = Path(origin).resolve(), folder.config_file.parent.resolve()
+    if origin == source or root in (place, folder.config_file.resolve()):
+        return True
+    if place.match(f"models--{origin.replace('/', '--')}/snapshots/*"):
+        return True
+    if root not in place.parents:
+        return False
+    others = (file for file in root.rglob(CONFIG) if file.parent != place)
+    rivals = (read_config(file) for file in others if not file.parent.match(DATA))
+    return all(_section_for(config.model_type, rival) is None for rival in rivals)
 
 
 def _listed(found: list[str]) -> str:

@@ -111,7 +111,16 @@ def _read(archive: Archive, key: str, tensor: Tensor, slot: Slot) -> Tensor:
             "checkpoint=."
         )
     values = read(stored)
-    return in_dtype(values != 0 if slot.key == f"{key}_mask" else values, tensor.dtype, key)
+    if slot.key == f"{key}_mask":
+        values = values != 0
+    loaded = in_dtype(values, tensor.dtype, key)
+    is_rounded = loaded.is_complex() or (loaded.is_floating_point() and not values.is_complex())
+    if not is_rounded and not loaded.to(values.dtype).equal(values):
+        raise SonicError(
+            f'{archive.where}: "{key}" has values of {values.dtype} that the model\'s '
+            f"{tensor.dtype} cannot hold. Build the model with that tensor in {values.dtype}."
+        )
+    return loaded
 
 
 def _may_be_missing(model: nn.Module, key: str) -> bool:
