@@ -2,12 +2,13 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from sonic.core.errors import SonicError
 from sonic.core.formatting import counted
-from sonic.planner.models.workload import ModelWorkload
+from sonic.planner.models.workload import ModelWorkload, OutsideWeight
 
 _MINOR_SHARE = 0.1
 """Weights outside linear layers are only named if they are at most this share of those inside.
@@ -16,6 +17,7 @@ That admits the patch embedding of a vision transformer, and the convolutions of
 """
 _EXPERT = re.compile(r"(^|\.)(?!shared)\w*experts?(\.|_\d+\.)")
 _LISTED_EXPERT = re.compile(r"(^|\.)(?!shared)\w*experts?[._]\d+(\.|$)")
+_DOWN_PROJECTION = re.compile(r"(^|[._])(down|w2|wo|fc2|out|output)([._]|$)")
 
 
 class Unpriced(NamedTuple):
@@ -68,9 +70,10 @@ def _fault_of_shapes(model: ModelWorkload) -> str | None:
     routed = [one for one in model.layers if _LISTED_EXPERT.search(one.name)]
     if experts or routed:
         names = [one.name for one in experts] + [one.name for one in routed]
+        shape = _expert_shape(experts[0], model) if experts else routed[0].shape
         return (
             f"{_first_of(names)} belongs to a mixture of experts, and Sonic does not price routing "
-            f"tokens to experts. {_plan_alone((experts or routed)[0].shape[-2:])}"
+            f"tokens to experts. {_plan_alone(shape)}"
         )
     if model.skipped:
         shape = model.layers[0].shape if model.layers else (4096, 4096)
@@ -84,9 +87,19 @@ def _fault_of_shapes(model: ModelWorkload) -> str | None:
     rows, *others = ranked[0].shape
     return (
         f"{_first_of([one.name for one in ranked])} is outside any linear layer, and Sonic prices "
-        f"only those. Such weights are {outside / (outside + inside):.0%} of its matrices. "
+        f"only those. Such weights have {outside:,} elements, over {_MINOR_SHARE:.0%} of the "
+        f"{inside:,} in its linear layers. "
         f"{_plan_alone((rows, math.prod(others)))}"
     )
+
+
+def _expert_shape(stack: OutsideWeight, model: ModelWorkload) -> tuple[int, int]:
+    """Gives [out, in]. Some models stack [in, out], which the side of the hidden size shows."""
+    rows, cols = stack.shape[-2:]
+    widths = Counter(layer.shape[1] for layer in model.layers)
+    hidden = max(widths, key=widths.__getitem__, default=None)
+    is_flipped = hidden == (cols if _DOWN_PROJECTION.search(stack.name) else rows)
+    return (cols, rows) if is_flipped else (rows, cols)
 
 
 def _plan_alone(shape: Sequence[int]) -> str:

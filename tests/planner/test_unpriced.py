@@ -98,6 +98,59 @@ def test_experts_are_refused_by_name(tmp_path, refused, config):
     assert re.search(r"\.experts\.\S+ .* mixture of experts", error)
 
 
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("up", (2, 64, 192)), ("up", (2, 192, 64)), ("down", (2, 192, 64)), ("down", (2, 64, 192))],
+)
+def test_an_experts_shape_is_advised_as_out_by_in_however_it_is_stacked(tmp_path, name, shape):
+    state = {"q.weight": torch.ones(64, 64), f"experts.{name}_proj": torch.ones(shape)}
+    save_file(state, tmp_path / "model.safetensors")
+    with pytest.raises(sonic.SonicError, match="192x64" if name == "up" else "64x192"):
+        sonic.plan(sonic.Workload.from_model(tmp_path), "dgx-h100")
+
+
+def test_only_tables_are_taken_for_embeddings_and_they_are_named(tmp_path):
+    layers = {"ensemble.0", "member", "time_embedding.linear_1", "embed_out", "time_embed.0"}
+    tables = {"embed_tokens", "embeddings.0", "model.wte", "tokEmb"}
+    state = {f"{name}.weight": torch.ones(64, 64) for name in layers | tables}
+    save_file(state | {"time_embed.0.bias": torch.ones(64)}, tmp_path / "model.safetensors")
+    model = sonic.Workload.from_model(tmp_path)
+    assert {layer.name for layer in model.layers} == layers
+    assert all(name in model.notes[0] for name in tables)
+
+
+@pytest.mark.parametrize(
+    ("added", "words"),
+    [
+        ({"num_local_experts": 8}, '"num_local_experts" is 8'),
+        ({"architectures": ["LlavaLlamaForCausalLM"]}, "LlavaLlamaForCausalLM"),
+        ({"auto_map": {"AutoModelForCausalLM": "code.Medusa"}}, "Medusa"),
+        (
+            {
+                "model_type": "phi",
+                "architectures": ["PhiV"],
+                "auto_map": {"AutoModel": "a.PhiV"},
+            },
+            "PhiV",
+        ),
+    ],
+)
+def test_a_config_of_more_than_its_type_is_not_priced_as_the_plain_type(tmp_path, added, words):
+    pytest.importorskip("transformers")
+    with pytest.raises(sonic.SonicError, match=words):
+        sonic.Workload.from_model(folder_with(tmp_path, SMALL | added), sparsity="2:4")
+
+
+def test_a_class_of_its_own_is_planned_from_its_weights_which_show_what_it_adds(tmp_path):
+    plain = TINY | {"model_type": "llama", "architectures": ["LLaMAForCausalLM"], "num_experts": 1}
+    layers = sonic.Workload.from_model(folder_with(tmp_path, plain), sparsity="2:4").layers
+    state = {f"{layer.name}.weight": torch.ones(layer.shape) for layer in layers}
+    save_file(state | {"projector.weight": torch.ones(8, 8)}, tmp_path / "model.safetensors")
+    folder_with(tmp_path, plain | {"architectures": ["LlavaLlamaForCausalLM"]})
+    plan = sonic.plan(sonic.Workload.from_model(tmp_path, sparsity="2:4"), "dgx-h100")
+    assert [one.name for one in plan.unpriced] == ["projector.weight"]
+
+
 def test_a_patch_embedding_is_named_beside_the_time(tmp_path):
     pytest.importorskip("transformers")
     config = {"model_type": "vit", "num_hidden_layers": 2}

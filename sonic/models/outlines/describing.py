@@ -8,6 +8,7 @@ from sonic.core.errors import SonicError
 from sonic.core.sparsity import parse_sparsity
 from sonic.models.outlines import families
 from sonic.models.outlines.quantisation import declared_quantisation
+from sonic.models.outlines.variants import custom_class, refuse_added_experts
 from sonic.planner.models.unpriced import is_refused
 from sonic.planner.models.workload import ModelWorkload
 from sonic.readers.model_folder import ModelFolder, find_model
@@ -21,10 +22,13 @@ def describe_model(source: object, sparsity: str | None, dtype: object) -> Model
         parse_sparsity(sparsity)
     is_restated = sparsity is not None and dtype is not None
     folder = find_model(source, with_weights=False)
+    refuse_added_experts(folder)
     outline = _outline_of_config(folder)
     workload = outline[0]
+    if workload is not None and (custom := custom_class(folder.config)):
+        workload = _with_all_weights(find_model(source, with_weights=True), outline, custom)
     # Weights that could change nothing are neither fetched nor read.
-    if workload is None or not (is_restated or is_refused(workload)):
+    elif workload is None or not (is_restated or is_refused(workload)):
         folder = find_model(source, with_weights=sparsity is None)
         workload = _with_weights(folder, outline, sparsity)
     if not (workload.stages or workload.skipped):
@@ -47,6 +51,20 @@ def _outline_of_config(folder: ModelFolder) -> Outline:
     if workload is not None:
         workload = replace(workload, quantisation=declared_quantisation(folder))
     return workload, transposed, rename
+
+
+def _with_all_weights(folder: ModelFolder, outline: Outline, custom: str) -> ModelWorkload:
+    """Only its weights show what a custom class adds to the model that its config describes."""
+    if folder.weights is not None:
+        workload = _with_weights(folder, outline, None)
+        if workload.quantisation is None:
+            return workload
+    kind = folder.config["model_type"]
+    raise SonicError(
+        f'{folder.config_file}: names the class {custom}, which may have weights that a "{kind}" '
+        "model lacks. Give a folder with its unquantised weights, or remove "
+        f'"architectures" and "auto_map" to plan a plain "{kind}" model.'
+    )
 
 
 def _with_weights(folder: ModelFolder, outline: Outline, sparsity: str | None) -> ModelWorkload:

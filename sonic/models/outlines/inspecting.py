@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sonic.core.dtypes import DType
+from sonic.core.formatting import enumerated
 from sonic.models.declared import declared_by_config
 from sonic.models.findings import inspect_layer, violation_of
 from sonic.models.outlines import families
-from sonic.models.outlines.outside_weights import EMBEDDING, stored_outside_weights
+from sonic.models.outlines.outside_weights import is_table, stored_outside_weights
+from sonic.models.outlines.variants import custom_class
 from sonic.models.sites import key_of
 from sonic.models.stored.archive import Archive, read_block
 from sonic.models.stored.renaming import Renamer
@@ -22,6 +24,8 @@ from sonic.planner.models.workload import (
 )
 from sonic.readers.checkpoint import ALL, is_part_of_another, stored_bytes
 from sonic.readers.model_folder import ModelFolder
+
+_MOST_NAMED = 8
 
 
 def inspect_checkpoint(
@@ -59,8 +63,8 @@ def inspect_checkpoint(
         for key, stored in archive.tensors.items()
         if key not in planned and not is_part_of_another(key, archive.tensors)
     )
-    if is_named_by_weights or families.is_known(folder.config):
-        # No module was built, so only the checkpoint can show what else the model multiplies by.
+    if is_named_by_weights or families.is_known(folder.config) or custom_class(folder.config):
+        # Its own class was not built, so only the checkpoint shows what else it multiplies by.
         workload = replace(workload, outside_weights=_outside_weights(archive, layers))
     dtype = commonest_dtype(layers)
     return replace(workload, dtype=dtype, other_bytes=sum(map(stored_bytes, others)))
@@ -77,7 +81,7 @@ def _outside_weights(archive: Archive, layers: Sequence[Layer]) -> tuple[Outside
 
 
 def _from_names(name: str, archive: Archive) -> ModelWorkload:
-    stages, skipped = [], {}
+    stages, skipped, tables = [], {}, []
     for key in sorted(
         archive.tensors, key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(9), key)
     ):
@@ -85,9 +89,9 @@ def _from_names(name: str, archive: Archive) -> ModelWorkload:
         is_matrix = last == "weight" and len(shape) == 2 and min(shape) > 0
         if len(shape) > 1 and (reason := archive.quantisation_of(owner)):
             skipped[owner] = Skipped(owner, reason)
-        elif key in archive.saved or (
-            is_matrix and not archive.saved and not EMBEDDING.search(key)
-        ):
+        elif is_matrix and key not in archive.saved and is_table(key, archive.tensors):
+            tables.append(owner)
+        elif key in archive.saved or (is_matrix and not archive.saved):
             saved = archive.saved.get(key)
             rows, cols = saved.findings.census.shape if saved else shape
             stages.append(Stage((Layer.dense(owner, (rows, cols), DType.FP16),)))
@@ -95,4 +99,6 @@ def _from_names(name: str, archive: Archive) -> ModelWorkload:
         "Its architecture is not known here, so each layer is planned alone, and every matrix "
         'named "weight" that is not an embedding is taken for a layer of [out, in].'
     )
+    if tables:
+        note += f" Taken for embeddings, which cost no time: {enumerated(tables, _MOST_NAMED)}."
     return ModelWorkload(name, tuple(stages), DType.FP16, 0, tuple(skipped.values()), (note,))

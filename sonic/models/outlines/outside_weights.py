@@ -5,15 +5,15 @@ up, scaled by or added, and so are not among them.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from torch import nn
 
 from sonic.models.sites import key_of
 from sonic.planner.models.workload import OutsideWeight
 
-EMBEDDING = re.compile(r"emb(?!_?out)|(^|\.)(wte|wpe|shared)\.", re.IGNORECASE)
-"""Matches the name of a table in a checkpoint, where no module says what it is."""
+_TABLE_WORDS = {"emb", "embs", "embed", "embeds", "embedding", "embeddings", "wte", "wpe"}
+_LAYER_WORDS = {"out", "proj", "projection", "linear", "fc", "dense", "mlp", "head", "mapping"}
 _ELEMENTWISE = re.compile(
     r"(^|_)(bias(es)?|emb(ed(ding)?)?s?|pos(ition(al)?)?|tokens?|table|mask|A_log)(_|$)"
 )
@@ -25,8 +25,8 @@ def outside_weights(model: nn.Module, layer_names: Iterable[str]) -> tuple[Outsi
     within = {inner for name in layer_names for inner in model.get_submodule(name).modules()}
     found = []
     for owner, module in model.named_modules():
-        is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        if module in within or is_table or "Norm" in type(module).__name__:
+        is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        if module in within or is_embedding or "Norm" in type(module).__name__:
             continue
         for name, parameter in module.named_parameters(recurse=False):
             if not nn.parameter.is_lazy(parameter) and _is_multiplied(name, parameter.shape):
@@ -40,8 +40,17 @@ def stored_outside_weights(shapes: Mapping[str, Sequence[int]]) -> tuple[Outside
         OutsideWeight(key, tuple(shape))
         for key, shape in shapes.items()
         if _is_multiplied(key.rpartition(".")[2], shape)
-        and not (len(shape) == 2 and EMBEDDING.search(key))
+        and not (len(shape) == 2 and is_table(key, shapes))
     )
+
+
+def is_table(key: str, keys: Container[str]) -> bool:
+    """Tells whether a checkpoint's matrix is an embedding, where no module says what it is."""
+    owner = key.rpartition(".")[0]
+    name = next((part for part in reversed(owner.split(".")) if not part.isdigit()), "")
+    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+    is_named_so = name == "shared" or bool(words & _TABLE_WORDS and not words & _LAYER_WORDS)
+    return is_named_so and key_of(owner, "bias") not in keys
 
 
 def _is_multiplied(name: str, shape: Sequence[int]) -> bool:
