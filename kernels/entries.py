@@ -18,7 +18,6 @@ from sonic.core.tiles import TILE, Format, tiles_along
 from sonic.kernels.formats import FORMATS
 from sonic.kernels.formats.scattered import Scattered
 from sonic.kernels.inspector import as_weight
-from sonic.kernels.kernel import accumulator
 from sonic.kernels.sparse_tensors import coo
 from sonic.kernels.tiled import Chunk, Tiled, chunk_ranges, list_tiles
 
@@ -126,7 +125,7 @@ def as_matrix(weight: object) -> Tensor | Entries:
             "Count rows and columns from 0, or give a larger shape."
         )
     if ((places[0] * shape[1] + places[1]).diff() <= 0).any():
-        summed = coo(places, values.to(accumulator(values.dtype)), shape).coalesce()
+        summed = coo(places, values.double(), shape).coalesce()
         places, values = summed.indices(), summed.values().to(values.dtype)
     kept = values != 0
     return Entries(Pattern(shape, *places[:, kept].long().numpy()), values[kept], weight.device)

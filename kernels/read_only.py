@@ -5,7 +5,7 @@ without a word, where the same edit of an `nn.Linear` takes effect.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -98,6 +98,13 @@ class ReadOnly(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._read())
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self._read(), format_spec)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Whoever took its memory could write to it."""
+        raise SonicError(READ_ONLY)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._read().__reduce_ex__(protocol)

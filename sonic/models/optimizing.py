@@ -21,7 +21,7 @@ from sonic.models.noticeboard import Noticeboard
 from sonic.models.opening import Opened, open_model
 from sonic.models.report import Report
 from sonic.models.rewriting import install, move_all_but
-from sonic.models.shared_weights import weight_facts
+from sonic.models.shared_weights import have_opened_one_file, weight_facts
 from sonic.models.sites import unwrapped
 from sonic.models.snapshot import restored_on_failure
 from sonic.models.stored.loading import load_layers
@@ -124,12 +124,15 @@ def optimize(
             facts["the model's layers"] = digest(layers)
             facts["checkpoint"] = "none" if checkpoint is None else "given"
             facts["example_inputs"] = "none" if example_inputs is None else "given"
+        archive = opened.values.archive
+        is_one_file = bool(team and archive and have_opened_one_file(team, _OPTIMISING, archive))
         with together(team, _OPTIMISING) as facts:
             if board is not None:
                 survey.complete(board)
             structure, plan = _plan(root, opened, survey, asked)
             _check_ranks(plan, team)
-            checksums = weight_facts(root, opened) if team and len(plan.pes) > 1 else {}
+            is_split = team is not None and len(plan.pes) > 1
+            checksums = weight_facts(root, opened, is_one_file=is_one_file) if is_split else {}
             report, reference, peers = _rewrite(root, opened, survey, asked, structure, plan)
             facts |= model_facts(report.plan, report.device) | checksums
         introduce(peers, report.device)

@@ -2,32 +2,42 @@
 
 from torch import Tensor, nn
 
+from sonic.core.files import reading
 from sonic.models.opening import Opened
 from sonic.models.sites import key_of
 from sonic.models.stored.archive import Archive
 from sonic.models.stored.loading import is_read_later
 from sonic.models.stored.reopening import PackedFile
-from sonic.runtime.agreement import Facts
+from sonic.readers.checkpoint import Stored, read
+from sonic.runtime.agreement import Facts, Occasion, digest, exchange_facts, together
 from sonic.runtime.checksum import checksum
+from sonic.runtime.distributed import Team
 
 
-def weight_facts(model: nn.Module, opened: Opened) -> Facts:
-    """One for each tensor that a checkpoint would store."""
+def have_opened_one_file(team: Team, occasion: Occasion, archive: Archive) -> bool:
+    """Whether all ranks read the very same checkpoint, and not copies. All must call this."""
+    with together(team, occasion), reading(archive.file, "Give one that every rank can read."):
+        status = archive.file.stat()
+    identity = digest((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    by_rank = exchange_facts(team, occasion, {"file": identity})
+    return all(facts["file"] == identity for facts in by_rank.values())
+
+
+def weight_facts(model: nn.Module, opened: Opened, *, is_one_file: bool) -> Facts:
+    """One for each tensor. Weights that are still in a checkpoint are read, if it is a copy."""
     found = {}
     for prefix, module in model.named_modules():
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             is_stored = name not in module._non_persistent_buffers_set
             if tensor is not None and is_stored and type(tensor) in (Tensor, nn.Parameter):
                 found[key_of(prefix, name)] = checksum(tensor)
-    if (archive := opened.values.archive) is not None:
+    if (archive := opened.values.archive) is not None and not is_one_file:
         unread = (site.key("weight") for site in opened.sites if is_read_later(site))
-        found |= {key: _of_stored(archive, key) for key in unread}
+        found |= {key: _of_stored(archive.tensors[key]) for key in unread}
     return {f"the model's weights, first at {key}": value for key, value in found.items()}
 
 
-def _of_stored(archive: Archive, key: str) -> str:
-    """A rank reads only its own slices of a weight, so the first row stands for its file."""
-    stored = archive.tensors[key]
-    if isinstance(stored, PackedFile):
+def _of_stored(stored: Stored) -> str:
+    if isinstance(stored, PackedFile) and stored.file.checksum is not None:
         return f"checksum {stored.file.checksum}"
-    return checksum(stored[slice(1), slice(None)])
+    return checksum(read(stored))

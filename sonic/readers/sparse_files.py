@@ -53,6 +53,8 @@ def listed(
     is_whole = not (values.is_floating_point() or values.is_complex() or values.dtype is torch.bool)
     # Whole numbers could wrap around in their own type, and torch cannot sum the unsigned ones.
     terms = values.long() if is_whole else values
+    # Many repeats of one entry, added in fp32, would pass its error bound.
+    terms = terms.double() if terms.is_floating_point() else terms
     try:
         with quietly():
             found = torch.sparse_coo_tensor(places, terms, shape, check_invariants=True).coalesce()

@@ -4,18 +4,22 @@ A gradient lies where its tensor does. That of a tensor on all ranks is the same
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sonic.core.errors import SonicError
+from sonic.core.errors import SonicError, warn
 
 NO_WEIGHT_GRADIENTS = (
     "a Sonic layer's weight and bias are constants, and get no gradients. "
     "Build it from weight.detach() and bias.detach(), or train a dense layer."
 )
+_ONLY_X = f"Only x gets a gradient: {NO_WEIGHT_GRADIENTS}"
+with torch.inference_mode(False):
+    _WEIGHT = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
+    """Stands in autograd's graph for any layer's weight."""
 
 
 Backward = Callable[[Tensor], Sequence[Tensor | None]]
@@ -60,13 +64,35 @@ def reshaped(y: Tensor, shape: Sequence[int]) -> Tensor:
     return result
 
 
-class RefuseGradient(torch.autograd.Function):
-    """Gives `y`, as if it depended on a weight that requires a gradient."""
+def without_weight_gradient(y: Tensor) -> Tensor:
+    """Gives `y`, as if it depended on a weight that requires a gradient.
 
+    A backward pass warns, or raises if it has no `x` to serve and so is meant only for the weight.
+    """
+    if y.requires_grad and not torch.compiler.is_compiling():
+        y.register_hook(lambda _: warn(_ONLY_X))
+        return y
+    marked: Tensor = _MissingWeightGradient.apply(y, _WEIGHT)
+    return marked
+
+
+class _MissingWeightGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, weight: Tensor) -> Tensor:
-        return y.detach()
+        return y.clone() if torch.compiler.is_compiling() else y.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> NoReturn:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, _report_missing_gradient(gradient, ctx.needs_input_grad[0])
+
+
+@torch.library.custom_op("sonic::report_missing_gradient", mutates_args=())
+def _report_missing_gradient(gradient: Tensor, serves_x: bool) -> Tensor:
+    """An operator, so that a compiled backward pass reports when it runs and not when traced."""
+    if not serves_x:
         raise SonicError(NO_WEIGHT_GRADIENTS)
+    warn(_ONLY_X)
+    return torch.empty_like(_WEIGHT)
+
+
+_report_missing_gradient.register_fake(lambda *_: torch.empty(0, dtype=_WEIGHT.dtype, device="cpu"))

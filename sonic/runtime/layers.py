@@ -6,14 +6,14 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from sonic.core.errors import SonicError, warn
+from sonic.core.errors import SonicError
 from sonic.kernels.kernel import needs_dispatch
 from sonic.kernels.linear import ShardLinear
 from sonic.planner.plan import Plan
 from sonic.planner.usage import Data
 from sonic.runtime import dtensors
 from sonic.runtime.distributed import Team
-from sonic.runtime.gradients import NO_WEIGHT_GRADIENTS, RefuseGradient
+from sonic.runtime.gradients import NO_WEIGHT_GRADIENTS, without_weight_gradient
 from sonic.runtime.parts import Parts
 
 
@@ -64,7 +64,7 @@ class Layer(nn.Module, ABC):
             return dtensors.wrap(y, x.device_mesh, self._y_parts)
         y = self._multiply(x)
         if self.weight_wants_gradient and y is not None and torch.is_grad_enabled():
-            return y if torch.compiler.is_compiling() else _without_weight_gradient(y)
+            return without_weight_gradient(y)
         return y
 
     def scatter(self, x: Tensor) -> Tensor:
@@ -147,12 +147,3 @@ def check_width(taker: str, tensor: object, width: int, features: str) -> None:
         raise SonicError(
             f"{taker} was given {found}. Give a tensor whose last dimension is {width}: {features}."
         )
-
-
-def _without_weight_gradient(y: Tensor) -> Tensor:
-    """A backward pass that has no `x` to serve can only be meant for the weight."""
-    if y.requires_grad:
-        y.register_hook(lambda _: warn(f"Only x gets a gradient: {NO_WEIGHT_GRADIENTS}"))
-        return y
-    refusing: Tensor = RefuseGradient.apply(y, torch.empty(0, requires_grad=True))
-    return refusing

@@ -39,8 +39,8 @@ class MatrixJob:
         if isinstance(weight, MatrixFile):
             notes["weight"] = f"{weight.path}:{weight.name}"
         if isinstance(weight, Tensor) and weight.is_sparse:
-            listed = weight.coalesce()
-            tensors = {"weight": listed.values(), "places": listed.indices()}
+            listed = weight.double().coalesce()
+            tensors = {"weight": listed.values().to(weight.dtype), "places": listed.indices()}
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         if self.bias is not None:
             tensors["bias"] = self.bias.detach().cpu().clone(memory_format=torch.contiguous_format)

@@ -125,3 +125,9 @@ def test_a_layer_shares_nothing_with_its_mosaic_and_its_result_can_be_changed_in
         x = torch.randn(batch, 3000, requires_grad=True)
         layer(x).relu_().sum().backward()
         assert torch.equal(x.grad, (x > 0).float())
+
+
+def test_very_many_repeats_of_an_entry_keep_the_bound_of_fp32():
+    places, values = torch.zeros(2, 300_000, dtype=torch.long), torch.full((300_000,), 0.1)
+    weight = torch.sparse_coo_tensor(places, values, (4, 4), check_invariants=False)
+    assert float(sonic.pack(weight).to_dense()[0, 0]) == pytest.approx(30_000, rel=1e-6)

@@ -141,6 +141,16 @@ def saved_pretrained(folder, device, rank, ranks):
     return seen | {"wrote_alone": (folder / "alone").exists()}
 
 
+def loaded_apart(device, rank, ranks):
+    before, _ = forced(model := mlp(128, 512, 128), "dgx-h100", shards=ranks, device=device)
+    before[2].weight.data[77, 301] += rank
+    try:
+        model.load_state_dict(before.state_dict())
+    except sonic.SonicError as refusal:
+        return str(refusal)
+    return "loaded"
+
+
 def refusals(folder, device, rank, ranks):
     cases = {
         "one fails": {"exclude": "missing" if rank == 1 else (), "shards": ranks},
@@ -150,7 +160,8 @@ def refusals(folder, device, rank, ranks):
         "too few": {"shards": 8},
     }
     seen, state = {}, mlp(128, 512, 128).state_dict()
-    save_file(state | {"2.weight": state["2.weight"] + rank}, cases["other files"]["checkpoint"])
+    state["2.weight"][77, 301] += rank
+    save_file(state, cases["other files"]["checkpoint"])
     for name, options in cases.items():
         model = mlp(128, 512, 128)
         model[2].weight.data[77, 301] += rank * (name == "other weights")
@@ -171,6 +182,7 @@ def main(folder, device):
         seen["widened"] = widened(device, ranks)
         seen["looked_into"] = looked_into(device, ranks)
         seen["saved_pretrained"] = saved_pretrained(folder, device, rank, ranks)
+        seen["loaded_apart"] = loaded_apart(device, rank, ranks)
         seen["unseeded"] = unseeded(device, rank, ranks)
         seen["random"] = [worst_errors(seed, device, shards=ranks)[:2] for seed in range(20, 28)]
     else:

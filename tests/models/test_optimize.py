@@ -186,6 +186,7 @@ def test_a_weight_that_a_parent_reads_stays_and_one_read_unforeseen_is_unpacked(
         lambda layer: nn.init.zeros_(layer.bias),
         lambda layer: layer.state_dict()["weight"].mul_(2),
         lambda layer: layer.state_dict()["bias"][:3].zero_(),
+        lambda layer: torch.from_dlpack(layer.state_dict()["bias"]).zero_(),
         lambda layer: setattr(layer.bias, "data", torch.zeros(128)),
         lambda layer: setattr(layer, "weight", nn.Parameter(torch.zeros(128, 128))),
     ],
@@ -212,6 +213,11 @@ def test_token_embeddings_can_be_resized_afterwards(tied):
 def test_weights_outside_linear_layers_are_named_beside_the_time():
     _, report = forced(nn.Sequential(nn.Conv1d(4, 128, 3), *mlp(128, 128)))
     assert "Not priced: 0.weight" in str(report)
+
+
+def test_a_value_of_a_state_dict_can_be_formatted():
+    before, _ = forced(model := mlp(128, 128))
+    assert f"{model.state_dict()['0.bias'][0]:.3f}" == f"{before[0].bias[0]:.3f}"
 
 
 class Doubling(nn.Linear):

@@ -58,8 +58,7 @@ def test_heads_and_their_cache_stay_local_with_one_all_reduce_a_block(seen, rank
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_one_rank_inspects_a_weight_and_each_loads_only_its_slice(seen, ranks):
     found = seen(ranks, "checkpoint")
-    whole_reads = [size for one in found for size in one["read"][:-1] if size > 320]
-    assert whole_reads == [128 * 320]
+    assert [size for one in found for size in one["read"][:-1]] == [128 * 320]
     assert sum(one["read"][-1] for one in found) == 128 * 320
     assert all(one["error"] < 1e-5 and one["saved_whole"] for one in found)
 
@@ -78,6 +77,11 @@ def test_whatever_looks_inside_a_group_finds_all_heads_and_features(seen, case):
 def test_ranks_with_different_seeds_draw_alike(seen, case):
     first, second = seen(2, "unseeded")
     assert first[case] == second[case]
+
+
+def test_ranks_cannot_load_different_values_into_a_split_layer(seen):
+    for message in seen(2, "loaded_apart"):
+        assert "ranks disagree on the values that they load into 2" in message
 
 
 def test_save_pretrained_writes_whole_weights_or_no_file(seen):

@@ -87,3 +87,19 @@ def test_a_backward_pass_never_uses_a_weight_that_was_loaded_after_its_call():
     layer.load_state_dict({key: -tensor for key, tensor in layer.state_dict().items()})
     with pytest.raises(SonicError, match="Call backward first"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_compiled_layer_says_that_its_weight_gets_no_gradient(device):
+    torch.compiler.reset()
+    weight = torch.randn(128, 128, requires_grad=True)
+    layer = sonic.build(sonic.plan(weight, "local"), weight, device=device)
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(layer, fullgraph=True, backend=backend)
+    x = torch.randn(4, 128, device=device)
+    y = compiled(x)
+    with pytest.raises(sonic.SonicError, match="get no gradients"):
+        y.sum().backward()
+    with pytest.warns(sonic.SonicWarning, match="Only x gets a gradient"):
+        compiled(x.requires_grad_()).sum().backward()
+    torch.testing.assert_close(x.grad[0].cpu(), weight.detach().sum(0), atol=1e-4, rtol=1e-4)

@@ -254,6 +254,8 @@ class RewrittenLinear(nn.Module):
         shapes = self._shapes()
         given = given_state(shapes, state, prefix, *others[2:])
         if given:
+            if self._peers is not None:
+                self._peers.meet_to_load(self.form.name, given.values())
             entries = {name: given[name] if name in given else self._entry(name) for name in shapes}
             self._reload({k: v.to("cpu", self._like.dtype, copy=True) for k, v in entries.items()})
 

@@ -1,6 +1,6 @@
 """The ranks that share a split layer, and their collectives, for autograd and `torch.compile`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,13 @@ from sonic.kernels.kernel import is_traced, is_tracked
 from sonic.measure.ranks import on_one_buffer
 from sonic.planner.steps import Op
 from sonic.runtime.agreement import Occasion, together
+from sonic.runtime.checksum import checksum
 from sonic.runtime.collectives import call
 from sonic.runtime.distributed import Ranks, Team, connect, process_group
 
 _TRACEABLE = torch.ops._c10d_functional
 _READING = Occasion("read", "split weight", "state_dict or save_pretrained, or read .weight")
+_LOADING = Occasion("load", "split weight", "load_state_dict")
 
 
 @dataclass
@@ -83,9 +85,17 @@ class Peers:
 
     def meet_to_read(self, name: str) -> None:
         """Raises if a peer does not come, where a collective would hang or mix two tensors."""
-        team = Team(tuple(self.team.ranks[pe] for pe in self.pes), self.index)
-        with together(team, _READING) as facts:
+        with together(self._as_team, _READING) as facts:
             facts["the weight that they read"] = name
+
+    def meet_to_load(self, name: str, tensors: Iterable[Tensor]) -> None:
+        """Raises unless every peer is about to load the same values into the same layer."""
+        with together(self._as_team, _LOADING) as facts:
+            facts[f"the values that they load into {name or 'the model'}"] = checksum(*tensors)
+
+    @property
+    def _as_team(self) -> Team:
+        return Team(tuple(self.team.ranks[pe] for pe in self.pes), self.index)
 
     def share_random_state(self, device: torch.device) -> None:
         """Gives every peer the first one's random state, on the host and on `device`."""

@@ -19,6 +19,8 @@ from sonic.readers.saved_folder import MANIFEST
 
 @dataclass(frozen=True)
 class Archive:
+    file: Path
+    """That of the weights, or their index or manifest."""
     where: str
     config: Mapping[str, Any]
     tensors: Mapping[str, Stored]
@@ -45,7 +47,7 @@ class Archive:
                 "or one that sonic.save wrote."
             )
         if folder.weights.name == MANIFEST:
-            return cls(where, folder.config, *open_saved(folder.weights))
+            return cls(folder.weights, where, folder.config, *open_saved(folder.weights))
         stored = open_checkpoint(folder.weights)
         tensors: dict[str, Stored] = {}
         stored_names: dict[str, str] = {}
@@ -61,7 +63,7 @@ class Archive:
                     raise _both_stand_for(where, new, stored_names[new], keys[0])
                 stored_names[new] = new if new in sources else keys[0]
             tensors |= made
-        return cls(where, folder.config, tensors, stored_names=stored_names)
+        return cls(folder.weights, where, folder.config, tensors, stored_names=stored_names)
 
     def stored_name(self, key: str) -> str:
         return self.stored_names.get(key, key)
