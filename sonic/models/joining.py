@@ -1,15 +1,18 @@
 """Connects the rewritten layers of each tensor-parallel group to the module that owns them."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from torch import nn
 
 from sonic.models.layers.heads import ConfigWithHeads, LocalHeads
 from sonic.models.layers.layer import RewrittenLinear
 from sonic.models.layers.peers import Peers
-from sonic.models.layers.scope import Scope, SummedGradients, Watch, wrapping_of
+from sonic.models.layers.scope import JoinedForward, Scope, Watch
 from sonic.models.layers.switch import Switch
-from sonic.models.structure.groups import Group, Place, Source
+from sonic.models.layers.wrapping import class_of, wrap_forward, wrapper_of
+from sonic.models.sites import Place
+from sonic.models.structure.groups import Group, Source
 from sonic.planner.models.ways import Split
 from sonic.planner.steps import Span
 
@@ -31,9 +34,7 @@ def _needs_its_group(column: RewrittenLinear) -> bool:
 def _join(group: Group, columns: list[RewrittenLinear]) -> None:
     first, row = columns[0].form, group.row.module
     peers = first.peers if first.is_local and first.way.split is Split.ROWS else None
-    is_callers = group.source is Source.CALLER
-    # The caller's code may reach these layers by any method, and has declared what they give.
-    switch = Switch(at_rest=is_callers and peers is not None)
+    switch = Switch()
     for column in columns:
         column.outbound = switch
     layers: set[nn.Module] = {*columns}
@@ -45,26 +46,22 @@ def _join(group: Group, columns: list[RewrittenLinear]) -> None:
     # A shared launch alone leaves the hidden features as they were.
     changes_features = peers is not None or first.way.widening is not None
     droppers = list(_droppers(group)) if changes_features else []
-    scope = Scope(switch, watch, peers is not None, is_callers, droppers)
-    wrapping = wrapping_of(group.owner)
+    scope = Scope(group.row.name, switch, watch, peers, group.source is Source.CALLER, droppers)
+    if peers is not None:
+        scope.replicated = [place for part in group.replicated for place in _places(part)]
+        if group.block.is_attention:
+            assert isinstance(row, RewrittenLinear)
+            scope.heads = _local_heads(group, row, peers)
+
+    # The earlier forward is never changed, so that undoing a failed rewrite brings it back.
+    forward = wrapper_of(group.owner) or JoinedForward()
+    assert isinstance(forward, JoinedForward)
     if group.source is Source.SEQUENTIAL:
-        wrapping.starting[_index_of(group.columns[0].module, group.owner)] = scope
-        wrapping.ending[_index_of(row, group.owner)] = scope
-        return
-    wrapping.arounds.append(scope)
-    if peers is None:
-        return
-    if group.block.is_attention:
-        assert isinstance(row, RewrittenLinear)
-        scope.heads = _local_heads(group, row, peers)
-        if switch.at_rest:
-            scope.heads.swap()
-        else:
-            wrapping.attention = scope
-    for part in group.replicated:
-        holder, places = (part, _places(part)) if isinstance(part, nn.Module) else (part[0], [part])
-        if places:
-            wrapping_of(holder).arounds.append(SummedGradients(switch, peers, places))
+        starting = forward.starting | {_index_of(group.columns[0].module, group.owner): scope}
+        ending = forward.ending | {_index_of(row, group.owner): scope}
+        wrap_forward(group.owner, replace(forward, starting=starting, ending=ending))
+    else:
+        wrap_forward(group.owner, replace(forward, around=(*forward.around, scope)))
 
 
 def _index_of(layer: nn.Module, sequential: nn.Module) -> int:
@@ -73,8 +70,10 @@ def _index_of(layer: nn.Module, sequential: nn.Module) -> int:
     return next(i for i, child in children if child is not None and layer in child.modules())
 
 
-def _places(module: nn.Module) -> list[Place]:
-    return [(one, name) for one in module.modules() for name, _ in one.named_parameters("", False)]
+def _places(part: nn.Module | Place) -> list[Place]:
+    if not isinstance(part, nn.Module):
+        return [part]
+    return [(one, name) for one in part.modules() for name, _ in one.named_parameters("", False)]
 
 
 def _droppers(group: Group) -> Iterator[nn.Module]:
@@ -89,8 +88,10 @@ def _local_heads(group: Group, row: RewrittenLinear, peers: Peers) -> LocalHeads
     width = group.block.width
     spans = [Span(p.cols.start // width, p.cols.stop // width) for p in row.form.way.pieces]
     own = spans[peers.index]
-    heads = LocalHeads(peers, spans, [(*at, n) for at, n in group.local_attributes(own).items()])
+    attributes = [(*place, count) for place, count in group.local_attributes(own).items()]
+    heads = LocalHeads(peers, spans, attributes, group.block.group)
     if group.source is Source.TRANSFORMERS:
+        heads.kind = class_of(group.owner)
         configs = (vars(module).get("config") for module in (group.owner, *group.inside))
         heads.config = next(filter(None, configs), None)
         if type(group.owner).__name__ == "Phi3Attention":

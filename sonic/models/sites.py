@@ -1,7 +1,5 @@
 """Finds a model's linear layers, and those of them that must not be changed."""
 
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,8 +16,10 @@ _FLOATS = {torch_dtype(dtype) for dtype in DType}
 _READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 _TENSOR_NAMES = {name + end for name in ("weight", "bias") for end in ("", "_orig", "_mask")}
 _PLAIN_FORWARDS = ("Conv1D.forward", "FalconLinear.forward")
-_WRAPPERS = "sonic.models.layers.scope"
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+Place = tuple[nn.Module, str]
+"""A module, and the name of one of its attributes or parameters."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +109,7 @@ def unwrapped(model: object) -> nn.Module:
 
 def find_sites(model: nn.Module) -> tuple[list[Site], list[Skipped]]:
     """The layers that can be read, and the others."""
-    owners = Counter(place for module in model.modules() for place in set(_places(module)))
+    tied = _tied_tensors(model)
     read = {id(child) for m in model.modules() if isinstance(m, _READERS) for child in m.children()}
     heads = find_heads(model, [module for module in model.modules() if _seems_linear(module)])
     sites, skipped, inside = [], [], set()
@@ -120,8 +120,10 @@ def find_sites(model: nn.Module) -> tuple[list[Site], list[Skipped]]:
             skipped.append(Skipped(name, fault))
             inside.update(module.modules())
             continue
-        is_tied = owners[_place(_own(module, "weight"))] > 1
+        is_tied = _own(module, "weight") in tied
         why = TIED if is_tied else READ_DIRECTLY if id(module) in read else None
+        if not why and not tied.isdisjoint(module._parameters.values()):
+            why = "its bias is tied to another module's"
         sites.append(Site(name, module, _is_conv1d(module), why, is_tied, module in heads))
     return sites, skipped
 
@@ -133,11 +135,8 @@ def is_watched(module: nn.Module) -> bool:
 
 
 def has_replaced_forward(module: nn.Module) -> bool:
-    """Whether this very object has a forward of its own, other than Sonic's wrapper."""
-    forward = vars(module).get("forward")
-    if forward is None:
-        return False
-    return getattr(getattr(forward, "func", None), "__module__", "") != _WRAPPERS
+    """Whether this very object has a forward of its own."""
+    return "forward" in vars(module)
 
 
 def other_bytes(model: nn.Module, sites: list[Site]) -> int:
@@ -186,7 +185,9 @@ def _fault(module: nn.Module) -> str | None:
         return f"is a {kind.__module__}.{kind.__name__}, whose forward Sonic does not know"
     if own := {name for name in dir(kind) if name[0] != "_"} - set(dir(nn.Linear)):
         return f'is a {kind.__name__}, which would lose its "{min(own)}"'
-    if "forward" in vars(module):
+    if kind.__call__ is not nn.Module.__call__:
+        return f"is a {kind.__name__}, which has a __call__ of its own"
+    if has_replaced_forward(module):
         return "has had its forward replaced"
     weight = module._parameters.get(_parameter_name(module, "weight"))
     masks = [isinstance(hook, BasePruningMethod) for hook in module._forward_pre_hooks.values()]
@@ -206,12 +207,31 @@ def _fault(module: nn.Module) -> str | None:
     return None if weight.numel() else "is empty"
 
 
-def _places(module: nn.Module) -> Iterator[object]:
-    tensors = (*module._parameters.values(), *module._buffers.values())
-    return (_place(tensor) for tensor in tensors if tensor is not None)
+def _tied_tensors(model: nn.Module) -> set[Tensor]:
+    """Those that share memory between two modules: as one parameter, a transpose or a slice."""
+    extents = sorted(
+        (
+            (*_extent(tensor), module, tensor)
+            for module in model.modules()
+            for tensor in (*module._parameters.values(), *module._buffers.values())
+            if tensor is not None
+        ),
+        key=lambda extent: extent[:3],
+    )
+    runs: list[list[tuple[nn.Module, Tensor]]] = []
+    end = ("", 0)
+    for memory, start, stop, module, tensor in extents:
+        if (memory, start) >= end:
+            runs.append([])
+        runs[-1].append((module, tensor))
+        end = max(end, (memory, stop))
+    return {tensor for run in runs if len(dict(run)) > 1 for _, tensor in run}
 
 
-def _place(tensor: Tensor) -> object:
-    """The same for tensors that are tied, even through a second parameter or a transpose."""
+def _extent(tensor: Tensor) -> tuple[str, int, int]:
+    """Its memory, and the addresses between which it lies. Without any, it meets only itself."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return (tensor.device, tensor.data_ptr()) if is_plain and tensor.data_ptr() else id(tensor)
+    if not (is_plain and tensor.numel() and not tensor.is_meta):
+        return "objects", id(tensor), id(tensor) + 1
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return str(tensor.device), tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize

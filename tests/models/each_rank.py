@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import sys
 from unittest import mock
 
 import torch
@@ -105,10 +106,46 @@ def looked_into(device, ranks):
         "weights": error(*(one(ids, output_attentions=True).attentions[1] for one in both)),
         "masks": error(*(one(ids, attention_mask=masks).logits for one in both)),
     }
+    with torch.no_grad():
+        seen["joined weights"] = error(
+            *(m(ids, output_attentions=True).attentions[1] for m in both)
+        )
+        caches = [before(ids).past_key_values for _ in both]
+        steps = (
+            one(ids, past_key_values=cache).logits for one, cache in zip(both, caches, strict=True)
+        )
+        seen["whole cache"] = error(*steps)
+    for name, shape in (("mask gradient", (2, 1, 7, 7)), ("head mask gradient", (2, 8, 7, 7))):
+        mask = masks[: shape[0], : shape[1]].clone().requires_grad_()
+        losses = (one(ids, attention_mask=mask).logits.square().sum() for one in both)
+        seen[name] = error(*(torch.autograd.grad(loss, mask)[0] for loss in losses))
     for one in both:
         one.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, __, y: y.softmax(-1))
         one.model.layers[1].self_attn.o_proj.register_forward_pre_hook(lambda _, x: x[0].flip(-1))
     return seen | {"hooks": error(*(one(ids).logits for one in both))}
+
+
+def hooked_outside(device, rank, ranks):
+    """A hook on an attention that reads its weights, and one that only rank 0 has."""
+    model, ids = tiny("llama", attn_implementation="eager"), IDS.to(device)
+    before, _ = forced(model, "dgx-h100", shards=ranks, device=device)
+    weights = []
+    for one in (model, before.to(device)):
+        one.model.layers[0].self_attn.register_forward_hook(lambda *y: weights.append(y[2][1] + 0))
+    if rank == 0:
+        model.model.layers[1].self_attn.register_forward_hook(lambda *_: None)
+    return max(error(model(ids).logits, before(ids).logits), error(*weights))
+
+
+def patched_later(device, ranks):
+    """An attention function that mixes heads is registered after the rewrite."""
+    before, _ = forced(model := tiny("llama"), "dgx-h100", shards=ranks, device=device)
+    functions = sys.modules[type(model).__module__].ALL_ATTENTION_FUNCTIONS
+    plain = functions["sdpa"]
+    functions["sdpa"] = lambda *args, **kwargs: (plain(*args, **kwargs)[0].flip(2), None)
+    found = error(*(one.to(device)(IDS.to(device)).logits for one in (model, before)))
+    del functions["sdpa"]
+    return found
 
 
 def unseeded(device, rank, ranks):
@@ -181,10 +218,13 @@ def main(folder, device):
         seen |= {"refusals": refusals(folder, device, rank, ranks), "traced": traced(device, ranks)}
         seen["widened"] = widened(device, ranks)
         seen["looked_into"] = looked_into(device, ranks)
-        seen["saved_pretrained"] = saved_pretrained(folder, device, rank, ranks)
         seen["loaded_apart"] = loaded_apart(device, rank, ranks)
+        seen["looked_into"]["outer hooks"] = hooked_outside(device, rank, ranks)
+        seen["looked_into"]["patched"] = patched_later(device, ranks)
         seen["unseeded"] = unseeded(device, rank, ranks)
         seen["random"] = [worst_errors(seed, device, shards=ranks)[:2] for seed in range(20, 28)]
+        # Last, since it leaves rank 0 one rendezvous ahead.
+        seen["saved_pretrained"] = saved_pretrained(folder, device, rank, ranks)
     else:
         seen["copies"] = split("gpt2", device, 2, calls)
     (folder / f"seen-{rank}.json").write_text(json.dumps(seen))

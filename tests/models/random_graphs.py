@@ -62,7 +62,10 @@ class Chain(Block):
 
 
 class Gated(Block):
-    """Between its two projections it may write to their input, or leave grad mode."""
+    """Between its two projections it may write to their input, or leave grad mode.
+
+    Its input also reaches the hidden features by a way that is no layer.
+    """
 
     def __init__(self, rng):
         super().__init__(rng)
@@ -78,7 +81,7 @@ class Gated(Block):
             gate = self.gate(x)
         if is_rare:
             _write(x, self.write)
-        hidden = self.up(x).mul_(gate.sigmoid())
+        hidden = self.up(x).mul_(gate.sigmoid()) * x.mean(-1, keepdim=True).cos()
         return self.down(self.mixer(hidden) if is_rare and not self.is_declared else hidden)
 
 

@@ -94,6 +94,14 @@ def test_tied_weights_stay_tied():
     assert "tied" in by_name(report)["lm_head"].reason
 
 
+def test_a_tied_bias_and_a_slice_of_another_weight_stay_tied():
+    model = mlp(128, 128, 128, 128, 128)
+    model.table = nn.Embedding(300, 128)
+    model[2].bias = model[0].bias
+    model[4].weight = nn.Parameter(model.table.weight[100:228].detach())
+    assert rewritten(forced(model)[1]) == ["6"]
+
+
 def test_a_layer_that_is_used_twice_is_rewritten_once():
     layer, x = mlp(128, 128)[0], torch.randn(4, 128)
     model = nn.Sequential(layer, nn.Tanh(), layer, nn.Linear(128, 4))

@@ -177,6 +177,14 @@ def test_dead_inputs_that_come_alive_are_multiplied_after_all(change, device):
         assert max(error(model(*inputs), before(*inputs)) for _ in range(2)) < 1e-5
 
 
+@torch.no_grad()
+def test_dead_inputs_are_right_under_vmap():
+    model, x = WithExtra(*with_dead_neurons()).eval(), torch.randn(4, 256)
+    before, _ = forced(model, example_inputs=(x,))
+    extra = torch.randn(4, 512)
+    assert error(torch.vmap(model)(x, extra), before(x, extra)) < 1e-5
+
+
 def test_a_dead_input_still_has_its_gradient():
     model, x = WithExtra(*with_dead_neurons()).eval(), torch.randn(4, 256)
     before, _ = forced(model, example_inputs=(x,))

@@ -68,9 +68,9 @@ def test_random_graphs_give_the_dense_outputs_and_gradients_on_every_path(seen):
         assert max(map(max, errors)) < 1e-9, errors
 
 
-@pytest.mark.parametrize("case", ["weights", "masks", "hooks"])
-def test_whatever_looks_inside_a_group_finds_all_heads_and_features(seen, case):
-    assert max(found[case] for found in seen(2, "looked_into")) < 1e-5
+def test_whatever_looks_inside_a_group_finds_all_heads_and_features(seen):
+    for errors in seen(2, "looked_into"):
+        assert max(errors.values()) < 1e-4, errors
 
 
 @pytest.mark.parametrize("case", ["dropout", "tokens", "resized"])

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+import torch
 from torch import nn
 
 import sonic
@@ -76,10 +77,11 @@ def test_a_modified_class_of_transformers_loses_its_plan(modify, monkeypatch):
     assert groups(model) == ["attention"]
 
 
-def test_a_patched_attention_function_loses_the_plan_and_the_report_says_so(monkeypatch):
+@pytest.mark.parametrize("function", ["eager_attention_forward", "apply_rotary_pos_emb"])
+def test_a_patched_attention_function_loses_the_plan_and_the_report_says_so(function, monkeypatch):
     model = tiny("llama", num_hidden_layers=1)
-    monkeypatch.setattr(f"{type(model).__module__}.eager_attention_forward", lambda *_: None)
-    assert "attention" not in groups(model)
+    monkeypatch.setattr(f"{type(model).__module__}.{function}", lambda *_: None)
+    assert groups(model) == ["mlp"]
     assert "LlamaAttention runs code that is not transformers' own" in str(outline(model).notes)
 
 
@@ -125,6 +127,28 @@ def test_a_hook_or_a_parameter_among_hidden_features_undoes_a_declaration():
     model.middle.register_forward_hook(lambda *_: None)
     assert groups(model, MLP_PLAN) == groups(Between(nn.PReLU(768)), MLP_PLAN) == []
     assert "middle has a hook" in outline(model, MLP_PLAN).notes[0]
+
+
+def attention(heights, **attributes):
+    """With four heads of 8, and its declaration."""
+    module = Between(nn.Identity())
+    module.first, module.last = nn.ModuleList(nn.Linear(32, n) for n in heights), nn.Linear(32, 32)
+    for name, value in {"head_dim": 8, **attributes}.items():
+        setattr(module, name, value)
+    return module, {"first.?": "colwise", "last": "rowwise"}
+
+
+def test_an_attention_stands_alone_where_its_layout_or_head_count_would_be_a_guess():
+    assert groups(*attention((32, 16, 16), n_heads=4, layer_idx=4)) == ["attention"]
+    assert groups(*attention((96,))) == groups(*attention((32, 32))) == []
+    assert groups(*attention((32, 32, 32), h=4)) == []
+    assert groups(*attention((32, 32, 32), slopes=nn.Buffer(torch.ones(4, 1, 1)))) == []
+
+
+def test_blocks_may_share_a_pointwise_module():
+    shared = nn.Sequential(nn.GELU())
+    model = nn.Sequential(Between(shared), Between(shared))
+    assert groups(model, {"*.first": "colwise", "*.last": "rowwise"}) == ["mlp"] * 2
 
 
 def test_only_transformers_own_modules_share_a_launch():

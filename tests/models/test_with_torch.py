@@ -110,6 +110,16 @@ def test_a_state_dict_that_does_not_fit_is_refused_as_torch_would():
         model.load_state_dict(state | {"0.weight": torch.zeros(4, 4)})
 
 
+def test_a_shallow_copy_of_a_block_runs_with_its_own_attributes():
+    before, _ = forced(model := tiny("llama"))
+    twins = [copy.copy(one.model.layers[0].mlp) for one in (model, before)]
+    for twin in twins:
+        twin._modules = twin._modules | {"act_fn": nn.Softmax(-1)}
+    x = torch.randn(3, 128)
+    assert error(*(twin(x) for twin in twins)) < 1e-5
+    assert isinstance(twins[0], type(twins[1]))
+
+
 def test_a_copy_is_independent(device):
     before, _ = forced(model := tiny("llama"), device=device)
     file = io.BytesIO()

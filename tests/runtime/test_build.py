@@ -126,6 +126,7 @@ def test_an_unsharded_layer_skips_its_shards_call_machinery():
 
 @pytest.mark.parametrize("splits", [{}, SPLIT], ids=str)
 def test_a_layer_compiles_and_an_unsharded_one_as_one_graph(device, splits):
+    torch.compiler.reset()
     weight = mixed_weight()
     layer = build(weight, splits, device=device)
     compiled = torch.compile(layer, fullgraph=not splits, dynamic=True, backend="aot_eager")

@@ -172,7 +172,7 @@ time.sleep(300)
     wait_until(lambda: not any(map(is_running, ranks)))
     assert addresses
     assert addresses <= {"0100007F", "0" * 24 + "01000000"}
-    assert not (tmp_path / "job").exists()
+    wait_until(lambda: not (tmp_path / "job").exists())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -30,7 +30,7 @@ _GATHERED = [Layer((98304, cols), 32) for cols in (128, 192, 256, 384)]
 _ROOTED = Layer((98304, 128), 32, ("one", "one"))
 _SUMMED = Layer((128, 1024), 8192, ("sharded", "all"))
 CASES = {rates: [*_GATHERED, _ROOTED, _SUMMED] for rates in (Rates(150, 50), Rates(300, 100))}
-QUICK = {Rates(300, 100): [_GATHERED[0], _SUMMED]}
+QUICK = {Rates(300, 100): [_GATHERED[0], _ROOTED]}
 
 
 @dataclass(frozen=True)

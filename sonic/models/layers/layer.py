@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from sonic.core.errors import SonicError, warn
 from sonic.kernels.dead_columns import DeadColumns
-from sonic.kernels.kernel import is_traced, is_tracked
+from sonic.kernels.kernel import is_traced, is_tracked, needs_dispatch
 from sonic.kernels.read_only import READ_ONLY, ReadOnly
 from sonic.models.layers.form import Form, cut, without_repeats
 from sonic.models.layers.launch import Launch, Part, autocasts
@@ -184,10 +184,11 @@ class RewrittenLinear(nn.Module):
         return y
 
     def _with_dead_columns(self, x: Tensor, y: Tensor, dead: DeadColumns) -> Tensor:
+        is_compiling = torch.compiler.is_compiling()
         # Even a feature that is zero has a gradient, and a trace may be replayed to find it.
-        if is_tracked(x) or is_traced():
+        if is_tracked(x) or is_traced() or (needs_dispatch(x) and not is_compiling):
             return y + dead.product(x, y.dtype)
-        if torch.compiler.is_compiling():
+        if is_compiling:
             _add_dead_columns(y, x, self._number)
         else:
             dead.add_if_revived(y, x, may_allocate=True)

@@ -18,8 +18,9 @@ from sonic.runtime.collectives import call
 from sonic.runtime.distributed import Ranks, Team, connect, process_group
 
 _TRACEABLE = torch.ops._c10d_functional
-_READING = Occasion("read", "split weight", "state_dict or save_pretrained, or read .weight")
+_READING = Occasion("read", "split tensor", "state_dict or save_pretrained, or read a tensor")
 _LOADING = Occasion("load", "split weight", "load_state_dict")
+_UNJOINING = Occasion("hook or change", "split block", "a model with the same hooks and modules")
 
 
 @dataclass
@@ -86,7 +87,12 @@ class Peers:
     def meet_to_read(self, name: str) -> None:
         """Raises if a peer does not come, where a collective would hang or mix two tensors."""
         with together(self._as_team, _READING) as facts:
-            facts["the weight that they read"] = name
+            facts["the tensor that they read"] = name
+
+    def meet_to_stand_alone(self, name: str) -> None:
+        """Raises unless every peer has found that group changed, since each must now gather."""
+        with together(self._as_team, _UNJOINING) as facts:
+            facts["the group that has changed"] = name
 
     def meet_to_load(self, name: str, tensors: Iterable[Tensor]) -> None:
         """Raises unless every peer is about to load the same values into the same layer."""
@@ -138,25 +144,26 @@ class _Shared(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.peers._all_reduce(_fresh(gradient)), None
+        return ctx.peers.summed(gradient if is_tracked(gradient) else _fresh(gradient)), None
 
 
 class _Summed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, partial: Tensor, peers: Peers) -> Tensor:
+        ctx.peers = peers
         return peers._all_reduce(_fresh(partial))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
+        return ctx.peers.shared(gradient), None
 
 
 class _Gathered(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, peers: Peers) -> Tensor:
-        ctx.index = peers.index
+        ctx.peers = peers
         return peers._all_gather(part.detach())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient[ctx.index], None
+        return ctx.peers.shared(gradient)[ctx.peers.index], None

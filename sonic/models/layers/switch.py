@@ -19,19 +19,18 @@ class SharedResult(NamedTuple):
 class Switch:
     """While it is joined, padded or rank-local features pass from one layer to the next.
 
-    Otherwise each layer takes and gives whole tensors, as an `nn.Linear` does. Each thread has its
-    own position, which is `at_rest` outside a call of the module that owns the group.
+    Otherwise each layer takes and gives whole tensors, as an `nn.Linear` does. It is joined only
+    within a call of the module that owns the group, and only for the thread that makes that call.
     """
 
-    def __init__(self, at_rest: bool) -> None:
-        self.at_rest = at_rest
+    def __init__(self) -> None:
         # Not a subclass of `threading.local`, whose attributes `torch.compile` does not write back.
         self._thread = threading.local()
-        self.set(at_rest)
+        self.set(False)
 
     @property
     def is_joined(self) -> bool:
-        return getattr(self._thread, "is_joined", self.at_rest)
+        return getattr(self._thread, "is_joined", False)
 
     @property
     def shared(self) -> SharedResult | None:
@@ -45,4 +44,4 @@ class Switch:
         self._thread.shared = result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Switch, (self.at_rest,)
+        return Switch, ()

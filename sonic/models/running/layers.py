@@ -57,7 +57,8 @@ def build(
             yield _dense(name, weight, TiedLinear if way.is_in_runs else nn.Linear)
     else:
         builder = Builder(sites, weights.values, {}, {}, devices, team, peers)
-        joined = Switch(at_rest=True)
+        joined = Switch()
+        joined.set(True)
         for layer in builder.launch(launch):
             layer.inbound = layer.outbound = joined
             yield _rewritten(layer, weights.values.whole(sites[layer.form.name]))

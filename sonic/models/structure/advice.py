@@ -49,10 +49,13 @@ def advice(
     gain = "would gain nothing on this machine"
     if declared_s < (1 - _LEAST_GAIN) * seconds:
         gain = f"would take {format_seconds(declared_s)} in place of {format_seconds(seconds)}"
+    layout = ", and a packed layer holds its projections one after another" * (
+        PACKED in guess.values()
+    )
     yield (
         f"{len(guess)} layers stand alone, since nothing declares what happens between them. "
         f"tp_plan={json.dumps(globs)} {gain}. It is right only if no code between those layers "
-        "mixes hidden features or heads, on any path."
+        f"mixes hidden features or heads, on any path{layout}. Give example_inputs to test it."
     )
 
 

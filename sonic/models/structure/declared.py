@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from torch import nn
+from torch import Tensor, nn
 
 from sonic.core.errors import SonicError
-from sonic.models.sites import Site, has_replaced_forward, is_watched, key_of
+from sonic.models.layers.wrapping import class_of
+from sonic.models.sites import Place, Site, has_replaced_forward, is_watched, key_of
 from sonic.models.structure import groups
-from sonic.models.structure.groups import Group, Place, Source
-from sonic.models.structure.known_code import is_pointwise, is_unmodified
+from sonic.models.structure.groups import Group, Source
+from sonic.models.structure.known_code import attends_unmodified, is_pointwise, is_unmodified
 from sonic.models.structure.tp_plans import (
     COLWISE,
     OUTSIDE,
@@ -64,9 +65,13 @@ class Declarations:
 
     def groups(self) -> Iterator[Group]:
         found = list(self._gather())
+        # Such layers may give the hidden features of a group below them, as queries and keys do.
+        strays = {name.rpartition(".")[0] for name in self.refused if self._styles[name] != ROWWISE}
         owned = Counter(declared.owner for declared in found)
         for declared in found:
             try:
+                if declared.owner.rpartition(".")[0] in strays - {""}:
+                    raise _StandsAlone(f"{declared.owner} lies beside a colwise layer of no group")
                 yield self._group(declared, is_alone_in_owner=owned[declared.owner] == 1)
             except _StandsAlone as reason:
                 self._refuse(declared.names, reason)
@@ -132,7 +137,7 @@ class Declarations:
             if name not in self.sites:
                 raise _StandsAlone(f"{name} is no plain linear layer with a single parent")
         owner = self._modules[declared.owner]
-        inside = dict(self._inside(declared.owner, declared, by_caller=by_caller))
+        inside = dict(self._inside(declared.owner, owner, declared, by_caller=by_caller))
         if has_replaced_forward(owner):
             raise _StandsAlone(f"{declared.owner or 'the model'} has had its forward replaced")
         if watched := [name for name, module in inside.items() if is_watched(module)]:
@@ -149,19 +154,19 @@ class Declarations:
             tuple(self._replicated(declared.owner, inside)),
         )
         self._check_parameters(group, {declared.owner: owner} | inside)
-        return group if by_caller else self._vouched_for(group, inside)
+        return _as_declared(group) if by_caller else self._vouched_for(group, inside)
 
     def _inside(
-        self, prefix: str, declared: _Declared, *, by_caller: bool
+        self, prefix: str, parent: nn.Module, declared: _Declared, *, by_caller: bool
     ) -> Iterator[tuple[str, nn.Module]]:
-        for child, module in self._modules[prefix].named_children():
+        for child, module in parent.named_children():
             name = key_of(prefix, child)
             is_on_the_way = any(f"{own}.".startswith(f"{name}.") for own in declared.names)
             # The caller's module may hold a whole network, whose other blocks see nothing of this.
             is_another_block = by_caller and self._holds_a_layer(name, module)
             if is_on_the_way or not (is_another_block or self._styles.get(name) == OUTSIDE):
                 yield name, module
-                yield from self._inside(name, declared, by_caller=by_caller)
+                yield from self._inside(name, module, declared, by_caller=by_caller)
 
     def _holds_a_layer(self, name: str, module: nn.Module) -> bool:
         if name in self.sites:
@@ -178,7 +183,9 @@ class Declarations:
         if size is not None and (block is None or may_be_either):
             attention = groups.attention_block(columns, row, size, packed=packed)
             block = attention or (block if packed else None)
-        if block is not None and len(styles) == 1:
+        if len(styles) > 1:
+            raise _StandsAlone(f'it mixes "{COLWISE}" and "{PACKED}" layers')
+        if block is not None:
             return block
         heights = " and ".join(str(site.shape[0]) for site in columns)
         kind = f"an attention with heads of {size}" if size else "an MLP"
@@ -196,12 +203,15 @@ class Declarations:
                 yield self._modules[owner], name
 
     def _check_parameters(self, group: Group, modules: Mapping[str, nn.Module]) -> None:
-        """Each shard would find only a part of the gradient of one that meets hidden features."""
+        """One that meets hidden features would have to be cut, or to have its gradient summed."""
         marked = (one for one in group.replicated if isinstance(one, nn.Module))
         settled = {inner for one in marked for inner in one.modules()}
         settled |= {site.module for site in group.sites}
         for prefix, module in modules.items():
-            for name, parameter in module.named_parameters(prefix, recurse=False):
+            tensors: list[tuple[str, Tensor]] = [*module.named_parameters(prefix, recurse=False)]
+            if group.source is Source.CALLER:
+                tensors += module.named_buffers(prefix, recurse=False)
+            for name, parameter in tensors:
                 is_marked = (module, name.rpartition(".")[2]) in group.replicated
                 if module in settled or is_marked or self._styles.get(name) == OUTSIDE:
                     continue
@@ -218,6 +228,8 @@ class Declarations:
             is_own = (is_models or module in group.replicated) and is_unmodified(module)
             if not (module in layers or is_own or is_pointwise(module)):
                 raise _StandsAlone(f"{name} runs code that is not transformers' own")
+        if group.block.is_attention and not attends_unmodified(type(owner).__module__, None):
+            raise _StandsAlone(f"{type(owner).__name__} runs code that is not transformers' own")
         if reason := _beyond_the_plan(group):
             raise _StandsAlone(f"{type(owner).__name__} {reason}")
         modules = owner, *group.inside
@@ -231,17 +243,39 @@ class Declarations:
         )
 
 
-def _may_meet_hidden(parameter: nn.Parameter, group: Group) -> bool:
-    """A vector as wide as the group's input or output belongs to a norm before or after it."""
-    if parameter.ndim == 2:
-        return group.block.is_attention
-    return parameter.shape[-1:] not in ((group.columns[0].shape[1],), (group.row.shape[0],))
+def _may_meet_hidden(tensor: Tensor, group: Group) -> bool:
+    """Whether it has an axis of hidden features or of heads.
+
+    A vector as wide as the group's input or output is taken for a norm before or after it.
+    """
+    if tensor.ndim == 1 and len(tensor) in (group.columns[0].shape[1], group.row.shape[0]):
+        return False
+    block = group.block
+    lengths = {group.row.shape[1], block.units, block.units // block.group} - {1}
+    return not lengths.isdisjoint(tensor.shape)
+
+
+def _as_declared(group: Group) -> Group:
+    """The caller's group, unless its layout or its counts of heads would have to be guessed."""
+    block, hidden = group.block, group.row.shape[1]
+    is_packed = len(block.sections) > len(group.columns)
+    is_fused = any(site.shape[0] > hidden for site in group.columns)
+    if not is_packed and (is_fused or (block.is_attention and len(group.columns) < 3)):
+        raise _StandsAlone(
+            "a colwise layer seems to hold several projections, in an order that is not declared. "
+            f'If one layer holds them all, one after another, it is "{PACKED}"'
+        )
+    if block.is_attention and (names := groups.unknown_head_counts(group)):
+        raise _StandsAlone(
+            f'"{names[0]}" may count its heads. Only the attention itself may, in a "num_heads"'
+        )
+    return group
 
 
 def _beyond_the_plan(group: Group) -> str | None:
     """What a class does that transformers' plan overlooks. It holds only for equal cuts, too."""
     owner, block = group.owner, group.block
-    methods = (name for name, value in vars(type(owner)).items() if inspect.isfunction(value))
+    methods = (name for name, value in vars(class_of(owner)).items() if inspect.isfunction(value))
     if not is_family(owner) and set(methods) - set(_USUAL_METHODS):
         # Gemma 3n's MLP, for one, takes a mean over all of its hidden features in such a method.
         return "has methods beside its forward, which may mix hidden features"
@@ -251,7 +285,7 @@ def _beyond_the_plan(group: Group) -> str | None:
         return None
     config = getattr(owner, "config", None)
     is_sharing = any(vars(owner).get(n) for n in ("is_kv_shared_layer", "store_full_length_kv"))
-    if is_sharing and getattr(config, "num_kv_shared_layers", 0):
+    if is_sharing and getattr(config, "num_kv_shared_layers", None):
         return "shares its keys and values with other layers"
     if hasattr(owner, "mp_num"):
         return "interleaves its heads in blocks of its own"

@@ -4,13 +4,14 @@ Column-parallel layers are split by the rows of their weights, so each shard giv
 features. The row-parallel layer is split by the same columns, so each shard gives a partial sum.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from torch import nn
 
-from sonic.models.sites import Site
+from sonic.models.sites import Place, Site
 from sonic.planner.models.blocks import Block, Section
 from sonic.planner.steps import Span
 
@@ -19,9 +20,8 @@ _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "hea
 _KEY_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", "kv_heads")
 _QUERIES_PER_KEY = ("num_key_value_groups", "n_rep")
 _ALL_HEADS_WIDTH = ("split_size", "all_head_size", "inner_dim")
-
-Place = tuple[nn.Module, str]
-"""A module, and the name of one of its attributes or parameters."""
+_NO_COUNT = re.compile("layer|depth|idx|index|dim|size|len")
+"""Matches the names of numbers that may equal a count of heads by chance."""
 
 
 class Source(Enum):
@@ -61,6 +61,26 @@ class Group:
             for module, name, value in _numbers((self.owner, *self.inside))
             if whole.get(name) == value != local[name]
         }
+
+
+def unknown_head_counts(group: Group) -> list[str]:
+    """Attributes that may count the group's heads, and that Sonic cannot safely make a rank's own.
+
+    Such are those of an unusual name, and those of a child that holds none of the group's layers.
+    """
+    counts = {group.block.units, group.block.units // group.block.group} - {1}
+    layers = {site.module for site in group.sites}
+    usual = (*_HEAD_SIZE, *_HEADS, *_KEY_HEADS, *_QUERIES_PER_KEY, *_ALL_HEADS_WIDTH)
+    found = []
+    for module, name, value in _numbers(
+        [m for m in (group.owner, *group.inside) if m not in layers]
+    ):
+        if layers.isdisjoint(module.modules()):
+            is_suspect = name in usual and name not in _HEAD_SIZE
+        else:
+            is_suspect = name not in usual and value in counts and not _NO_COUNT.search(name)
+        found += [name] * is_suspect
+    return found
 
 
 def head_size_of(modules: Sequence[nn.Module], row: Site) -> int | None:

@@ -3,12 +3,14 @@
 import inspect
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
+from sonic.models.layers.wrapping import class_of
 from sonic.models.sites import has_replaced_forward
 
 _POINTWISE = {
@@ -18,6 +20,7 @@ _POINTWISE = {
     *(nn.Hardswish, nn.Hardsigmoid, nn.Hardtanh, nn.Hardshrink),
 }
 _ACTIVATIONS = (nn.functional.relu, nn.functional.gelu, nn.functional.silu)
+_ATTENTION_HELPERS = ("eager_attention_forward", "apply_rotary_pos_emb", "rotate_half", "repeat_kv")
 
 
 def is_pointwise(module: nn.Module) -> bool:
@@ -29,7 +32,7 @@ def is_pointwise(module: nn.Module) -> bool:
 
 def is_plain_sequential(module: nn.Module) -> bool:
     """Whether a call of it passes one value through its children in order, and does no more."""
-    kind = type(module)
+    kind = class_of(module)
     methods = "forward", "__iter__", "__call__"
     is_inherited = all(getattr(kind, m, None) is getattr(nn.Sequential, m) for m in methods)
     return is_inherited and not has_replaced_forward(module)
@@ -37,16 +40,37 @@ def is_plain_sequential(module: nn.Module) -> bool:
 
 def is_unmodified(module: nn.Module) -> bool:
     """Whether it is a class of torch's or transformers' that runs only that library's code."""
-    kind = type(module)
+    kind = class_of(module)
     library = kind.__module__.partition(".")[0]
     if library not in ("torch", "transformers") or has_replaced_forward(module):
         return False
-    # Researchers often patch the attention function beside a class, and leave the class alone.
-    attention = getattr(sys.modules[kind.__module__], "eager_attention_forward", kind.forward)
-    held = [value for name, value in vars(module).items() if name[0] != "_" and name != "forward"]
+    held = [value for name, value in vars(module).items() if name[0] != "_"]
     unbound = (value.func if isinstance(value, partial) else value for value in held)
     functions = [one for one in unbound if inspect.isroutine(one) and one not in _ACTIVATIONS]
-    return all(_is_from(function, library) for function in (kind.forward, attention, *functions))
+    return all(_is_from(function, library) for function in (kind.forward, *functions))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def attends_unmodified(modeling_file: str, implementation: str | None) -> bool:
+    """Whether the attentions of this module of transformers call only that library's functions.
+
+    Researchers often patch or register such a function, and leave the class alone.
+    """
+    names = vars(sys.modules[modeling_file])
+    functions = [names[name] for name in _ATTENTION_HELPERS if name in names]
+    if "ALL_ATTENTION_FUNCTIONS" in names and implementation not in (None, "eager"):
+        functions.append(names["ALL_ATTENTION_FUNCTIONS"].get(implementation))
+    return all(_is_transformers(function) for function in functions)
+
+
+@lru_cache(maxsize=256)
+def _is_transformers(function: Any) -> bool:
+    if isinstance(function, partial):
+        return _is_transformers(function.func)
+    # Hugging Face's `kernels` package turns some functions into modules, where it is installed.
+    if isinstance(function, nn.Module):
+        return type(function).__module__.startswith(("transformers.", "kernels."))
+    return _is_from(function, "transformers")
 
 
 def _is_from(function: Callable[..., Any], library: str) -> bool:

@@ -1,0 +1,50 @@
+"""Runs code before and after each call of a module, by giving the module a subclass.
+
+Hooks would not do: after Ctrl-C torch runs none. Nor would a forward on the module itself, which
+a shallow copy would inherit, and so run the original.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+Forward = Callable[..., Any]
+"""Takes the module, and then the arguments of its call."""
+
+
+def wrap_forward(module: nn.Module, forward: Forward) -> None:
+    """Calls of this very module go to `forward`. A shallow copy of it runs its class's own."""
+    vars(module)["_sonic_wrapper"] = module, forward
+    module.__class__ = _subclass(class_of(module))
+
+
+def wrapper_of(module: nn.Module) -> Forward | None:
+    wrapped, forward = getattr(module, "_sonic_wrapper", (None, None))
+    return forward if wrapped is module else None
+
+
+def class_of(module: nn.Module) -> Any:
+    """The class that the module had before any wrapping."""
+    return getattr(type(module), "_sonic_wraps", type(module))
+
+
+@functools.cache
+def _subclass(kind: Any) -> Any:
+    @functools.wraps(kind.forward)
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        wrapper = wrapper_of(self)
+        return (kind.forward if wrapper is None else wrapper)(self, *args, **kwargs)
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return _empty, (kind,), self.__getstate__()
+
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    members = {"forward": forward, "__reduce_ex__": reduce, "_sonic_wraps": kind}
+    return type(kind)(kind.__name__, (kind,), names | members)
+
+
+def _empty(kind: Any) -> Any:
+    """What pickle and copy start from, since no name leads to the subclass."""
+    return object.__new__(_subclass(kind))
