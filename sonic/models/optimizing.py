@@ -26,6 +26,7 @@ from sonic.models.sites import unwrapped
 from sonic.models.snapshot import restored_on_failure
 from sonic.models.stored.loading import load_layers
 from sonic.models.structure.advice import advice
+from sonic.models.structure.groups import Source
 from sonic.models.structure.outline import Structure, find_structure
 from sonic.models.structure.tp_plans import Styles, callers_styles
 from sonic.models.survey import Survey
@@ -43,6 +44,7 @@ from sonic.topologies.machine import Machine
 
 _OPTIMISING = Occasion("optimise", "model", "sonic.optimize")
 _LOCAL_HEADS = "Where attention is split, its cache holds only the rank's own heads."
+_NO_GRAD = "The layers of tp_plan's groups act together under torch.no_grad(), and otherwise alone."
 
 
 @dataclass(frozen=True)
@@ -186,6 +188,8 @@ def _rewrite(
     join_groups(structure.groups)
     if any(group.block.is_attention for group in structure.groups) and builder.peers:
         plan = replace(plan, notes=(*plan.notes, _LOCAL_HEADS))
+    if any(group.source is Source.CALLER for group in structure.groups):
+        plan = replace(plan, notes=(*plan.notes, _NO_GRAD))
     if team is not None and builder.peers:
         builder.peers.setdefault(len(plan.pes), Peers(team, len(plan.pes)))
     kernels = {name: layer.kernel for name, layer in layers.items()}

@@ -192,6 +192,7 @@ def test_the_report_gives_a_tp_plan_that_gains_what_it_says():
     assert json.loads(suggested) == {"*.first": "colwise", "*.last": "rowwise"}
     assert declared.seconds < alone.seconds
     assert time in declared.explain()
+    assert "torch.no_grad()" in declared.explain()
     assert [phase.kind for phase in declared.phases].count("all_reduce") == 3
 
 
