@@ -28,7 +28,7 @@ def find_heads(model: nn.Module, layers: Sequence[nn.Module]) -> set[nn.Module]:
     declared = [head for module in model.modules() for head in _declared_heads(module)]
     inputs = Counter(getattr(layer, "in_features", None) for layer in layers)
     ends = {layer for layer in layers if _is_end(layer, inputs)}
-    heads = list(_heads_below(model, ends, in_transformers=False, in_block=False))
+    heads = list(_heads_below(model, ends, in_transformers=False, in_block=False, is_root=True))
     if {p for head in heads for p in head.parameters()} == set(model.parameters()):
         # With no backbone before it, a "classifier" is the whole model.
         heads = []
@@ -58,7 +58,12 @@ def _is_end(layer: nn.Module, inputs: Counter[int | None]) -> bool:
 
 
 def _heads_below(
-    module: nn.Module, ends: set[nn.Module], *, in_transformers: bool, in_block: bool
+    module: nn.Module,
+    ends: set[nn.Module],
+    *,
+    in_transformers: bool,
+    in_block: bool,
+    is_root: bool = False,
 ) -> Iterator[nn.Module]:
     """Yields what a task model adds to its backbone, what is named as a head, and output layers.
 
@@ -71,7 +76,7 @@ def _heads_below(
         adds_head = has_backbone and _is_task_model(module)
         in_transformers = True
         in_block = False
-    in_block = in_block or _is_attention(module)
+    in_block = in_block or _is_attention(module, is_root=is_root)
     may_have_outputs = not (in_transformers or in_block)
     is_stack = isinstance(module, nn.ModuleList | nn.Sequential)
     kinds = Counter(map(type, children.values()))
@@ -121,12 +126,16 @@ def _is_backbone(module: nn.Module) -> bool:
     return any(is_transformers_model(one) or _is_attention(one) for one in module.modules())
 
 
-def _is_attention(module: nn.Module) -> bool:
-    """Tells by its class's name, or by a key projection with no head beside it."""
-    if type(module).__name__.endswith(("Attention", "Attn")):
-        return True
-    names = list(module._modules)
-    return any(map(_KEY_PROJECTION.fullmatch, names)) and not any(map(_HEAD_NAME.fullmatch, names))
+def _is_attention(module: nn.Module, *, is_root: bool = False) -> bool:
+    """Tells by its class's name or a key projection, unless it also has a model's first or last."""
+    children = dict(module.named_children())
+    # A list of `heads` in an attention is no task head.
+    names = (name for name, child in children.items() if not isinstance(child, nn.ModuleList))
+    reads_tokens = any(isinstance(child, nn.Embedding | nn.RNNBase) for child in children.values())
+    if any(map(_HEAD_NAME.fullmatch, names)) or (reads_tokens and is_root):
+        return False
+    is_named = type(module).__name__.endswith(("Attention", "Attn"))
+    return is_named or any(map(_KEY_PROJECTION.fullmatch, children))
 
 
 def _layers_in(head: nn.Module, layers: Sequence[nn.Module]) -> list[nn.Module]:

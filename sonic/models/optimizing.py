@@ -44,7 +44,7 @@ from sonic.topologies.machine import Machine
 
 _OPTIMISING = Occasion("optimise", "model", "sonic.optimize")
 _LOCAL_HEADS = "Where attention is split, its cache holds only the rank's own heads."
-_NO_GRAD = "The layers of tp_plan's groups act together under torch.no_grad(), and otherwise alone."
+_NO_GRAD = "The layers of tp_plan's groups act together only in eval mode under torch.no_grad()."
 
 
 @dataclass(frozen=True)

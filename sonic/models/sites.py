@@ -1,6 +1,7 @@
 """Finds a model's linear layers, and those of them that must not be changed."""
 
 from dataclasses import dataclass, replace
+from itertools import permutations
 
 import torch
 from torch import Tensor, nn
@@ -225,7 +226,20 @@ def _tied_tensors(model: nn.Module) -> set[Tensor]:
             runs.append([])
         runs[-1].append((module, tensor))
         end = max(end, (memory, stop))
-    return {tensor for run in runs if len(dict(run)) > 1 for _, tensor in run}
+    pairs = (pair for run in runs for pair in permutations(run, 2))
+    return {a for (one, a), (other, b) in pairs if one is not other and not _are_side_by_side(a, b)}
+
+
+def _are_side_by_side(first: Tensor, second: Tensor) -> bool:
+    """Whether they are different columns of one matrix, whose addresses interleave."""
+    if first is second:
+        return False
+    strides = sorted(first.stride())
+    if len(strides) != 2 or strides != sorted(second.stride()) or strides[0] != 1:
+        return False
+    widths = [tensor.shape[tensor.stride().index(1)] for tensor in (first, second)]
+    apart = (second.data_ptr() - first.data_ptr()) // first.itemsize % strides[1]
+    return widths[0] <= apart <= strides[1] - widths[1]
 
 
 def _extent(tensor: Tensor) -> tuple[str, int, int]:

@@ -146,6 +146,26 @@ def test_a_model_that_is_changed_afterwards_computes_what_it_would_have(change, 
     assert error(model(x), before(x.double())) < 2e-3
 
 
+def test_an_owners_class_hears_of_no_subclass():
+    class Final(nn.Sequential):
+        def __init_subclass__(cls):
+            pytest.fail("It heard.")
+
+    before, report = optimised(model := Final(*chain()))
+    assert "widened" in report.layers[0].reason
+    assert error(model(x := inputs()), before(x.double())) < 2e-3
+
+
+def test_a_declared_mlp_in_training_drops_what_the_dense_one_does():
+    before, _ = optimised(model := Between(lambda hidden: nn.functional.dropout(hidden, 0.5)))
+    x, results = inputs(), []
+    for one in (model, before.half()):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            results.append(one.train()(x))
+    assert error(*results) < 2e-3
+
+
 def test_a_global_hook_sees_no_padding():
     optimised(model := Gated())
     seen = set()

@@ -115,6 +115,11 @@ def looked_into(device, ranks):
             one(ids, past_key_values=cache).logits for one, cache in zip(both, caches, strict=True)
         )
         seen["whole cache"] = error(*steps)
+    caches = [one(ids).past_key_values for one in both]
+    steps = (
+        m(ids, past_key_values=c, output_attentions=True) for m, c in zip(both, caches, strict=True)
+    )
+    seen["own cache"] = error(*(step.logits for step in steps))
     for name, shape in (("mask gradient", (2, 1, 7, 7)), ("head mask gradient", (2, 8, 7, 7))):
         mask = masks[: shape[0], : shape[1]].clone().requires_grad_()
         losses = (one(ids, attention_mask=mask).logits.square().sum() for one in both)

@@ -137,7 +137,7 @@ def worst_errors(seed, device, *, shards):
     """Returns the largest relative errors of the outputs and of the gradients, and the report."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    model = Network(rng).double().train(rng.random() < 0.3)
+    model = Network(rng).double().train(rng.random() < 0.2)
     sonic.prune_(model, rng.choice(("2:4", "70%", "dense")))
     dense = copy.deepcopy(model).to(device)
     declared = enumerate(block.tp_plan.items() for block in model.blocks)

@@ -102,6 +102,13 @@ def test_a_tied_bias_and_a_slice_of_another_weight_stay_tied():
     assert rewritten(forced(model)[1]) == ["6"]
 
 
+def test_different_columns_of_one_matrix_are_not_tied():
+    model, fused = mlp(128, 128, 128, 128), torch.randn(128, 384)
+    for layer, columns in zip(model[::2], fused.split(128, 1), strict=True):
+        layer.weight = nn.Parameter(columns.T)
+    assert len(rewritten(forced(sonic.prune_(model, "2:4"))[1])) == 3
+
+
 def test_a_layer_that_is_used_twice_is_rewritten_once():
     layer, x = mlp(128, 128)[0], torch.randn(4, 128)
     model = nn.Sequential(layer, nn.Tanh(), layer, nn.Linear(128, 4))

@@ -140,3 +140,11 @@ def test_stacked_experts_are_named_and_can_be_pruned_one_by_one():
     with warnings.catch_warnings():
         warnings.simplefilter("error", sonic.SonicWarning)
         sonic.prune_(model, "2:4", exclude="experts")
+
+
+@pytest.mark.parametrize("head", ["fc", "classifier"])
+def test_a_model_that_holds_its_own_attention_keeps_its_head(head):
+    layers = {name: nn.Linear(64, 64) for name in "qkv"} | {head: nn.Linear(64, 8)}
+    model = type("TextAttention", (nn.ModuleDict,), {})({"table": nn.Embedding(9, 64)} | layers)
+    sonic.prune_(model, "2:4")
+    assert [name for name in layers if model[name].weight.all()] == [head]

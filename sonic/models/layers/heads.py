@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from sonic.core.errors import SonicError
 from sonic.kernels.kernel import is_tracked
 from sonic.kernels.read_only import ReadOnly
 from sonic.models.layers.peers import Peers
@@ -57,28 +56,38 @@ class LocalHeads:
         name = None if self.config is None else self.config._attn_implementation
         return self.kind is None or attends_unmodified(self.kind.__module__, name)
 
-    def may_join(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_allowed: bool
-    ) -> bool:
-        """Whether a call of a transformers attention can run on this rank's heads, if allowed."""
-        all_keys = self.spans[-1].stop // self.group
-        cached = _cached_heads(getattr(module, "layer_idx", None), args, kwargs)
+    def may_join(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether the arguments of an attention's call let it run on this rank's heads."""
+        cached = _cache_layer(module, args, kwargs)
         # With one key head, every rank's cache is whole.
-        if is_allowed and (cached != all_keys or all_keys == 1):
-            # Each rank would find only a part of the gradient of a mask or of rotary angles, and
-            # the weights that it returns would not be those that its result depends on.
-            if not torch.is_grad_enabled():
-                return True
-            others = [*args[1:], *(v for name, v in kwargs.items() if name not in _PROJECTED)]
-            tensors = [value for value in tree_leaves(others) if isinstance(value, Tensor)]
-            if not (any(map(is_tracked, tensors)) or kwargs.get("output_attentions")):
-                return True
-        if cached not in (None, all_keys):
-            raise SonicError(
-                "the KV cache holds only this rank's heads, and this call needs them all, for a "
-                "hook or a gradient. Start again with an empty cache."
-            )
-        return False
+        if cached is not None and cached.keys.shape[1] == self._key_heads > 1:
+            return False
+        if kwargs.get("output_attentions") and (self.kind is None or torch.is_grad_enabled()):
+            # Gathered weights would not be those that the result depends on.
+            return False
+        if not torch.is_grad_enabled():
+            return True
+        # Each rank would find only a part of the gradient of a mask or of rotary angles.
+        others = [*args[1:], *(value for name, value in kwargs.items() if name not in _PROJECTED)]
+        return not any(isinstance(x, Tensor) and is_tracked(x) for x in tree_leaves(others))
+
+    def gather_cache(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """Gives all key heads to a cache that earlier calls have filled with this rank's."""
+        cached = _cache_layer(module, args, kwargs)
+        if cached is None or cached.keys.shape[1] == self._key_heads:
+            return
+        held = [range(one.start // self.group, -(-one.stop // self.group)) for one in self.spans]
+        heads = [head for own in held for head in own]
+        firsts = [heads.index(head) for head in range(self._key_heads)]
+        for name in ("keys", "values"):
+            every = self._gathered(getattr(cached, name), [len(own) for own in held])
+            setattr(cached, name, every[:, firsts])
+
+    @property
+    def _key_heads(self) -> int:
+        return self.spans[-1].stop // self.group
 
     def attend(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls a transformers attention, cutting a mask for each head and gathering weights."""
@@ -91,20 +100,20 @@ class LocalHeads:
         own, weights = result[1], None
         hooks = [getattr(hook, "__module__", "") for hook in module._forward_hooks.values()]
         if kwargs.get("output_attentions") or any(h.startswith("transformers.") for h in hooks):
-            weights = self._gathered(own)
-        elif hooks and not torch.compiler.is_compiling():
-            # The hook may be on one rank alone, so nothing is sent unless it reads the weights.
+            weights = self._gathered(own, [span.length for span in self.spans])
+        elif not torch.compiler.is_compiling():
+            # Nothing is sent unless they are read.
             shape = len(own), self.spans[-1].stop, *own.shape[2:]
             weights = ReadOnly.lazy(shape, own, partial(self._read, own.detach()))
         return result[0], weights, *result[2:]
 
-    def _gathered(self, weights: Tensor) -> Tensor:
-        counts = [span.length for span in self.spans]
-        return self.peers.concatenated(weights.movedim(1, -1), counts).movedim(-1, 1).contiguous()
+    def _gathered(self, own: Tensor, counts: list[int]) -> Tensor:
+        """Joins the peers' tensors of [batch, heads, ...], which have these `counts` of heads."""
+        return self.peers.concatenated(own.movedim(1, -1), counts).movedim(-1, 1).contiguous()
 
     def _read(self, weights: Tensor) -> Tensor:
         self.peers.meet_to_read("attention weights")
-        return self._gathered(weights)
+        return self._gathered(weights, [span.length for span in self.spans])
 
     def _own(self, value: Any) -> Any:
         if isinstance(value, Tensor) and value.ndim == 4 and value.shape[1] == self.spans[-1].stop:
@@ -113,13 +122,14 @@ class LocalHeads:
         return value
 
 
-def _cached_heads(layer: int | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
-    """How many key heads a transformers cache among the arguments has for this layer, if any."""
+def _cache_layer(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An attention's part of a transformers cache among its arguments, if that has any keys."""
+    index = getattr(module, "layer_idx", None)
     is_cross = any(kwargs.get(name) is not None for name in _PROJECTED[1:])
     part = "cross_attention_cache" if is_cross else "self_attention_cache"
     for value in (*args, *kwargs.values()):
         layers = getattr(getattr(value, part, value), "layers", None)
-        if isinstance(layers, list) and layer is not None and layer < len(layers):
-            keys = getattr(layers[layer], "keys", None)
-            return keys.shape[1] if isinstance(keys, Tensor) and keys.ndim == 4 else None
+        if isinstance(layers, list) and index is not None and index < len(layers):
+            keys = getattr(layers[index], "keys", None)
+            return layers[index] if isinstance(keys, Tensor) and keys.ndim == 4 else None
     return None

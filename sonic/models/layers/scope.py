@@ -84,10 +84,11 @@ class Scope:
     heads: LocalHeads | None = None
     _was_unchanged: bool = True
 
-    def may_join(self) -> bool:
+    def may_join(self, owner: nn.Module) -> bool:
         # The caller's code may recompute a part of itself outside this call. It may also combine
-        # hidden features with any tensor, of whose gradient each rank would find only a part.
-        if self.is_callers and torch.is_grad_enabled():
+        # hidden features with any tensor, of whose gradient each rank would find only a part,
+        # and in training it may drop some at random.
+        if self.is_callers and (torch.is_grad_enabled() or owner.training):
             return False
         for module in self.droppers:
             if module.training:
@@ -137,10 +138,13 @@ class JoinedForward:
         try:
             attention = None
             for scope in self.around:
-                may_join, heads = scope.may_join(), scope.heads
-                if heads is not None and not scope.is_callers:
-                    may_join = heads.may_join(module, args, kwargs, is_allowed=may_join)
-                    attention = heads if may_join else None
+                may_join, heads = scope.may_join(module), scope.heads
+                if heads is not None:
+                    may_join = may_join and heads.may_join(module, args, kwargs)
+                    if not may_join:
+                        heads.gather_cache(module, args, kwargs)
+                    elif not scope.is_callers:
+                        attention = heads
                 scope.set(may_join)
                 if may_join and scope.replicated:
                     swapped += scope.share_replicated()
@@ -160,7 +164,7 @@ class JoinedForward:
         try:
             for index, child in enumerate(sequential):
                 if index in self.starting:
-                    self.starting[index].set(self.starting[index].may_join())
+                    self.starting[index].set(self.starting[index].may_join(sequential))
                 input = child(input)
                 if index in self.ending:
                     self.ending[index].set(False)

@@ -30,6 +30,13 @@ def class_of(module: nn.Module) -> Any:
     return getattr(type(module), "_sonic_wraps", type(module))
 
 
+class _Unannounced:
+    """Keeps a subclass from its base's `__init_subclass__`, which may register it, or refuse."""
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
 @functools.cache
 def _subclass(kind: Any) -> Any:
     @functools.wraps(kind.forward)
@@ -42,7 +49,7 @@ def _subclass(kind: Any) -> Any:
 
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     members = {"forward": forward, "__reduce_ex__": reduce, "_sonic_wraps": kind}
-    return type(kind)(kind.__name__, (kind,), names | members)
+    return type(kind)(kind.__name__, (_Unannounced, kind), names | members)
 
 
 def _empty(kind: Any) -> Any:

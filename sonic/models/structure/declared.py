@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from sonic.core.errors import SonicError
 from sonic.models.layers.wrapping import class_of
@@ -138,6 +139,8 @@ class Declarations:
                 raise _StandsAlone(f"{name} is no plain linear layer with a single parent")
         owner = self._modules[declared.owner]
         inside = dict(self._inside(declared.owner, owner, declared, by_caller=by_caller))
+        if is_parametrized(owner):
+            raise _StandsAlone(f"{declared.owner or 'the model'} is parametrised")
         if has_replaced_forward(owner):
             raise _StandsAlone(f"{declared.owner or 'the model'} has had its forward replaced")
         if watched := [name for name, module in inside.items() if is_watched(module)]:
