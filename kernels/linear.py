@@ -1,7 +1,7 @@
 """One shard of a linear layer on one device, as an `nn.Module`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
@@ -46,6 +46,29 @@ def check_bias(bias: Tensor | None, rows: int) -> None:
             f"the bias has shape {tuple(bias.shape)}, and the weight has {rows} rows. "
             f"Give a bias of shape ({rows},)."
         )
+
+
+def usable_entries(
+    given: Mapping[str, Tensor],
+    shapes: Mapping[str, tuple[int, ...]],
+    prefix: str,
+    missing: list[str],
+    unexpected: list[str],
+    errors: list[str],
+) -> dict[str, Tensor]:
+    """Returns the `given` entries of a state dict that a layer has, or none if one has a wrong
+    shape. It lists the faults as torch's own layers do.
+    """
+    missing.extend(prefix + name for name in shapes if name not in given)
+    unexpected.extend(prefix + name for name in given if name not in shapes)
+    usable = {name: given[name] for name in shapes if name in given}
+    wrong = [
+        f"{prefix}{name} has shape {tuple(tensor.shape)}, and this layer needs {shapes[name]}."
+        for name, tensor in usable.items()
+        if tensor.shape != shapes[name]
+    ]
+    errors.extend(wrong)
+    return {} if wrong else usable
 
 
 class ShardLinear(nn.Module):
@@ -207,16 +230,7 @@ class ShardLinear(nn.Module):
         if self.product.target.bias is not None:
             shapes["bias"] = (self.out_features,)
         given = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-        missing.extend(prefix + name for name in shapes if name not in given)
-        unexpected.extend(prefix + name for name in given if name not in shapes)
-        usable = {name: given[name] for name in shapes if name in given}
-        wrong = [
-            f"{prefix}{name} has shape {tuple(tensor.shape)}, and this layer needs {shapes[name]}."
-            for name, tensor in usable.items()
-            if tensor.shape != shapes[name]
-        ]
-        errors.extend(wrong)
-        if usable and not wrong:
+        if usable := usable_entries(given, shapes, prefix, missing, unexpected, errors):
             weight = usable["weight"] if "weight" in usable else self._plain_weight()
             bias = usable.get("bias", self._plain_bias())
             self.reload(weight, bias)

@@ -46,7 +46,7 @@ class Builder:
         biases = [self.sites[form.name].bias() for form in forms]
         parts, sheds = zip(*map(self._parts, forms, biases), strict=True)
         way, peers = forms[0].way, forms[0].peers
-        is_given_its_columns = way.split is Split.COLS and forms[0].is_local
+        is_given_its_columns = forms[0].takes_local
         seats = [
             Seat(
                 self.devices.home if self.team else self.devices.by_pe[pe],

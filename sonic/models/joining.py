@@ -13,7 +13,6 @@ from sonic.models.layers.switch import Switch
 from sonic.models.layers.wrapping import class_of, wrap_forward, wrapper_of
 from sonic.models.sites import Place
 from sonic.models.structure.groups import Group, Source
-from sonic.planner.models.ways import Split
 from sonic.planner.steps import Span
 
 
@@ -28,12 +27,12 @@ def join_groups(groups: Iterable[Group]) -> None:
 def _needs_its_group(column: RewrittenLinear) -> bool:
     form = column.form
     is_taller = form.way.shape[0] > form.way.given_shape[0]
-    return is_taller or form.member > 0 or (form.is_local and form.way.split is Split.ROWS)
+    return is_taller or form.member > 0 or form.gives_local
 
 
 def _join(group: Group, columns: list[RewrittenLinear]) -> None:
     first, row = columns[0].form, group.row.module
-    peers = first.peers if first.is_local and first.way.split is Split.ROWS else None
+    peers = first.peers if first.gives_local else None
     switch = Switch()
     for column in columns:
         column.outbound = switch

@@ -2,35 +2,33 @@
 
 from torch import Tensor, nn
 
-from sonic.core.files import reading
 from sonic.models.opening import Opened
-from sonic.models.sites import key_of
 from sonic.models.stored.archive import Archive
 from sonic.models.stored.loading import is_read_later
 from sonic.models.stored.reopening import PackedFile
+from sonic.models.stored.slots import slots
 from sonic.readers.checkpoint import Stored, read
-from sonic.runtime.agreement import Facts, Occasion, digest, exchange_facts, together
+from sonic.runtime.agreement import Facts, Occasion, exchange_facts, together
 from sonic.runtime.checksum import checksum
 from sonic.runtime.distributed import Team
+from sonic.runtime.partial_weights import path_identity
 
 
 def have_opened_one_file(team: Team, occasion: Occasion, archive: Archive) -> bool:
     """Whether all ranks read the very same checkpoint, and not copies. All must call this."""
-    with together(team, occasion), reading(archive.file, "Give one that every rank can read."):
-        status = archive.file.stat()
-    identity = digest((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    with together(team, occasion):
+        identity = path_identity(archive.file)
     by_rank = exchange_facts(team, occasion, {"file": identity})
     return all(facts["file"] == identity for facts in by_rank.values())
 
 
 def weight_facts(model: nn.Module, opened: Opened, *, is_one_file: bool) -> Facts:
     """One for each tensor. Weights that are still in a checkpoint are read, if it is a copy."""
-    found = {}
-    for prefix, module in model.named_modules():
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            is_stored = name not in module._non_persistent_buffers_set
-            if tensor is not None and is_stored and type(tensor) in (Tensor, nn.Parameter):
-                found[key_of(prefix, name)] = checksum(tensor)
+    found = {
+        places[0].key: checksum(tensor)
+        for tensor, places in slots(model).items()
+        if type(tensor) in (Tensor, nn.Parameter) and any(slot.is_persistent for slot in places)
+    }
     if (archive := opened.values.archive) is not None and not is_one_file:
         unread = (site.key("weight") for site in opened.sites if is_read_later(site))
         found |= {key: _of_stored(archive.tensors[key]) for key in unread}

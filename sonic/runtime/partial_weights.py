@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -107,11 +108,16 @@ def checksum_by_bands(weight: MatrixFile | Tensor) -> str:
     return digest([checksum(band) for _, band in _bands(weight)])
 
 
+def path_identity(path: Path) -> str:
+    """Returns a text that ranks share only if they see one version of one file there."""
+    with reading(path, "Give a file that every rank can read."):
+        status = path.stat()
+    return digest((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
 def file_identity(weight: MatrixFile) -> str:
-    """Returns a text that ranks share only if they have opened one version of one file."""
-    with reading(weight.path, "Give a file that every rank can read."):
-        status = weight.path.stat()
-    return digest((weight.name, weight.stamp, status.st_ino, status.st_ctime_ns))
+    """Returns a text that ranks share only if they have opened one matrix of one such file."""
+    return digest((weight.name, weight.stamp, path_identity(weight.path)))
 
 
 def _bands(weight: PartialWeight | Tensor) -> Iterator[tuple[int, Tensor]]:

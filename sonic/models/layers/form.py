@@ -31,6 +31,16 @@ class Form:
         """Whether only this rank's hidden features need pass between it and its group."""
         return self.way.paired and self.peers is not None
 
+    @property
+    def gives_local(self) -> bool:
+        """Whether it is the column-parallel side of such a group."""
+        return self.is_local and self.way.split is Split.ROWS
+
+    @property
+    def takes_local(self) -> bool:
+        """Whether it is the row-parallel side of such a group."""
+        return self.is_local and self.way.split is Split.COLS
+
     def widened(self, whole: Tensor) -> Tensor:
         """A weight or bias as its pieces have it: with rows repeated, and columns of zeros."""
         if (widening := self.way.widening) is None:

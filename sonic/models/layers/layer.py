@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from sonic.core.errors import SonicError, warn
 from sonic.kernels.dead_columns import DeadColumns
 from sonic.kernels.kernel import is_traced, is_tracked, needs_dispatch
+from sonic.kernels.linear import usable_entries
 from sonic.kernels.read_only import READ_ONLY, ReadOnly
 from sonic.models.layers.form import Form, cut, without_repeats
 from sonic.models.layers.launch import Launch, Part, autocasts
@@ -64,8 +65,8 @@ class RewrittenLinear(nn.Module):
         self._stacked = way.widening.stacked if way.widening else 1
         self._is_taller = way.shape[0] > self.out_features
         self._heights = [sum(span.length for span in piece.rows) for piece in way.pieces]
-        self._gives_local = form.is_local and way.split is Split.ROWS
-        self._takes_local = form.is_local and way.split is Split.COLS
+        self._gives_local = form.gives_local
+        self._takes_local = form.takes_local
         self._cols = tuple(form.pieces[0].cols)
         held = {"_bias": bias, "_like": torch.empty(0, dtype=launch.dtype), "_order": form.order()}
         for name, tensor in held.items():
@@ -253,7 +254,7 @@ class RewrittenLinear(nn.Module):
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state, prefix, *others)
         shapes = self._shapes()
-        given = given_state(shapes, state, prefix, *others[2:])
+        given = usable_entries(given_state(shapes, state, prefix), shapes, prefix, *others[2:])
         if given:
             if self._peers is not None:
                 self._peers.meet_to_load(self.form.name, given.values())

@@ -1,6 +1,6 @@
 """A rewritten layer's entries in a state dict, which keep the keys, layout and values they had."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 from torch import Tensor
@@ -17,32 +17,18 @@ def effective(stored: Stored, name: str) -> Tensor | None:
 
 
 def given_state(
-    shapes: Mapping[str, tuple[int, ...]],
-    state: Mapping[str, Tensor],
-    prefix: str,
-    missing: list[str],
-    unexpected: list[str],
-    errors: list[str],
+    names: Container[str], state: Mapping[str, Tensor], prefix: str
 ) -> dict[str, Tensor]:
-    """The entries of `state` for tensors of these names and `shapes`, with faults as torch's.
+    """The entries of `state` for a layer that stores tensors of these `names`.
 
     A masked tensor may be given for a plain one, and the reverse.
     """
     given = {k.removeprefix(prefix): v.detach() for k, v in state.items() if k.startswith(prefix)}
     for name in ("weight", "bias"):
         masked = f"{name}_orig", f"{name}_mask"
-        if name in shapes and name not in given and given.keys() >= set(masked):
+        if name in names and name not in given and given.keys() >= set(masked):
             given[name] = given.pop(masked[0]) * given.pop(masked[1])
-        elif masked[0] in shapes and masked[0] not in given and name in given:
+        elif masked[0] in names and masked[0] not in given and name in given:
             plain = given.pop(name)
             given |= {masked[0]: plain, masked[1]: torch.ones_like(plain)}
-    missing.extend(prefix + name for name in shapes if name not in given)
-    unexpected.extend(prefix + name for name in given if name not in shapes)
-    usable = {name: given[name] for name in shapes if name in given}
-    wrong = [
-        f"{prefix}{name} has shape {tuple(tensor.shape)}, and needs {shapes[name]}."
-        for name, tensor in usable.items()
-        if tensor.shape != shapes[name]
-    ]
-    errors.extend(wrong)
-    return {} if wrong else usable
+    return given

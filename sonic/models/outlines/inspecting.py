@@ -1,6 +1,5 @@
 """Gives each layer of a workload the census of its weight in a checkpoint, one at a time."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ from sonic.models.outlines.outside_weights import is_table, stored_outside_weigh
 from sonic.models.outlines.variants import custom_class
 from sonic.models.sites import key_of
 from sonic.models.stored.archive import Archive, read_block
-from sonic.models.stored.renaming import Renamer
+from sonic.models.stored.renaming import Renamer, natural_order
 from sonic.planner.models.workload import (
     Layer,
     ModelWorkload,
@@ -82,9 +81,7 @@ def _outside_weights(archive: Archive, layers: Sequence[Layer]) -> tuple[Outside
 
 def _from_names(name: str, archive: Archive) -> ModelWorkload:
     stages, skipped, tables = [], {}, []
-    for key in sorted(
-        archive.tensors, key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(9), key)
-    ):
+    for key in sorted(archive.tensors, key=natural_order):
         (owner, _, last), shape = key.rpartition("."), archive.tensors[key].shape
         is_matrix = last == "weight" and len(shape) == 2 and min(shape) > 0
         if len(shape) > 1 and (reason := archive.quantisation_of(owner)):

@@ -15,7 +15,6 @@ from sonic.models.layers.switch import Switch
 from sonic.models.layers.tied import TiedLinear
 from sonic.models.running.weights import Weights
 from sonic.planner.models.layer_plan import LayerPlan
-from sonic.planner.models.ways import Split
 from sonic.planner.steps import Span
 from sonic.runtime.devices import Devices
 from sonic.runtime.distributed import Team
@@ -75,7 +74,7 @@ def _rewritten(layer: RewrittenLinear, weight: Tensor) -> Built:
     """It finds the true rows for itself, so that a fault in widening would show."""
     form, way = layer.form, layer.form.way
     (height, width), piece = way.shape, form.pieces[0]
-    cols = piece.cols if form.is_local and way.split is Split.COLS else Span(0, width)
+    cols = piece.cols if form.takes_local else Span(0, width)
     held = indices(piece.rows if form.is_local else [Span(0, height)])
     stacked = way.widening.stacked if way.widening else 1
     run, place = held // (height // stacked), held % (height // stacked)

@@ -4,7 +4,6 @@ The guess is only ever priced. Nothing is rewritten on the strength of it.
 """
 
 import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 
 from torch import nn
@@ -15,7 +14,14 @@ from sonic.models.sites import Site
 from sonic.models.structure import groups
 from sonic.models.structure.known_code import is_plain_sequential
 from sonic.models.structure.outline import Structure
-from sonic.models.structure.tp_plans import COLWISE, PACKED, ROWWISE, Styles, library_styles
+from sonic.models.structure.tp_plans import (
+    COLWISE,
+    PACKED,
+    ROWWISE,
+    Styles,
+    glob_of,
+    library_styles,
+)
 
 _MOST_COLUMNS = 3
 _LEAST_GAIN = 0.01
@@ -45,7 +51,7 @@ def advice(
         declared_s = seconds_with(guess)
     except SonicError:
         return
-    globs = {re.sub(r"(?<![^.])\d+(?![^.])", "*", name): style for name, style in guess.items()}
+    globs = {glob_of(name): style for name, style in guess.items()}
     gain = "would gain nothing on this machine"
     if declared_s < (1 - _LEAST_GAIN) * seconds:
         gain = f"would take {format_seconds(declared_s)} in place of {format_seconds(seconds)}"

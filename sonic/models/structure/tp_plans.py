@@ -118,6 +118,11 @@ def callers_styles(model: nn.Module, tp_plan: object) -> Styles:
     return styles
 
 
+def glob_of(name: str) -> str:
+    """Writes a module's name as transformers' own plans do, with `*` for each index."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
 def _names(model: nn.Module) -> list[str]:
     return [name for name, _ in (*model.named_modules(), *model.named_parameters()) if name]
 
@@ -128,7 +133,6 @@ def _holder_is_from(model: nn.Module, name: str, package: str) -> bool:
 
 
 def _numbered(plan: Mapping[str, Any], names: Iterator[str]) -> Iterator[tuple[str, str]]:
-    """In transformers' own plans, `*` stands for one number."""
     for name in names:
-        if style := plan.get(re.sub(r"(?<![^.])\d+(?![^.])", "*", name)):
+        if style := plan.get(glob_of(name)):
             yield name, style
