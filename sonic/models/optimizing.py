@@ -21,7 +21,7 @@ from sonic.models.noticeboard import Noticeboard
 from sonic.models.opening import Opened, open_model
 from sonic.models.report import Report
 from sonic.models.rewriting import install, move_all_but
-from sonic.models.shared_weights import have_opened_one_file, weight_facts
+from sonic.models.shared_weights import have_opened_one_file, setting_facts, weight_facts
 from sonic.models.sites import unwrapped
 from sonic.models.snapshot import restored_on_failure
 from sonic.models.stored.loading import load_layers
@@ -133,10 +133,11 @@ def optimize(
                 survey.complete(board)
             structure, plan = _plan(root, opened, survey, asked)
             _check_ranks(plan, team)
-            is_split = team is not None and len(plan.pes) > 1
-            checksums = weight_facts(root, opened, is_one_file=is_one_file) if is_split else {}
+            shared = {}
+            if team is not None and len(plan.pes) > 1:
+                shared = setting_facts(root) | weight_facts(root, opened, is_one_file=is_one_file)
             report, reference, peers = _rewrite(root, opened, survey, asked, structure, plan)
-            facts |= model_facts(report.plan, report.device) | checksums
+            facts |= model_facts(report.plan, report.device) | shared
         introduce(peers, report.device)
         wrap_methods(root, peers[-1] if peers else None)
         if reference is not None:

@@ -1,14 +1,16 @@
-"""Checksums of a model's values, which ranks that split it must have in common."""
+"""The values and settings of a model, which ranks that split it must have in common."""
 
 from torch import Tensor, nn
 
+from sonic.models.heads import is_transformers_model
 from sonic.models.opening import Opened
 from sonic.models.stored.archive import Archive
 from sonic.models.stored.loading import is_read_later
 from sonic.models.stored.reopening import PackedFile
+from sonic.models.stored.settings import computing_settings, settings_of
 from sonic.models.stored.slots import slots
 from sonic.readers.checkpoint import Stored, read
-from sonic.runtime.agreement import Facts, Occasion, exchange_facts, together
+from sonic.runtime.agreement import Facts, Occasion, digest, exchange_facts, together
 from sonic.runtime.checksum import checksum
 from sonic.runtime.distributed import Team
 from sonic.runtime.partial_weights import path_identity
@@ -27,12 +29,27 @@ def weight_facts(model: nn.Module, opened: Opened, *, is_one_file: bool) -> Fact
     found = {
         places[0].key: checksum(tensor)
         for tensor, places in slots(model).items()
-        if type(tensor) in (Tensor, nn.Parameter) and any(slot.is_persistent for slot in places)
+        if type(tensor) in (Tensor, nn.Parameter)
     }
     if (archive := opened.values.archive) is not None and not is_one_file:
         unread = (site.key("weight") for site in opened.sites if is_read_later(site))
         found |= {key: _of_stored(archive.tensors[key]) for key in unread}
     return {f"the model's weights, first at {key}": value for key, value in found.items()}
+
+
+def setting_facts(model: nn.Module) -> Facts:
+    """One for each module: its class, its constants, such as a norm's `eps`, and its config."""
+    return {
+        f"the model's settings, first at {name or 'its root'}": digest(_settings(module))
+        for name, module in model.named_modules()
+    }
+
+
+def _settings(module: nn.Module) -> list[object]:
+    constants = [getattr(module, name, None) for name in getattr(module, "__constants__", ())]
+    plain = [value for value in constants if isinstance(value, int | float | str | tuple)]
+    config = settings_of(module.config) if is_transformers_model(module) else {}
+    return [type(module).__name__, plain, computing_settings(config)]
 
 
 def _of_stored(stored: Stored) -> str:

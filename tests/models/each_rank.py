@@ -27,6 +27,7 @@ def counting(name, calls):
 
 def split(kind, device, shards, calls):
     model, ids = tiny(kind), IDS.to(device)
+    model.config.name_or_path = f"/copies/{dist.get_rank()}"
     before, report = forced(model, "dgx-h100", shards=shards, device=device, example_inputs=(IDS,))
     before.to(device)
     calls.clear()
@@ -211,6 +212,19 @@ def refusals(folder, device, rank, ranks):
             forced(model, "dgx-h100", device=device, **options)
         except sonic.SonicError as refusal:
             seen[name] = [str(refusal), type(model[0]).__name__]
+    unlike = {
+        name: mlp(128, 512, 128) for name in ("other buffers", "other classes", "other slopes")
+    }
+    unlike["other buffers"].register_buffer("scale", torch.tensor(rank), persistent=False)
+    unlike["other classes"][1] = torch.nn.SiLU() if rank else torch.nn.Mish()
+    unlike["other slopes"][1] = torch.nn.LeakyReLU(0.1 + rank)
+    unlike["other configs"] = tiny("llama", rms_norm_eps=1e-6 + rank)
+    for name, model in unlike.items():
+        try:
+            forced(model, "dgx-h100", device=device, shards=ranks)
+        except sonic.SonicError as refusal:
+            first = next(one for one in model.modules() if hasattr(one, "in_features"))
+            seen[name] = [str(refusal), type(first).__name__]
     return seen
 
 

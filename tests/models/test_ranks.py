@@ -109,6 +109,10 @@ def test_collectives_compile_into_one_graph(seen):
         ("they differ", "ranks disagree on the plan's split"),
         ("other weights", "ranks disagree on the model's weights, first at 2.weight"),
         ("other files", "ranks disagree on the model's weights, first at 2.weight"),
+        ("other buffers", "ranks disagree on the model's weights, first at scale"),
+        ("other classes", "ranks disagree on the model's settings, first at 1"),
+        ("other slopes", "ranks disagree on the model's settings, first at 1"),
+        ("other configs", "ranks disagree on the model's settings, first at its root"),
         ("too few", "spans 8 PEs, and the process group has 2 ranks"),
     ],
 )

@@ -27,6 +27,15 @@ def settings_of(config: Any) -> dict[str, Any]:
     return values
 
 
+def computing_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out, at any depth, those that cannot change an output."""
+    return {
+        key: computing_settings(value) if isinstance(value, Mapping) else value
+        for key, value in sorted(settings.items())
+        if not _HARMLESS.fullmatch(key)
+    }
+
+
 def differing_settings(model: Any, config: Any) -> list[str]:
     """Describes each setting of `config` that would change what the model computes."""
     theirs, ours = settings_of(config), settings_of(model.config)
