@@ -24,8 +24,6 @@ def assumptions_of(plan: Plan) -> Iterator[str]:
         is_measured = compute_capability(device.architecture) == _MEASURED_CAPABILITY
         if has_mosaic and device.is_known_gpu and not is_measured:
             yield f"Sparse kernels on {device.name} are priced from measurements on an H100."
-        if plan.compressed and device.kind == "gpu" and not device.is_known_gpu:
-            yield f"{device.name} is taken to compress in one pass over its memory, as a GPU does."
         nearer = device.stores(plan.dtype)[1:]
         if names := [one.name for one in nearer if one.capacity_bytes >= _least_bytes(plan)]:
             yield (

@@ -96,7 +96,7 @@ _PLAIN_LAUNCHES = 8
 def codec_seconds(work: CodecWork, dtype: DType, device: Device) -> tuple[float, float]:
     """The time of its launches, and that of its passes over the data."""
     wide, launches_s = dtype.accumulator, work.launches * device.launch_s
-    if device.kind == "gpu" and wide is DType.FP32:
+    if device.is_known_gpu and wide is DType.FP32:
         return launches_s, work.moved_bytes / (_FUSED.bandwidth * device.bytes_per_s)
     elements, moved_bytes = work.elements, work.moved_bytes
     if device.kind == "gpu":

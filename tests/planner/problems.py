@@ -54,6 +54,7 @@ pe_types:
   gpu:
     memory: {{capacity: 80 GB, bandwidth: 3 TB/s}}
     dense: {{fp16: 900 TFLOP/s, bf16: 900 TFLOP/s, fp32: 60 TFLOP/s, fp64: 30 TFLOP/s}}
+    architecture: sm_90
     sm_count: 132
     launch_latency: 2 us
 modules:

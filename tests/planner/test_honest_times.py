@@ -9,6 +9,8 @@ import yaml
 
 import sonic
 from sonic import Machine, Workload
+from sonic.core.dtypes import DType
+from sonic.core.wire import CodecWork, codec_seconds
 from sonic.planner.calibration.hosts import Rank, place
 from sonic.planner.collectives import collective_seconds
 from sonic.planner.models.costs import Costs
@@ -107,11 +109,12 @@ def test_a_file_grants_kernels_by_an_architecture_or_for_two_four_by_a_rate(mach
     assert gain(machine(DESIGN | {"architecture": "sm_90"}), "90%") > 1.5
 
 
-def test_a_design_says_what_its_compression_rests_on(machine):
-    where = machine(DESIGN, link=LINK | {"bandwidth": "100 MB/s"})
-    plan = sonic.plan(Workload.matmul(LARGE), where, shards=4, tolerance=2e-2)
-    assert plan.compressed
-    assert "compress in one pass" in plan.explain()
+def test_only_a_gpu_is_priced_with_the_fused_codec(machine):
+    work = CodecWork(elements=1e6, moved_bytes=3e6, launches=2)
+    design, gpu = (machine(DESIGN | keys).pes[0] for keys in ({}, {"architecture": "sm_90"}))
+    assert sum(codec_seconds(work, DType.FP16, design)) > 4 * sum(
+        codec_seconds(work, DType.FP16, gpu)
+    )
 
 
 def test_a_layer_that_sheds_dead_inputs_pays_for_checking_them(tmp_path):
