@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from sonic.core.cost import weight_bytes
 from sonic.core.device import compute_capability
+from sonic.core.dtypes import DType
 from sonic.planner.plan import Plan
 from sonic.planner.pricing import shard_blocks
 
@@ -20,10 +21,16 @@ def assumptions_of(plan: Plan) -> Iterator[str]:
     if plan.op.is_elementwise:
         return
     has_mosaic = any(not shard.storage.is_dense for shard in plan.shards)
+    has_dense = any(shard.storage.is_dense for shard in plan.shards)
     for device in devices:
         is_measured = compute_capability(device.architecture) == _MEASURED_CAPABILITY
         if has_mosaic and device.is_known_gpu and not is_measured:
             yield f"Sparse kernels on {device.name} are priced from measurements on an H100."
+        if has_dense and device.is_known_gpu and plan.dtype is DType.FP32:
+            yield (
+                f"Dense fp32 shards on {device.name} are priced as one product. Summed in runs, to "
+                "keep their error bound, they took 0.5 to 2 times as long on an H200."
+            )
         nearer = device.stores(plan.dtype)[1:]
         if names := [one.name for one in nearer if one.capacity_bytes >= _least_bytes(plan)]:
             yield (

@@ -117,6 +117,12 @@ def test_only_a_gpu_is_priced_with_the_fused_codec(machine):
     )
 
 
+@pytest.mark.parametrize(("dtype", "is_said"), [("fp32", True), ("fp16", False)])
+def test_a_plan_says_that_summing_in_runs_is_not_priced(dtype, is_said):
+    plan = sonic.plan(Workload.matmul(LARGE, dtype=dtype), "dgx-h100")
+    assert ("Summed in runs" in plan.explain()) == is_said
+
+
 def test_a_layer_that_sheds_dead_inputs_pays_for_checking_them(tmp_path):
     [layer, *_] = llama(tmp_path, num_hidden_layers=1).layers
     way = next(ways(layer, Split.WHOLE, [whole_region(layer)], paired=False))
