@@ -53,15 +53,19 @@ def decode(content: bytes | bytearray, where: Path) -> str:
     What a terminal or a web page adds is taken out: colours, no-break spaces, code fences, and the
     command that printed the file.
     """
-    matches = from_bytes(
-        content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    text = str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
+    if content.isascii():
+        text = content.decode()
+    else:
+        matches = from_bytes(
+            content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        )
+        text = str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
     if "\0" in text[:2]:
         raise SonicError(f"{where}: is not text, as it has NUL bytes. Save it as UTF-8.")
+    # Looking for one character is many times faster than for several, which shows in a large file.
     for old, new in _REPLACEMENTS.items():
-        text = text.replace(old, new)
-    text = _COLOUR.sub("", text)
-    text = _FENCE.sub("", text) if "```" in text else text
+        text = text.replace(old, new) if old[0] in text else text
+    text = _COLOUR.sub("", text) if "\x1b" in text else text
+    text = _FENCE.sub("", text) if "`" in text else text
     first = text[:_LONGEST_PROMPT].lstrip().partition("\n")[0]
     return text.replace(first, "", 1) if _PROMPT.fullmatch(first) else text

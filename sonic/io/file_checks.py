@@ -78,8 +78,10 @@ def read_decompressed(file: Path) -> bytes:
         unpack = (
             gzip.open if magic[:2] == b"\x1f\x8b" else bz2.open if magic[:3] == b"BZh" else None
         )
+        if unpack is None:
+            return file.read_bytes()
         try:
-            with unpack(raw) if unpack else raw as stream:
+            with unpack(raw) as stream:
                 while piece := stream.read(MIB):
                     content += piece
                     check_growth(file, stored=raw.tell(), unpacked=len(content))

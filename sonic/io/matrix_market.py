@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sonic.core.errors import SonicError
-from sonic.core.text import decode
+from sonic.core.text import MIB, decode
 from sonic.io.sparse_files import coo_tensor
 
 BANNER = re.compile(rb"%+ ?Matrix ?Market\b", re.IGNORECASE)
@@ -40,6 +40,7 @@ _REAL = rb"[-+]?+(?:(?:\d++\.?+\d*+|\.\d++)(?:[eE][-+]?+\d++)?|(?i:nan|inf(?:ini
 _DECIMAL = re.compile(rb"[-+]?+\d++\.?+\d*+(?:[eE][-+]?+\d{1,3})?")
 _LEADING_PLUS = re.compile(rb"\+(?<=\s\+)")
 """Matches a sign that Fortran and C write and scipy refuses. A literal comes first for speed."""
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 
 
 class _Info(NamedTuple):
@@ -57,17 +58,19 @@ def read_matrix_market(file: Path, content: bytes) -> Tensor:
     """Reads a matrix in fp64. It is sparse, unless the file has the array layout."""
     from scipy.io import mminfo, mmread
 
-    content = _SIZES.sub(_with_plain_integers, _as_scipy_reads(file, content), count=1)
+    content = _as_scipy_reads(file, content)
     if content[:200].lower().split()[1:2] == [b"vector"]:
         raise SonicError(f"{file}: holds a vector. Give a file that holds a matrix.")
     try:
         info = _Info(*mminfo(io.BytesIO(content)))
         _check_sizes(file, content, info)
-        content = _checked_lines(file, content, info)
+        content, forms = _checked_lines(file, content, info)
         _check_count(content, info)
         if not info.rows * info.cols:
             return torch.zeros(info.rows, info.cols, dtype=torch.float64)
-        matrix: Any = mmread(io.BytesIO(_LEADING_PLUS.sub(b"", content)))
+        if _LEADING_PLUS.search(forms):
+            content = _LEADING_PLUS.sub(b"", content)
+        matrix: Any = mmread(io.BytesIO(content))
     except SonicError:
         raise
     except (ValueError, OverflowError) as error:
@@ -75,7 +78,7 @@ def read_matrix_market(file: Path, content: bytes) -> Tensor:
         raise SonicError(
             f"{file}: is not a whole Matrix Market file ({cause}). Save or download it again."
         ) from error
-    values = _exact_floats(file, content, matrix if info.layout == "array" else matrix.data)
+    values = _exact_floats(file, forms, matrix if info.layout == "array" else matrix.data)
     if info.layout == "array":
         return torch.from_numpy(np.ascontiguousarray(values))
     kept = (
@@ -86,23 +89,25 @@ def read_matrix_market(file: Path, content: bytes) -> Tensor:
 
 
 def _without_repeated_mirrors(file: Path, matrix: Any, info: _Info) -> NDArray[np.bool_] | slice:
-    """Selects the entries of a symmetric matrix, without the repeats that scipy made. scipy adds
-    the mirror image of every entry, even where the file lists that one too.
+    """Selects the entries of a symmetric matrix, without the repeats that scipy made.
+
+    scipy adds the mirror image of every entry, even where the file lists that one too.
     """
     # The entries as written come first, and then their mirror images.
     count = info.entries
     rows, cols = matrix.row[:count], matrix.col[:count]
     if not ((rows < cols).any() and (rows > cols).any()):
         return slice(None)
-    places, index = np.unique([matrix.row, matrix.col], axis=1, return_inverse=True)
-    written, mirrored = np.split(index.ravel(), [count])
+    keys = np.ravel_multi_index((matrix.row, matrix.col), matrix.shape)
+    places, index = np.unique(keys, return_inverse=True)
+    written, mirrored = np.split(index, [count])
     is_repeated = np.isin(mirrored, written)
-    own = np.bincount(written, matrix.data[:count], places.shape[1])[mirrored]
-    images = np.bincount(mirrored, matrix.data[count:], places.shape[1])[mirrored]
+    own = np.bincount(written, matrix.data[:count], len(places))[mirrored]
+    images = np.bincount(mirrored, matrix.data[count:], len(places))[mirrored]
     # A writer may have computed the two halves apart, and printed them to six digits.
     differs = is_repeated & ~np.isclose(own, images, 1e-5, 0, equal_nan=True)
     if differs.any():
-        row, col = places[:, mirrored[differs.argmax()]] + 1
+        row, col = np.add(divmod(places[mirrored[differs.argmax()]], info.cols), 1)
         raise SonicError(
             f"{file}: is {info.symmetry}, yet its entries at ({row}, {col}) and ({col}, {row}) "
             'disagree. List only one of each pair, or write "general" in the first line.'
@@ -111,17 +116,20 @@ def _without_repeated_mirrors(file: Path, matrix: Any, info: _Info) -> NDArray[n
 
 
 def _as_scipy_reads(file: Path, content: bytes) -> bytes:
-    """Returns a file as UTF-8, with a banner of the standard's words on its first line.
+    """Returns a file as UTF-8, with the standard's banner on its first line, and plain sizes.
 
     All other lines keep their numbers.
     """
-    content = decode(content, file).encode() + b"\n"
-    stripped = content.lstrip()
+    content = decode(content, file).encode()
+    offset = _entries_offset(content)
+    header = _SIZES.sub(_with_plain_integers, content[:offset])
+    stripped = header.lstrip()
     banner, _, rest = stripped.partition(b"\n")
     if start := BANNER.match(banner):
         words = [_SYNONYMS.get(word, word) for word in banner[start.end() :].lower().split()]
         banner = b" ".join([b"%%MatrixMarket", *words, *[b"general"] * (len(words) == 3)])
-    return banner + b"\n" * (1 + content.count(b"\n", 0, len(content) - len(stripped))) + rest
+    breaks = b"\n" * (1 + header.count(b"\n", 0, len(header) - len(stripped)))
+    return b"".join([banner, breaks, rest, memoryview(content)[offset:], b"\n"])
 
 
 def _check_sizes(file: Path, content: bytes, info: _Info) -> None:
@@ -130,7 +138,8 @@ def _check_sizes(file: Path, content: bytes, info: _Info) -> None:
         raise SonicError(f"{file}: holds complex numbers. Save the real part on its own.")
     if info.symmetry != "general" and info.rows != info.cols:
         raise ValueError(f"it is {info.symmetry}, and not square")
-    if max(info.rows, info.cols) >> 62 or (info.entries and not info.rows * info.cols):
+    places = info.rows * info.cols
+    if max(info.rows, info.cols) >> 62 or places >> 63 or (info.entries and not places):
         raise ValueError(f"it has {info.entries:,} entries in {info.rows:,}×{info.cols:,}")
     entries = _expected_entries(info)
     if 2 * entries > len(content) - _entries_offset(content):
@@ -149,7 +158,7 @@ def _check_count(content: bytes, info: _Info) -> None:
 def _entries_offset(content: bytes) -> int:
     """Returns the offset at which the entries begin."""
     sizes = _SIZES.search(content)
-    return sizes.end() if sizes else 0
+    return sizes.end() if sizes else len(content)
 
 
 def _expected_entries(info: _Info) -> int:
@@ -177,8 +186,8 @@ def _with_plain_integers(line: re.Match[bytes]) -> bytes:
     return _CELL.sub(plain, line[0])
 
 
-def _checked_lines(file: Path, content: bytes, info: _Info) -> bytes:
-    """Returns the content with each whole number spelled out where scipy needs an integer.
+def _checked_lines(file: Path, content: bytes, info: _Info) -> tuple[bytes, bytes]:
+    """Returns the content, with plain integers where scipy needs them, and its lines' forms.
 
     scipy reads as much of a line as it can: "1,5", "1.5.2", "1 500" and "1D5" all start as 1.
     """
@@ -190,25 +199,40 @@ def _checked_lines(file: Path, content: bytes, info: _Info) -> bytes:
         wanted = "one value" if info.layout == "array" else "a row, a column and a value"
     stray = re.compile(rb"\n(?![ \t]*+(?:" + rb"[ \t]++".join(cells) + rb"[ \t]*+)?\n|\Z).*")
     start = _entries_offset(content)
-    if not stray.search(content, start):
-        return content
-    content = content[:start] + stray.sub(_with_plain_integers, content[start:])
-    if found := stray.search(content, start):
+    forms = _line_forms(content, start)
+    if stray.search(forms):
+        content = content[:start] + stray.sub(_with_plain_integers, content[start:])
+        forms = _line_forms(content, start)
+    if stray.search(forms) and (found := stray.search(content, start)):
         at = found.start() + 1
         text = content[at : at + 60].partition(b"\n")[0].decode(errors="replace").strip()
         line = content.count(b"\n", 0, at) + 1
         remedy = "whole numbers, as the first line says"
         remedy = remedy if cells[-1] is _WHOLE else "numbers such as 12, 1.5 or 2e-3"
         raise SonicError(f"{file}:{line}: {text!r} is not numbers for {wanted}. Write {remedy}.")
-    return content
+    return content, forms
 
 
-def _exact_floats(file: Path, content: bytes, values: NDArray[Any]) -> NDArray[np.float64]:
+def _line_forms(content: bytes, start: int) -> bytes:
+    """Returns each distinct line from `start` on once, with every digit written as 0.
+
+    Whether a line is valid does not depend on which digits it has. Millions of lines have a few
+    thousand forms, and finding those is several times faster than matching every line.
+    """
+    stream = io.BytesIO(content)
+    stream.seek(start)
+    forms: set[bytes] = set()
+    while block := stream.read(MIB) + stream.readline():
+        forms.update(io.BytesIO(block.translate(_DIGITS_TO_ZERO)))
+    return b"\n" + b"".join(forms)
+
+
+def _exact_floats(file: Path, forms: bytes, values: NDArray[Any]) -> NDArray[np.float64]:
     """Converts values to fp64, and refuses any that would be rounded or have overflowed."""
     if values.dtype.kind in "iu" and ((values > _LARGEST_EXACT) | (values < -_LARGEST_EXACT)).any():
         raise SonicError(
             f"{file}: holds integers beyond 2^53, which fp64 would round. Save them as real."
         )
-    if np.isinf(values).any() and not re.search(rb"(?i)inf(?:inity)?[ \t]*\n", content):
+    if np.isinf(values).any() and b"inf" not in forms.lower():
         raise SonicError(f"{file}: holds values beyond 1.8e308, the largest in fp64. Scale them.")
-    return values.astype(np.float64)
+    return values.astype(np.float64, copy=False)

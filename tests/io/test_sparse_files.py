@@ -67,6 +67,7 @@ def test_symmetry_repeats_and_arrays_are_read_as_the_format_says(load, text, exp
         ("1.5", "1.5-300", "m.mtx:4"),
         ("-2e3", "-2e", "m.mtx:5"),
         ("-2e3", "-2e999", "beyond 1.8e308"),
+        (MARKET, MARKET.replace("a note", "no inf").replace("e3", "e999"), "beyond 1.8e308"),
         ("real", "pattern", "m.mtx:4: .* a row and a column"),
         (MARKET, "\n\n" + MARKET.replace("1.5", "1,5"), "m.mtx:6:"),
         (MARKET, "\n\n" + MARKET.replace("1 3 1.5", "1 4 1.5"), "Line 6"),
@@ -90,6 +91,16 @@ def test_symmetry_repeats_and_arrays_are_read_as_the_format_says(load, text, exp
 def test_a_damaged_matrix_market_file_is_refused(load, old, new, message):
     with pytest.raises(SonicError, match=message):
         load(MARKET.replace(old, new))
+
+
+def test_one_damaged_line_is_found_wherever_the_blocks_of_a_long_file_end(load, monkeypatch):
+    lines = [f"{row} 1 {row / 7}" for row in range(1, 21)]
+    header = "%%MatrixMarket matrix coordinate real general\n20 1 20\n"
+    monkeypatch.setattr("sonic.io.matrix_market.MIB", 37)
+    assert load(header + "\n".join(lines)).values().tolist() == [row / 7 for row in range(1, 21)]
+    for place, line in enumerate(lines):
+        with pytest.raises(SonicError, match=f"m.mtx:{place + 3}:"):
+            load(header + "\n".join([*lines[:place], line + " 1", *lines[place + 1 :]]))
 
 
 def test_a_download_cut_short_and_an_integer_that_would_be_rounded_are_refused(load):
