@@ -65,5 +65,6 @@ def read_edge_list(file: Path, content: bytes) -> Tensor:
     values = table[:, 2].copy() if table.shape[1] == 3 else np.ones(len(table))
     size = max([int(ends.max()) + 1, *map(int, _NODES.findall(header))])
     if _UNDIRECTED.search(header):
-        rows, cols, values = with_mirrors(rows, cols, values, size)
+        remedy = "remove the comment that calls the graph undirected"
+        rows, cols, values = with_mirrors(file, rows, cols, values, origin=0, remedy=remedy)
     return coo_tensor(file, (size, size), rows, cols, torch.from_numpy(values))

@@ -129,7 +129,9 @@ _READERS: dict[str, _Reader] = {
     **_text(read_smtx, ".smtx"),
     **dict.fromkeys((".tar", ".tar.gz", ".tgz", ".tar.bz2"), read_tar),
 }
-_ENDINGS = ", ".join(ending for ending in _READERS if not ending.endswith(_COMPRESSED))
+_ENDINGS = ", ".join(
+    ending for ending in _READERS if ending == ".tar.gz" or not ending.endswith(_COMPRESSED)
+)
 
 
 def in_dtype(values: Tensor, dtype: torch.dtype, key: str) -> Tensor:

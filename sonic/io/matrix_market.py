@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sonic.core.errors import SonicError
 from sonic.core.text import MIB, decode
-from sonic.io.sparse_files import coo_tensor
+from sonic.io.sparse_files import coo_tensor, with_mirrors
 
 BANNER = re.compile(rb"%+ ?Matrix ?Market\b", re.IGNORECASE)
 """Matches the start of a file. A program that writes it with printf often loses or gains a %."""
@@ -81,38 +81,13 @@ def read_matrix_market(file: Path, content: bytes) -> Tensor:
     values = _exact_floats(file, forms, matrix if info.layout == "array" else matrix.data)
     if info.layout == "array":
         return torch.from_numpy(np.ascontiguousarray(values))
-    kept = (
-        slice(None) if info.symmetry == "general" else _without_repeated_mirrors(file, matrix, info)
-    )
-    rows, cols = matrix.row[kept], matrix.col[kept]
-    return coo_tensor(file, matrix.shape, rows, cols, torch.from_numpy(values[kept]))
-
-
-def _without_repeated_mirrors(file: Path, matrix: Any, info: _Info) -> NDArray[np.bool_] | slice:
-    """Selects the entries of a symmetric matrix, without the repeats that scipy made.
-
-    scipy adds the mirror image of every entry, even where the file lists that one too.
-    """
-    # The entries as written come first, and then their mirror images.
-    count = info.entries
-    rows, cols = matrix.row[:count], matrix.col[:count]
-    if not ((rows < cols).any() and (rows > cols).any()):
-        return slice(None)
-    keys = np.ravel_multi_index((matrix.row, matrix.col), matrix.shape)
-    places, index = np.unique(keys, return_inverse=True)
-    written, mirrored = np.split(index, [count])
-    is_repeated = np.isin(mirrored, written)
-    own = np.bincount(written, matrix.data[:count], len(places))[mirrored]
-    images = np.bincount(mirrored, matrix.data[count:], len(places))[mirrored]
-    # A writer may have computed the two halves apart, and printed them to six digits.
-    differs = is_repeated & ~np.isclose(own, images, 1e-5, 0, equal_nan=True)
-    if differs.any():
-        row, col = np.add(divmod(places[mirrored[differs.argmax()]], info.cols), 1)
-        raise SonicError(
-            f"{file}: is {info.symmetry}, yet its entries at ({row}, {col}) and ({col}, {row}) "
-            'disagree. List only one of each pair, or write "general" in the first line.'
-        )
-    return np.concatenate([np.ones(count, bool), ~is_repeated])
+    # The entries as written come first. scipy's mirror images follow, even of those listed twice.
+    rows, cols, values = (one[: info.entries] for one in (matrix.row, matrix.col, values))
+    if info.symmetry != "general":
+        sign = -1 if info.symmetry == "skew-symmetric" else 1
+        remedy = 'write "general" in the first line'
+        rows, cols, values = with_mirrors(file, rows, cols, values, sign=sign, remedy=remedy)
+    return coo_tensor(file, matrix.shape, rows, cols, torch.from_numpy(values))
 
 
 def _as_scipy_reads(file: Path, content: bytes) -> bytes:
@@ -138,8 +113,7 @@ def _check_sizes(file: Path, content: bytes, info: _Info) -> None:
         raise SonicError(f"{file}: holds complex numbers. Save the real part on its own.")
     if info.symmetry != "general" and info.rows != info.cols:
         raise ValueError(f"it is {info.symmetry}, and not square")
-    places = info.rows * info.cols
-    if max(info.rows, info.cols) >> 62 or places >> 63 or (info.entries and not places):
+    if max(info.rows, info.cols) >> 62 or (info.entries and not info.rows * info.cols):
         raise ValueError(f"it has {info.entries:,} entries in {info.rows:,}×{info.cols:,}")
     entries = _expected_entries(info)
     if 2 * entries > len(content) - _entries_offset(content):

@@ -54,7 +54,8 @@ def read_rutherford_boeing(file: Path, content: bytes) -> Tensor:
         ) from error
     cols = np.repeat(np.arange(width), np.diff(pointers))
     if sign := _MIRROR_SIGNS[kind[1]]:
-        rows, cols, values = with_mirrors(rows, cols, values, width, sign)
+        remedy = f'give it the type "{kind[0]}ua"'
+        rows, cols, values = with_mirrors(file, rows, cols, values, sign=sign, remedy=remedy)
     return coo_tensor(file, (height, width), rows, cols, torch.from_numpy(values))
 
 

@@ -20,7 +20,7 @@ def read_smtx(file: Path, content: bytes) -> Tensor:
     """Reads a pattern of ones from three lines: its sizes, its CSR pointers and its columns."""
     form = 'Write "rows, columns, nonzeros", then the rows\' pointers, then the columns.'
     text = decode(content, file).replace(",", " ")
-    lines = [summed[0] for summed in islice(re.finditer(r"\S.*", text), 4)]
+    lines = [line[0] for line in islice(re.finditer(r"\S.*", text), 4)]
     try:
         sizes, pointers, cols = (np.array(line.split(), np.int64) for line in [*lines, ""][:3])
         height, width, count = sizes.tolist()
@@ -47,11 +47,39 @@ def read_smtx(file: Path, content: bytes) -> Tensor:
 
 
 def with_mirrors(
-    rows: NDArray[Any], cols: NDArray[Any], values: NDArray[Any], size: int, sign: int = 1
+    file: Path,
+    rows: NDArray[Any],
+    cols: NDArray[Any],
+    values: NDArray[Any],
+    *,
+    sign: int = 1,
+    origin: int = 1,
+    remedy: str,
 ) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """Adds `sign` times the mirror image of each entry, unless that place is listed too."""
-    lone = ~np.isin(cols * size + rows, rows * size + cols)
-    return np.r_[rows, cols[lone]], np.r_[cols, rows[lone]], np.r_[values, sign * values[lone]]
+    """Adds `sign` times the mirror image of each entry, unless the file lists that place too.
+
+    Two listed halves must agree. The error counts rows from `origin`, and ends with `remedy`.
+    """
+    is_lone = rows != cols
+    if (rows < cols).any() and (rows > cols).any():
+        size = int(max(rows.max(), cols.max())) + 1
+        keys = np.r_[rows, cols].astype(np.int64) * size + np.r_[cols, rows]
+        places, index = np.unique(keys, return_inverse=True)
+        own, mirrored = np.split(index, 2)
+        sums = np.bincount(own, values, len(places))
+        is_listed = np.isin(mirrored, own)
+        # A writer may have computed the two halves apart, and printed them to six digits.
+        agrees = np.isclose(sums[mirrored], sign * sums[own], 1e-5, 0, equal_nan=True)
+        differs = is_lone & is_listed & ~agrees
+        if differs.any():
+            row, col = rows[differs][0] + origin, cols[differs][0] + origin
+            raise SonicError(
+                f"{file}: is {'skew-' * (sign < 0)}symmetric, yet its entries at ({col}, {row}) "
+                f"and ({row}, {col}) disagree. List only one of each pair, or {remedy}."
+            )
+        is_lone &= ~is_listed
+    images = sign * values[is_lone]
+    return np.r_[rows, cols[is_lone]], np.r_[cols, rows[is_lone]], np.r_[values, images]
 
 
 def coo_tensor(

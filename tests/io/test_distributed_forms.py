@@ -120,6 +120,7 @@ def test_a_banner_may_have_the_words_that_programs_write(load, banner):
         ("web.txt", "ann 1\n1 2\n", "ann 1"),
         ("web.csv", ",source,target\n0,5,6\n", "starts with"),
         ("web.csv", "target,source\n5,6\n", "starts with"),
+        ("web.txt", "# Undirected\n0 1 2\n1 0 3\n", r"\(1, 0\) and \(0, 1\) disagree"),
         ("web.txt", "0 1.5\n", "the node 1.5"),
         ("web.txt", "0 -1\n", "the node -1"),
         ("web.csv", "1,2,3,4\n", "lines of 4 numbers"),
