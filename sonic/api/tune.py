@@ -16,6 +16,7 @@ from sonic.kernels.gemm.tuned.heuristics import Choice
 from sonic.kernels.jit import tuning_cache
 from sonic.measure.timer import copies_to_outrun_cache, time_calls
 from sonic.nn.shard import ShardLinear
+from sonic.planner.ir.usage import whole_number
 
 if TYPE_CHECKING:
     from sonic.kernels.gemm.tuned.launcher import TunedKernel
@@ -31,8 +32,7 @@ def tune(model: nn.Module, *, batch: int = 16) -> None:
     """
     if not isinstance(model, nn.Module):
         raise SonicError(f"tune was given a {type(model).__name__}. Give it a built layer.")
-    if not isinstance(batch, int) or isinstance(batch, bool) or batch < 1:
-        raise SonicError(f"batch {batch!r} is not a number of rows. Give 1 or more.")
+    batch = whole_number(batch, "batch")
     shards = [m for m in model.modules() if isinstance(m, ShardLinear) and m.kernel in CONFIGS]
     if not shards:
         warn(f"Nothing to tune: only the {' and '.join(CONFIGS)} kernels have choices.")

@@ -16,7 +16,7 @@ from sonic.codec import bounds, dispatch
 from sonic.codec.bounds import Extent
 from sonic.codec.scheme import Bins, Scheme, Tiling, tiling_of
 from sonic.codec.search import smallest_scheme
-from sonic.codec.statistics import Moments, coefficient_norm
+from sonic.codec.statistics import MomentSums, coefficient_norm
 from sonic.codec.validation import (
     as_scalar,
     check_means,
@@ -361,13 +361,13 @@ class CompressedTensor:
         inherited = by(self._inherited_error, abs(scalar)) + rounding
         return self._result(Bins(self._bins.indices, scales), inherited, name)
 
-    def _moments(self, other: "CompressedTensor", name: str) -> Moments:
+    def _moments(self, other: "CompressedTensor", name: str) -> MomentSums:
         self._check_alike(other, name)
-        return Moments.of(self._scheme, self._tiling, self._bins, other._bins)
+        return MomentSums.of(self._scheme, self._tiling, self._bins, other._bins)
 
     def _checked_moments(
         self, other: "CompressedTensor", name: str, correction: float = 0
-    ) -> Moments:
+    ) -> MomentSums:
         """Returns the moments for a statistic that needs means, and refuses an undefined one."""
         check_means(self._scheme, name)
         degrees = as_scalar(correction, "correction")

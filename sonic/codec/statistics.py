@@ -16,7 +16,7 @@ _SSIM_K2 = 0.03
 
 
 @dataclass(frozen=True)
-class Moments:
+class MomentSums:
     """The sums of a, b, ab, aa and bb over all `count` elements of two tensors, in float64.
 
     `a` is in multiples of `unit_a` and `b` in multiples of `unit_b`, so that no square overflows. A
@@ -33,7 +33,7 @@ class Moments:
     bb: Tensor
 
     @classmethod
-    def of(cls, scheme: Scheme, tiling: Tiling, a: Bins, b: Bins) -> "Moments":
+    def of(cls, scheme: Scheme, tiling: Tiling, a: Bins, b: Bins) -> "MomentSums":
         """Computes the sums from the indices.
 
         Padding is not data, so the blocks that have any are decoded and cropped. No other block is
@@ -76,7 +76,7 @@ class Moments:
 
     def similarity(self, data_range: float) -> Tensor:
         """Returns the structural similarity (SSIM) of the two tensors, with one global window."""
-        other = Moments(
+        other = MomentSums(
             self.count, self.unit_b, self.unit_a, self.b, self.a, self.ab, self.bb, self.aa
         )
         # Under a large mean, rounding can leave a covariance that no such deviations could have.
@@ -119,8 +119,9 @@ def coefficient_norm(scheme: Scheme, bins: Bins) -> Tensor:
 
 
 def _in_units(bins: Bins) -> tuple[Bins, Tensor | float]:
-    """Returns the bins divided by a unit, and that unit. float64 holds the square of any float32
-    but not of any float64, so only float64 scales need a unit other than 1.
+    """Returns the bins divided by a unit, and that unit.
+
+    float64 holds the square of any float32, so only float64 scales need a unit other than 1.
     """
     if bins.scales.dtype is not torch.float64 or not len(bins.scales):
         return bins, 1.0

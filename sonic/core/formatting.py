@@ -38,7 +38,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def enumerated(names: Iterable[str], most: int) -> str:
+def enumerated(names: Iterable[str], most: int = 4) -> str:
     """Lists names as "a, b and c", or as "a, b and 7 more" if there are over `most`."""
     listed = list(names)
     if len(listed) > most:

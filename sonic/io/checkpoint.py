@@ -40,6 +40,11 @@ def read(stored: LazyTensor) -> Tensor:
     return stored[ALL].reshape(stored.shape)
 
 
+def read_shape(stored: LazyTensor | None) -> tuple[int, ...]:
+    """Reads the shape that a checkpoint keeps beside a matrix, or at most its first three axes."""
+    return () if stored is None else tuple(map(int, read(stored).flatten()[:3].tolist()))
+
+
 @dataclass(frozen=True, eq=False)
 class _Plain:
     """A tensor that is stored as it is, either in a safetensors file or in memory."""
@@ -58,7 +63,7 @@ class _Plain:
 
 
 @dataclass(frozen=True, eq=False)
-class Transposed:
+class LazyTranspose:
     """The transpose of a stored matrix."""
 
     stored: LazyTensor
@@ -250,8 +255,7 @@ def stored_bytes(stored: LazyTensor) -> int:
 def _bitmasked(tensors: Mapping[str, LazyTensor], name: str, where: str) -> LazyTensor:
     """Checks the parts of a bitmask-compressed weight against its shape, and joins them."""
     values, bitmask = tensors[f"{name}.compressed"], tensors[f"{name}.bitmask"]
-    given = tensors.get(f"{name}.shape")
-    shape = () if given is None else tuple(map(int, read(given).flatten()[:3].tolist()))
+    shape = read_shape(tensors.get(f"{name}.shape"))
     if len(shape) != 2 or min(shape) < 0:
         raise SonicError(f'{where}: needs a ".shape" of two lengths. Save or download it again.')
     needed = shape[0], -(-shape[1] // 8)

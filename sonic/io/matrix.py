@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from sonic.core.dtypes import DType
-from sonic.core.errors import SonicError, warn
+from sonic.core.errors import SonicError
 from sonic.core.files import reading
 from sonic.io.bundles import read_mat, read_tar
+from sonic.io.casts import cast_checked
 from sonic.io.checkpoint import read
 from sonic.io.edge_list import read_edge_list
 from sonic.io.file_checks import check_is_data, read_decompressed
@@ -31,7 +31,6 @@ from sonic.kernels.mosaic.mosaic import unpack
 from sonic.kernels.mosaic.quantized import DTYPES, QuantizedTensor
 from sonic.kernels.mosaic.stacked import Stacked
 
-_FLOATS: dict[DType, torch.dtype] = {dtype: torch_dtype(dtype) for dtype in DType}
 _COMPRESSED = (".gz", ".bz2")
 
 Loaded = Tensor | QuantizedTensor | Stacked
@@ -63,7 +62,7 @@ def load_matrix(path: str | os.PathLike[str], dtype: object = None) -> Loaded:
         layer = find_quantized(file, name)
         matrix = _READERS[ending](file, name) if layer is None else _of_layer(layer, wanted)
         if not isinstance(matrix, Tensor):
-            cast = matrix.dtype if wanted is None else _FLOATS[wanted]
+            cast = matrix.dtype if wanted is None else torch_dtype(wanted)
             return matrix.to(cast) if cast in DTYPES else matrix.dequantize().to(cast)
         return cast_checked(matrix, wanted, str(path))
 
@@ -72,7 +71,7 @@ def _of_layer(layer: QuantizedWeight, wanted: DType | None) -> Tensor | Quantize
     """Reads a checkpoint's layer. Only a model's layer can gather `x` into activation order."""
     if layer.order is None:
         return layer.quantized(layer.dtype)
-    if wanted is None or _FLOATS[wanted] in DTYPES:
+    if wanted is None or torch_dtype(wanted) in DTYPES:
         raise SonicError(
             f"{layer.where} has groups in activation order, which a weight alone cannot keep. "
             "Ask for the dtype fp32 to dequantise it, or give the whole model to sonic.optimize."
@@ -132,50 +131,3 @@ _READERS: dict[str, _Reader] = {
 _ENDINGS = ", ".join(
     ending for ending in _READERS if ending == ".tar.gz" or not ending.endswith(_COMPRESSED)
 )
-
-
-def in_dtype(values: Tensor, dtype: torch.dtype, key: str) -> Tensor:
-    """Casts a tensor, and refuses a cast that would overflow. `key` names it in the error."""
-    if values.dtype is dtype or dtype is not torch.float16:
-        return values.to(dtype)
-    narrowed = values.to(dtype)
-    return cast_checked(values, DType.FP16, key) if narrowed.isinf().any() else narrowed
-
-
-def cast_checked(matrix: Tensor, dtype: DType | None, where: str) -> Tensor:
-    """Casts a matrix to `dtype`, or with None checks that it has a floating-point type already.
-
-    It refuses a cast that overflows, and warns of values that underflow to zero.
-    """
-    if matrix.is_complex() or matrix.is_quantized:
-        raise SonicError(f"{where}: holds {matrix.dtype}. Save real, floating-point values.")
-    if dtype is None:
-        if matrix.dtype not in _FLOATS.values():
-            raise SonicError(
-                f"{where}: holds {matrix.dtype}. Ask for a dtype to convert it to: "
-                f"{', '.join(DType)}."
-            )
-        return matrix
-    try:
-        result = matrix.to(_FLOATS[dtype])
-    except NotImplementedError as error:
-        raise SonicError(
-            f"{where}: holds {matrix.dtype}, which torch cannot convert. Save it as {dtype}."
-        ) from error
-    before, after = _stored_values(matrix), _stored_values(result)
-    overflowed = before[after.isinf()].double()
-    overflowed = overflowed[overflowed.isfinite()]
-    if overflowed.numel():
-        raise SonicError(
-            f"{where}: values up to {overflowed.abs().max():.3g} overflow {dtype}, whose largest "
-            f"is {torch.finfo(result.dtype).max:.5g}. Use a wider dtype."
-        )
-    # torch counts neither 8-bit floats nor its wider unsigned types.
-    lost = int(before.bool().count_nonzero() - after.count_nonzero())
-    if lost:
-        warn(f"{where}: {lost:,} of its values are too small for {dtype}, and become zero.")
-    return result
-
-
-def _stored_values(matrix: Tensor) -> Tensor:
-    return matrix if matrix.layout is torch.strided else matrix.to_sparse().coalesce().values()

@@ -176,7 +176,7 @@ def _setup_notes(run: LoggedRun) -> Iterator[str]:
         )
     if run.overrides:
         yield (
-            f"this ran with {enumerated(sorted(run.overrides), 4)}, which limits NCCL's choices. "
+            f"this ran with {enumerated(sorted(run.overrides))}, which limits NCCL's choices. "
             "If your jobs do not, measure without."
         )
 

@@ -106,8 +106,9 @@ def from_scipy(file: Path, matrix: Any) -> Tensor:
 
 
 def _from_diagonals(file: Path, matrix: Any) -> Tensor:
-    """Converts a matrix in scipy's DIA format. scipy's own conversion takes memory for each row
-    that the file claims to have.
+    """Converts a matrix in scipy's DIA format.
+
+    scipy's own conversion takes memory for each row that the file claims to have.
     """
     diagonals, cols = np.nonzero(matrix.data[:, : matrix.shape[1]])
     rows = cols - matrix.offsets[diagonals]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sonic.core.dtypes import NarrowType
 from sonic.core.narrow import Narrow
-from sonic.io.checkpoint import ALL, LazyTensor, Slices, Transposed
+from sonic.io.checkpoint import ALL, LazyTensor, LazyTranspose, Slices
 from sonic.io.quantized.weight import QuantizedWeight, as_given
 from sonic.kernels.mosaic.quantization import (
     SYMMETRIC_ZERO_POINT,
@@ -98,7 +98,7 @@ class OneOfMany:
 
 
 @dataclass(frozen=True, eq=False)
-class Stack:
+class LazyStack:
     """Holds an [out, in] matrix for each expert. As a `LazyTensor` it has their plain values."""
 
     matrices: Sequence[Sequence[LazyTensor]]
@@ -107,12 +107,12 @@ class Stack:
     """Whether the model keeps it as [experts, in, out]."""
 
     @classmethod
-    def of(cls, stored: LazyTensor, *, transposed: bool) -> "Stack":
+    def of(cls, stored: LazyTensor, *, transposed: bool) -> "LazyStack":
         """Views a tensor of three axes, which is [experts, in, out] if it is `transposed`."""
-        if isinstance(stored, Stack) and stored.transposed == transposed:
+        if isinstance(stored, LazyStack) and stored.transposed == transposed:
             return stored
         matrices: list[LazyTensor]
-        if isinstance(stored, Stack):
+        if isinstance(stored, LazyStack):
             matrices = [_flipped(matrix) for [matrix] in stored.matrices]
         elif isinstance(stored, Tensor):
             matrices = list(stored.detach().mT if transposed else stored.detach())
@@ -249,12 +249,12 @@ def _have_one_order(parts: Sequence[LazyTensor]) -> bool:
 def _flipped(matrix: LazyTensor) -> LazyTensor:
     """Transposes a matrix, and with it any grid of scales."""
     if not isinstance(matrix, QuantizedWeight):
-        return Transposed(matrix)
+        return LazyTranspose(matrix)
     return replace(
         matrix,
         shape=matrix.shape[::-1],
         block=matrix.block[::-1],
-        values=Transposed(matrix.values),
-        scale_grid=Transposed(matrix.scale_grid),
-        zero_grid=matrix.zero_grid and Transposed(matrix.zero_grid),
+        values=LazyTranspose(matrix.values),
+        scale_grid=LazyTranspose(matrix.scale_grid),
+        zero_grid=matrix.zero_grid and LazyTranspose(matrix.zero_grid),
     )

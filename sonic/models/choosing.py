@@ -23,6 +23,9 @@ _LOOKED_UP = re.compile(r"embed|(^|[._])(pos|position|tokens?|bias)(_|$)")
 _MOST_NAMED = 8
 
 
+ChosenLayer = NamedLinear | NamedExperts
+
+
 @dataclass(frozen=True)
 class Change:
     """Describes what is done to each chosen layer, for messages."""
@@ -32,10 +35,7 @@ class Change:
     """The advice for a layer that is already rewritten."""
     by_hand: str
     """The advice for any other weight that is passed over."""
-    reason_to_skip: Callable[[NamedLinear | NamedExperts], str | None] = lambda _: None
-
-
-ChosenLayer = NamedLinear | NamedExperts
+    reason_to_skip: Callable[[ChosenLayer], str | None] = lambda _: None
 
 
 class ChosenMatrix(NamedTuple):
@@ -71,6 +71,8 @@ class ChosenMatrix(NamedTuple):
 
 
 class Chosen(NamedTuple):
+    """The layers of a model that are to be pruned or quantised."""
+
     linears: list[NamedLinear]
     experts: dict[NamedExperts, list[int]]
     """Each layer of experts, with those of its two products that are not excluded."""
@@ -100,7 +102,7 @@ def choose_layers(model: nn.Module, exclude: str | Iterable[str], change: Change
     linears, skipped = find_linears(model)
     experts, skipped_experts = find_experts(model)
     skipped += skipped_experts
-    layers: list[NamedLinear | NamedExperts] = [*linears, *experts]
+    layers: list[ChosenLayer] = [*linears, *experts]
     reasons = {layer.name: change.reason_to_skip(layer) for layer in layers}
     reasons |= {linear.name: "is tied to another weight" for linear in linears if linear.is_tied}
     reasons |= {linear.name: None for linear in linears if linear.is_head}

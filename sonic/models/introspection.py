@@ -1,7 +1,7 @@
 """Reads what torch keeps inside modules: their names, tensors, hooks and extra state."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
@@ -38,6 +38,16 @@ class TensorLocation(NamedTuple):
         has_original = f"{name}_orig" in self.module._parameters
         has_mask = f"{name}_mask" in self.module._buffers
         return part in ("orig", "mask") and has_original and has_mask
+
+
+class NotInStateDict:
+    """A mixin for a shard whose values the model's own module gives whole in a state dict."""
+
+    def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def _load_from_state_dict(self, *_: Any, **__: Any) -> None:
+        pass
 
 
 def tensor_locations(model: nn.Module) -> dict[Tensor, list[TensorLocation]]:
@@ -101,6 +111,13 @@ def has_hooks(module: nn.Module) -> bool:
     """
     hooks = (hook for kind in HOOKS for hook in getattr(module, kind).values())
     return has_replaced_forward(module) or any(not isinstance(h, BasePruningMethod) for h in hooks)
+
+
+def remove_pruning_hooks(module: nn.Module, *names: str) -> None:
+    """Removes the hooks by which `torch.nn.utils.prune` masks the tensors of these names."""
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if isinstance(hook, BasePruningMethod) and hook._tensor_name in names:
+            del module._forward_pre_hooks[key]
 
 
 def has_dropout(module: nn.Module) -> bool:

@@ -24,23 +24,20 @@ from sonic.models.preparation import PreparedModel, prepare_model
 from sonic.models.rank_consistency import ranks_share_file, setting_facts, weight_facts
 from sonic.models.report import Report
 from sonic.models.rewrite.building import LayerBuilder, connect_layers
-from sonic.models.rewrite.install import (
-    TiedLinear,
-    install,
-    move_all_but,
-    wrap_methods,
-)
+from sonic.models.rewrite.install import TiedLinear, install, move_all_but
 from sonic.models.rewrite.joining import join_groups
+from sonic.models.rewrite.model_methods import wrap_methods
 from sonic.models.rewrite.trials import settled
 from sonic.models.serving import as_served, check_same_model, with_routing
 from sonic.models.snapshot import restored_on_failure
+from sonic.models.stats_store import StatsStore
 from sonic.models.tensor_parallel.advice import suggest_tp_plan
 from sonic.models.tensor_parallel.groups import GroupSource
 from sonic.models.tensor_parallel.structure import ModelStructure, find_structure
 from sonic.models.tensor_parallel.tp_plans import ParallelStyles, callers_styles
 from sonic.models.tracing.output_check import ReferenceOutputs
 from sonic.models.tracing.trace import ExampleInputs, device_of, trace_usage
-from sonic.models.weight_analysis import StatsStore, WeightAnalysis
+from sonic.models.weight_analysis import WeightAnalysis
 from sonic.nn.devices import DeviceLike, Devices, choose_devices, device_of_group
 from sonic.planner.ir.model_plan import ModelPlan
 from sonic.planner.ir.node import READ_DIRECTLY
@@ -121,8 +118,9 @@ def optimize(
     root = unwrapped(model)
     rank_group = rank_group_of(group)
     # Weights in memory may differ from rank to rank, so only a checkpoint's inspection is shared.
-    stats_store = None if rank_group is None else StatsStore(rank_group)
-    stats_store = None if checkpoint is None else stats_store
+    # Every rank opens the store even so, to keep step with any that was given a checkpoint.
+    opened = None if rank_group is None else StatsStore(rank_group)
+    stats_store = None if checkpoint is None else opened
     # A checkpoint has the names of the model as it is, with any adapters.
     aside: AbstractContextManager[list[nn.Module]]
     aside = adapters_set_aside(root) if checkpoint is None else nullcontext([])

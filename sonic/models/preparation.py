@@ -11,14 +11,11 @@ from sonic.core.files import as_path
 from sonic.core.sparsity import Sparsity
 from sonic.io.model_folder import ADAPTER, CONFIG, ModelFolder, find_model
 from sonic.io.quantized.layers import is_activation_scale
-from sonic.io.stack import Stack, is_quantized
-from sonic.models.checkpoints.configs import (
-    check_config,
-    check_saved_config,
-    load_generation_config,
-)
+from sonic.io.stack import LazyStack, is_quantized
+from sonic.models.checkpoints.configs import check_config, check_saved_config
 from sonic.models.checkpoints.initialisation import (
     keep_in_fp32,
+    load_generation_config,
     retie_weights,
     untie_differing_weights,
 )
@@ -109,7 +106,9 @@ def prepare_model(
 
 def _notes_on(checkpoint: ModelCheckpoint) -> Iterator[str]:
     stored = checkpoint.tensors.values()
-    matrices = (part for one in stored for part in (one.parts if isinstance(one, Stack) else [one]))
+    matrices = (
+        part for one in stored for part in (one.parts if isinstance(one, LazyStack) else [one])
+    )
     weights = list(filter(is_quantized, matrices))
     static = filter(is_activation_scale, checkpoint.tensors if checkpoint.quantization else ())
     return notes_on_activations(static, weights)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """The plan that `sonic.optimize` carried out, and where and how the model now runs."""
+
     plan: ModelPlan
     device: "torch.device"
     """Where the model now is, and where its inputs must be."""

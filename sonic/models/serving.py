@@ -43,14 +43,13 @@ def as_served(plan: ModelPlan, options: Options, ranks: int) -> tuple[Machine, O
     calls = Counter({serving.asked.input_tokens: users})
     calls[users] += serving.asked.output_tokens
     activations = options.activations or (None if options.keeps_x else plan.activations)
+    reserve_bytes = plan.reserve_bytes if options.reserve_bytes is None else options.reserve_bytes
     return plan.machine.select(serving.pes), replace(
         options,
         batch=BatchMix.parse(calls),
         shards=serving.tp,
         expert_parallel=serving.ep if plan.experts else None,
-        reserve_bytes=plan.reserve_bytes
-        if options.reserve_bytes is None
-        else options.reserve_bytes,
+        reserve_bytes=reserve_bytes,
         activations=activations,
     )
 
@@ -89,7 +88,7 @@ def with_routing(workload: ModelWorkload, plan: ModelPlan) -> ModelWorkload:
 
 
 def _experts_by_block(plan: ModelPlan) -> dict[int, ExpertsOperator]:
-    """Goes by the numbers of blocks, since a checkpoint and a model may name experts apart."""
+    """Returns the experts by their block's number, as a checkpoint may have other names."""
     operators = {name: one.layout.operator for name, one in plan.shardings.items()}
     return {
         block_number(name): operator

@@ -19,7 +19,7 @@ _OUTPUT_NAME = re.compile(
     r"(\w+_)?(value|reward|critic|actor|policy|cls|logits)(_\w+)?"
     r"|(fc|fc_out|last_linear|final|out|output)(_layer)?"
 )
-"""These also name hidden layers, and so name a head only if no layer could read its outputs."""
+"""Matches names that hidden layers have too. They mean a head if no layer reads its width."""
 _KEY_PROJECTION = re.compile(r"(to_|w_?)?(k|key|kv|qkv)(_proj)?", re.IGNORECASE)
 """Matches the usual names of a key projection, which marks its parent as an attention."""
 _FEATURE_EXTRACTORS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.Embedding, nn.EmbeddingBag)

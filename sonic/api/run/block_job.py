@@ -12,8 +12,8 @@ from sonic.api.run.experts_job import routed_operands
 from sonic.api.run.matrix_job import random_weight
 from sonic.core.experts import Swiglu
 from sonic.distributed.groups import RankGroup
-from sonic.io.matrix import in_dtype
-from sonic.io.stack import Stack
+from sonic.io.casts import in_dtype
+from sonic.io.stack import LazyStack
 from sonic.kernels.gemm.interface import torch_dtype
 from sonic.kernels.mosaic.quantize import quantize_as
 from sonic.kernels.mosaic.quantized import QuantizedTensor
@@ -32,7 +32,7 @@ class CheckedBlock:
     def __init__(
         self,
         layout: Layout,
-        stacks: tuple[Stack, Stack] | None,
+        stacks: tuple[LazyStack, LazyStack] | None,
         rank_group: RankGroup | None,
         devices: Devices,
     ) -> None:

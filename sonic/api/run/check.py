@@ -25,7 +25,7 @@ _AGAINST_OVERFLOW = 2.0**-64
 
 
 class SquaredNorms(NamedTuple):
-    """Holds those of a piece of a result and of its error, as decimals, which cannot overflow."""
+    """The squared norms of a piece of a result and of its error. Decimals cannot overflow."""
 
     error: Decimal
     exact: Decimal

@@ -18,9 +18,8 @@ from sonic.api.run.check import (
     rows_to_check,
 )
 from sonic.api.run.job import CheckedLayers
-from sonic.api.run.matrix_job import MatrixJob, copies_of
+from sonic.api.run.matrix_job import MatrixJob, ready_to_time
 from sonic.core.cost.routing import chances
-from sonic.distributed.groups import connect, is_rank
 from sonic.io.matrix_file import MatrixFile, open_matrix
 from sonic.kernels.gemm.interface import torch_dtype
 from sonic.kernels.mosaic.mosaic import Mosaic
@@ -38,6 +37,8 @@ _MOST_ROUTINGS = 16
 
 @dataclass(frozen=True)
 class ExpertsJob:
+    """The plan of a stack of experts, with what it is built from."""
+
     plan: Plan
     weights: Stacked
     bias: Tensor | None = None
@@ -49,9 +50,7 @@ class ExpertsJob:
 
     def build_and_check(self, device: DeviceLike | None) -> CheckedLayers:
         layer = build(self.plan, self.weights, self.bias, device=device, kernel=self.kernel)
-        if is_rank():
-            connect([], layer.device)
-        copies = [layer] if layer.emulated else copies_of(layer)
+        copies = ready_to_time(layer)
         operator = self.plan.layout.operator
         assert isinstance(operator, ExpertsOperator)
         error = 0.0

@@ -41,6 +41,8 @@ class CheckedLayers(NamedTuple):
 
 
 class Job(Protocol):
+    """A plan with all that it needs to run, which new ranks can read from a folder."""
+
     @property
     def plan(self) -> BasePlan: ...
 
@@ -59,6 +61,8 @@ class Job(Protocol):
 
 @dataclass(frozen=True)
 class RunFigures:
+    """What a run measured, in a form that ranks can send to their parent."""
+
     measured_seconds: float
     relative_error: float
     kernel: str

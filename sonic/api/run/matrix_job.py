@@ -51,6 +51,8 @@ _QUANTIZED = "quantized.safetensors"
 
 @dataclass(frozen=True)
 class MatrixJob:
+    """The plan of one matrix or of an elementwise operation, with what it is built from."""
+
     plan: Plan
     weight: Matrix | None = None
     bias: Tensor | None = None
@@ -62,9 +64,7 @@ class MatrixJob:
 
     def build_and_check(self, device: DeviceLike | None) -> CheckedLayers:
         layer = build(self.plan, self.weight, self.bias, device=device, kernel=self.kernel)
-        if is_rank():
-            connect([], layer.device)
-        copies = [layer] if layer.emulated or self.weight is None else copies_of(layer)
+        copies = ready_to_time(layer, has_weight=self.weight is not None)
         error = 0.0
         calls = {}
         for batch, _ in self.plan.batch.shares:
@@ -176,9 +176,13 @@ def _elementwise_norms(
         yield squared_norms(got, exact, terms=1)
 
 
-def copies_of(layer: Layer) -> list[Layer]:
-    """Returns enough layers to take turns without any finding its weight in the GPU's cache."""
+def ready_to_time(layer: Layer, *, has_weight: bool = True) -> list[Layer]:
+    """Connects any ranks, and returns enough layers that none finds its weight in the GPU's L2."""
     device = layer.device
+    if is_rank():
+        connect([], device)
+    if layer.emulated or not has_weight:
+        return [layer]
     nbytes = largest(layer.nbytes, device) if is_rank() else layer.nbytes
     count = copies_to_outrun_cache(nbytes, device)
     count = largest(count, device) if is_rank() else count

@@ -51,6 +51,8 @@ _Calls = list[Call]
 
 @dataclass(frozen=True)
 class ModelJob:
+    """A model's plan, with the source of its weights."""
+
     plan: ModelPlan
     checkpoint: Path | None
     """The file of its weights. Without one, they are drawn."""
@@ -84,22 +86,18 @@ class ModelJob:
                 continue
             built = list(_build(launch, weights, devices, rank_group))
             kernels.add(built[0].kernel)
+            rounding = layout if any(shard.rounding for shard in layout.shards) else None
             for batch, own_calls in calls.items():
-                rounding = layout if any(shard.rounding for shard in layout.shards) else None
                 drawn = [draw(batch, o.width, o.cols, o.weight.dtype, rounding) for o in built]
-                modules = [
-                    (one.module, parts) for one, (_, parts) in zip(built, drawn, strict=True)
+                turns = [
+                    [partial(one.module, part) for part in parts]
+                    for one, (_, parts) in zip(built, drawn, strict=True)
                 ]
                 # The layers take turns, as in the model, so that those that share a launch do so.
-                turns = [
-                    [module(parts[turn]) for module, parts in modules]
-                    for turn in range(rows_to_check(batch) // batch)
-                ]
-                for one, (x, _), *results in zip(built, drawn, *turns, strict=True):
+                by_turn = [[call() for call in turn] for turn in zip(*turns, strict=True)]
+                for one, (x, _), *results in zip(built, drawn, *by_turn, strict=True):
                     errors[one.name] = max(errors[one.name], one.error(x, torch.cat(results)))
-                own_calls += [partial(module, parts[0]) for module, parts in modules] * launch[
-                    0
-                ].calls
+                own_calls += [own[0] for own in turns] * launch[0].calls
         timed = {batch: [partial(_in_turn, own)] for batch, own in calls.items()}
         return CheckedLayers(errors, timed, "+".join(kernels), devices.home, devices.emulated)
 

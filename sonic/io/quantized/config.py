@@ -20,7 +20,14 @@ from sonic.io.model_folder import (
     dtype_in,
     read_config,
 )
-from sonic.io.quantized.methods import METHODS, OTHER_MODALITIES, Method, Rule, Scheme, Unsupported
+from sonic.io.quantized.methods import (
+    METHODS,
+    OTHER_MODALITIES,
+    LayerScheme,
+    QuantMethod,
+    SchemeRule,
+    Unsupported,
+)
 
 SECTIONS = ("quantization_config", "compression_config")
 """transformers and compressed-tensors describe a quantisation under these keys of a config."""
@@ -52,8 +59,8 @@ class QuantizationConfig:
     """Says where it is declared, as in `its config.json has a "quantization_config" (fp8)`."""
     dtype: DType
     """The type of `x` and `y`, which has 16 bits."""
-    method: Method | None = None
-    rules: tuple[Rule, ...] = ()
+    method: QuantMethod | None = None
+    rules: tuple[SchemeRule, ...] = ()
     unreadable: str | None = None
     """What keeps Sonic from even planning it, as a noun phrase. It then has no rules."""
     is_composite: bool = False
@@ -75,12 +82,12 @@ class QuantizationConfig:
             except (Unsupported, ValidationError, re.error) as error:
                 return cls(declared.clause, dtype, unreadable=_as_fault(error))
             if any(rule.scheme for rule in rules):
-                outside = [Rule(OTHER_MODALITIES, None)] if declared.is_for_language else []
+                outside = [SchemeRule(OTHER_MODALITIES, None)] if declared.is_for_language else []
                 return cls(declared.clause, dtype, method, (*outside, *rules), None, is_composite)
         return None
 
     @cached_property
-    def schemes(self) -> tuple[Scheme, ...]:
+    def schemes(self) -> tuple[LayerScheme, ...]:
         return tuple(dict.fromkeys(rule.scheme for rule in self.rules if rule.scheme))
 
     @property
@@ -95,7 +102,7 @@ class QuantizationConfig:
         if self.fault:
             raise cannot_hold(f"{where}: {self.clause} that", self.fault)
 
-    def scheme_of(self, name: str, *, is_head: bool = False) -> Scheme | None:
+    def scheme_of(self, name: str, *, is_head: bool = False) -> LayerScheme | None:
         """Returns the scheme of the linear layer with this name, or None if it is left plain."""
         if self.method is None or (is_head and not self.method.may_quantise_head):
             return None
@@ -105,8 +112,8 @@ class QuantizationConfig:
         )
 
     @cached_property
-    def _compiled(self) -> list[tuple[re.Pattern[str], Scheme | None]]:
-        """An ignore list may have thousands of names, which is more than `re` keeps compiled."""
+    def _compiled(self) -> list[tuple[re.Pattern[str], LayerScheme | None]]:
+        """The rules are compiled once, since an ignore list may have more names than `re` keeps."""
         return [(re.compile(pattern), scheme) for pattern, scheme in self.rules]
 
 
@@ -160,7 +167,7 @@ def _holds_language_model(key: object, value: object) -> bool:
     return isinstance(value, Mapping) and bool(LANGUAGE_SECTION.search(str(key)))
 
 
-def _method(declared: _Declaration) -> Method | None:
+def _method(declared: _Declaration) -> QuantMethod | None:
     """Checks a section. compressed-tensors also writes one for a model that is only pruned."""
     section = declared.section
     if section is None:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from sonic.core.dtypes import NarrowType
 from sonic.core.errors import SonicError
-from sonic.io.checkpoint import LazyTensor, Slices, Transposed, read
+from sonic.io.checkpoint import LazyTensor, LazyTranspose, Slices, read, read_shape
 from sonic.io.quantized.config import cannot_hold
-from sonic.io.quantized.methods import Awq, Gptq, Method, Scheme
+from sonic.io.quantized.methods import Awq, Gptq, LayerScheme, QuantMethod
 from sonic.io.quantized.weight import EXPONENT_DTYPES, QuantizedWeight
 from sonic.kernels.mosaic.quantization import SCALE_DTYPES, Block, grid_shape
 
@@ -78,9 +78,9 @@ class StoredLayer:
 
     where: str
     parts: Mapping[str, LazyTensor]
-    method: Method | None
+    method: QuantMethod | None
 
-    def weight(self, schemes: Sequence[Scheme], dtype: torch.dtype) -> QuantizedWeight:
+    def weight(self, schemes: Sequence[LayerScheme], dtype: torch.dtype) -> QuantizedWeight:
         """Returns the weight under the first of `schemes` that its tensors' shapes fit.
 
         A config names layers as some release of transformers did, so only the shapes are certain.
@@ -98,7 +98,7 @@ class StoredLayer:
     def _part(self, names: Sequence[str]) -> LazyTensor | None:
         return next((self.parts[name] for name in names if name in self.parts), None)
 
-    def _under(self, scheme: Scheme, dtype: torch.dtype) -> QuantizedWeight | None:
+    def _under(self, scheme: LayerScheme, dtype: torch.dtype) -> QuantizedWeight | None:
         stored, scales = self._part(VALUES), self._part(SCALES)
         assert stored is not None
         assert scales is not None
@@ -107,7 +107,7 @@ class StoredLayer:
         if "qweight" in self.parts:
             if len(scales.shape) != 2:
                 return None
-            scales = Transposed(scales)
+            scales = LazyTranspose(scales)
             found = self._of_qweight(stored, scheme, scales.shape[0])
         else:
             found = self._of_weight(stored, scheme)
@@ -127,7 +127,7 @@ class StoredLayer:
         return None
 
     def _of_weight(
-        self, stored: LazyTensor, scheme: Scheme
+        self, stored: LazyTensor, scheme: LayerScheme
     ) -> tuple[LazyTensor, LazyTensor | None] | None:
         """Returns the values and zero points of a layer that stores them as [out, in]."""
         if str(stored.dtype).startswith("torch.float8") and stored.dtype is not torch.float8_e4m3fn:
@@ -135,8 +135,7 @@ class StoredLayer:
         bits = scheme.type.bits
         is_fp8 = scheme.type is NarrowType.FP8
         if stored.dtype is torch.int32 and not is_fp8:
-            given = self.parts.get("weight_shape")
-            shape = () if given is None else tuple(map(int, read(given).flatten()[:3].tolist()))
+            shape = read_shape(self.parts.get("weight_shape"))
             stored = _Packed(stored, bits, shape[-1] if shape else 0)
             if stored.shape != shape or not stored.is_whole:
                 return None
@@ -144,12 +143,12 @@ class StoredLayer:
             return None
         zeros = self.parts.get("weight_zero_point")
         if zeros is not None and zeros.dtype is torch.int32 and len(zeros.shape) == 2:
-            packed = _Packed(Transposed(zeros), bits, stored.shape[0])
-            zeros = Transposed(packed) if packed.is_whole else zeros
+            packed = _Packed(LazyTranspose(zeros), bits, stored.shape[0])
+            zeros = LazyTranspose(packed) if packed.is_whole else zeros
         return stored, zeros
 
     def _of_qweight(
-        self, stored: LazyTensor, scheme: Scheme, rows: int
+        self, stored: LazyTensor, scheme: LayerScheme, rows: int
     ) -> tuple[LazyTensor, LazyTensor | None] | None:
         """Returns the values and zero points of a GPTQ or AWQ layer, which stores [in, out]."""
         bits = scheme.type.bits
@@ -159,13 +158,13 @@ class StoredLayer:
         zeros = _Packed(qzeros, bits, rows)
         if isinstance(self.method, Awq):
             packed = _Packed(stored, bits, rows, _AWQ_ORDER)
-            values: LazyTensor = Transposed(packed)
+            values: LazyTensor = LazyTranspose(packed)
             zeros = replace(zeros, order=_AWQ_ORDER)
         elif isinstance(self.method, Gptq):
             indices = self._part(_GROUP_INDICES)
             cols = math.prod(indices.shape) if indices else 0
             values = packed = _Packed(
-                Transposed(stored), bits, cols or stored.shape[0] * _WORD_BITS // bits
+                LazyTranspose(stored), bits, cols or stored.shape[0] * _WORD_BITS // bits
             )
             # The first version stores each zero point less one. GPTQModel takes that from whole
             # words, so that a zero point of 0 borrows from its neighbour.
@@ -175,7 +174,7 @@ class StoredLayer:
                 zeros = replace(zeros, added_to_each=1)
         else:
             return None
-        return (values, Transposed(zeros)) if packed.is_whole and zeros.is_whole else None
+        return (values, LazyTranspose(zeros)) if packed.is_whole and zeros.is_whole else None
 
     def _order(self, weight: QuantizedWeight) -> Tensor | None:
         """Lists the columns group by group, unless they lie so. Indices of -1 were never set."""

@@ -8,10 +8,10 @@ from torch import nn
 
 from sonic.core.errors import SonicError
 from sonic.io.checkpoint import LazyTensor, in_memory, open_file, shards_of, with_plain_names
-from sonic.io.model_folder import CONFIG, read_config
+from sonic.io.model_folder import CONFIG, WEIGHTS, read_config
 from sonic.io.quantized.config import QuantizationConfig, cannot_hold
 from sonic.io.quantized.formats import PARTS, VALUES, StoredLayer
-from sonic.io.quantized.methods import Fp8, Gptq, Method, Mxfp4
+from sonic.io.quantized.methods import Fp8, Gptq, Mxfp4, QuantMethod
 from sonic.io.quantized.stacks import with_stacks
 from sonic.io.quantized.weight import QuantizedWeight
 from sonic.io.tensor_names import holds_real_values
@@ -25,7 +25,6 @@ _KEEPS_ITS_LAYOUT = re.compile(
     r"(Awq)?(Torch|TritonV2|GEMM|GEMMTriton)(Quant)?Linear|WQLinear_GEMM"
 )
 """Matches the classes of GPTQ and AWQ layers that do not repack `qweight` for their kernels."""
-_INDEX = "model.safetensors.index.json"
 
 
 def is_activation_scale(key: str) -> bool:
@@ -41,7 +40,7 @@ def with_quantized(
 ) -> dict[str, LazyTensor]:
     """Replaces the tensors of each quantised layer by one `QuantizedWeight`, named as a weight.
 
-    A stack of experts becomes a `Stack` of them.
+    A stack of experts becomes a `LazyStack` of them.
     Without a config nothing says what such tensors mean, so all stay as they are.
     """
     if config is None:
@@ -134,7 +133,7 @@ def find_quantized(file: Path, name: str | None) -> QuantizedWeight | None:
 
 def _other_shards(file: Path, layer: str) -> set[Path]:
     """Returns the other files that have part of a layer, if an index lists this one."""
-    index = file.with_name(_INDEX)
+    index = file.with_name(WEIGHTS[1])
     shards = shards_of(index) if index.is_file() else {}
     if file not in shards.values():
         return set()
@@ -150,7 +149,7 @@ def _parts_of(layer: str, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTe
 
 
 def _is_quantised(parts: Mapping[str, LazyTensor]) -> bool:
-    """Tells it by its tensors. Any module may have a parameter that is called "scales"."""
+    """Tells whether a layer is quantised. Any module may have a parameter called "scales"."""
     signs: Collection[str] = parts.keys() - {"weight", "scales"}
     weight = parts.get("weight")
     if weight is None or len(weight.shape) < 2:
@@ -165,15 +164,15 @@ def _weight(stored: StoredLayer, name: str, config: QuantizationConfig) -> Quant
 
 
 def _may_be_repacked(module: nn.Module) -> bool:
-    """GPTQ and AWQ layers repack their weights in `post_init`, or for a CPU at their first call."""
+    """Tells whether a layer may have repacked its weight, in `post_init` or at its first call."""
     if not hasattr(module, "post_init") or _KEEPS_ITS_LAYOUT.fullmatch(type(module).__name__):
         return False
     is_for_cpu = type(module).__name__.startswith("Torch") and hasattr(module, "linear_mode")
     return not is_for_cpu or module.linear_mode is not None
 
 
-def _method_in_memory(module: nn.Module, config: QuantizationConfig) -> Method | None:
-    """GPTQModel converts zero points of the first version as it loads, and marks those layers."""
+def _method_in_memory(module: nn.Module, config: QuantizationConfig) -> QuantMethod | None:
+    """Returns a loaded layer's method. GPTQModel converts zero points to version 2 as it loads."""
     version = getattr(module, "qzero_format", None)
     if isinstance(config.method, Gptq) and callable(version) and version() == 2:
         return config.method.model_copy(update={"checkpoint_format": "gptq_v2"})

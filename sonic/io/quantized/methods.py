@@ -29,7 +29,7 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
-class Scheme:
+class LayerScheme:
     """Says how one layer is quantised."""
 
     type: NarrowType
@@ -44,19 +44,19 @@ class Scheme:
         return Narrow(self.type, self.scales)
 
 
-class Rule(NamedTuple):
+class SchemeRule(NamedTuple):
     """Gives a scheme, or with None no quantisation, to the names that start with a regex."""
 
     pattern: str
-    scheme: Scheme | None
+    scheme: LayerScheme | None
 
 
-class Method(BaseModel):
+class QuantMethod(BaseModel):
     """The part of a library's section that decides how its layers are stored."""
 
     model_config: ClassVar[ConfigDict] = ConfigDict(frozen=True, defer_build=True)
 
-    def rules(self, dtype: DType) -> list[Rule]:
+    def rules(self, dtype: DType) -> list[SchemeRule]:
         """Lists the rules for a model in `dtype`. The first that matches a layer decides."""
         raise NotImplementedError
 
@@ -82,11 +82,11 @@ def _integers(bits: float, *, symmetric: bool) -> NarrowType:
     return NarrowType.INT4 if bits == 4 else NarrowType.INT8
 
 
-def _fp4(group: int, activations: NarrowType | None = None) -> Scheme:
-    return Scheme(NarrowType.FP4, Scales(NarrowType.FP8, 1, group), activations)
+def _fp4(group: int, activations: NarrowType | None = None) -> LayerScheme:
+    return LayerScheme(NarrowType.FP4, Scales(NarrowType.FP8, 1, group), activations)
 
 
-def _leaving_out(modules: Iterable[str] | None) -> list[Rule]:
+def _leaving_out(modules: Iterable[str] | None) -> list[SchemeRule]:
     """Leaves modules unquantised. Libraries give any run of a name's parts, a glob or a regex."""
     rules = []
     for module in modules or ():
@@ -95,7 +95,7 @@ def _leaving_out(modules: Iterable[str] | None) -> list[Rule]:
             spellings.append(re.compile(f"(?:{module})").pattern)
         except re.error:
             spellings.append(re.escape(module))
-        rules.append(Rule(rf"(.*\.)?({'|'.join(spellings)})((?<=\.)|\.|$)", None))
+        rules.append(SchemeRule(rf"(.*\.)?({'|'.join(spellings)})((?<=\.)|\.|$)", None))
     return rules
 
 
@@ -122,7 +122,7 @@ class _Arguments(BaseModel):
         """The type of these activations, if tensor cores take it."""
         return _ROUNDED_TYPES.get((self.type.lower(), self.num_bits))
 
-    def scheme(self, dtype: DType, activations: NarrowType | None) -> Scheme:
+    def scheme(self, dtype: DType, activations: NarrowType | None) -> LayerScheme:
         kind = self.type.lower()
         if kind == "int":
             narrow = _integers(self.num_bits, symmetric=self.symmetric)
@@ -135,7 +135,7 @@ class _Arguments(BaseModel):
             raise Unsupported(f'{symmetry}{self.num_bits}-bit values of type "{self.type}"')
         scales = _scales(dtype, *self._block(), not self.symmetric)
         reorders = str(self.actorder).lower() in ("true", "group", "dynamic")
-        return Scheme(narrow, scales, activations, reorders)
+        return LayerScheme(narrow, scales, activations, reorders)
 
     def _block(self) -> tuple[int | None, int | None]:
         strategy = (self.strategy or ("group" if self.group_size else "tensor")).lower()
@@ -160,16 +160,18 @@ class _Group(BaseModel):
     format: str | None = None
 
 
-class CompressedTensors(Method):
+class CompressedTensors(QuantMethod):
+    """The section of compressed-tensors, which llm-compressor writes."""
+
     config_groups: dict[str, _Group]
     ignore: list[str] | None = None
     format: str | None = None
     transform_config: Mapping[str, Any] | None = None
 
-    def rules(self, dtype: DType) -> list[Rule]:
+    def rules(self, dtype: DType) -> list[SchemeRule]:
         if self.transform_config:
             raise Unsupported('the rotations of a "transform_config"')
-        schemes: dict[str, Scheme | None] = {}
+        schemes: dict[str, LayerScheme | None] = {}
         for group in self.config_groups.values():
             if "marlin" in (layout := group.format or self.format or ""):
                 raise Unsupported(f'weights repacked as "{layout}"')
@@ -178,15 +180,15 @@ class CompressedTensors(Method):
             schemes |= dict.fromkeys(group.targets, scheme)
         # As in the library, a name comes before a regex, and that before a class.
         targets = sorted(schemes, key=lambda one: (one == "Linear", one.startswith("re:"), one))
-        ignored = [Rule(target_pattern(target), None) for target in self.ignore or ()]
-        return ignored + [Rule(target_pattern(target), schemes[target]) for target in targets]
+        ignored = [SchemeRule(target_pattern(target), None) for target in self.ignore or ()]
+        return ignored + [SchemeRule(target_pattern(target), schemes[target]) for target in targets]
 
     @property
     def may_quantise_head(self) -> bool:
         return True
 
 
-class Fp8(Method):
+class Fp8(QuantMethod):
     """DeepSeek's block-scaled fp8, and AutoFP8's with a scale for each tensor."""
 
     fmt: str = "e4m3"
@@ -194,23 +196,27 @@ class Fp8(Method):
     modules_to_not_convert: list[str] | None = None
     ignored_layers: list[str] | None = None
 
-    def rules(self, dtype: DType) -> list[Rule]:
+    def rules(self, dtype: DType) -> list[SchemeRule]:
         if self.fmt not in ("e4m3", "float8_e4m3fn"):
             raise Unsupported(f"fp8 values in {self.fmt}")
-        scheme = Scheme(NarrowType.FP8, _scales(DType.FP32, *self._block()), NarrowType.FP8)
+        scheme = LayerScheme(NarrowType.FP8, _scales(DType.FP32, *self._block()), NarrowType.FP8)
         left_out = self.modules_to_not_convert or self.ignored_layers
-        return [*_leaving_out(left_out), Rule(_ANY, scheme)]
+        return [*_leaving_out(left_out), SchemeRule(_ANY, scheme)]
 
     def _block(self) -> tuple[int | None, int | None]:
         return self.weight_block_size or (None, None)
 
 
 class FbgemmFp8(Fp8):
+    """FBGEMM's fp8, with a scale for each row."""
+
     def _block(self) -> tuple[int | None, int | None]:
         return 1, None
 
 
-class Gptq(Method):
+class Gptq(QuantMethod):
+    """The section that AutoGPTQ, GPTQModel and optimum write."""
+
     bits: float
     group_size: int = 128
     sym: bool = True
@@ -228,7 +234,7 @@ class Gptq(Method):
     rotation: object = None
     meta: Mapping[str, Any] | None = None
 
-    def rules(self, dtype: DType) -> list[Rule]:
+    def rules(self, dtype: DType) -> list[SchemeRule]:
         if self.layout not in ("gptq", "gptq_v2"):
             raise Unsupported(f'weights repacked as "{self.layout}"')
         if self.adapter:
@@ -244,21 +250,23 @@ class Gptq(Method):
         if self.lm_head:
             covered += "|.*(lm_head|embed_out)$"
         overrides = self.dynamic or {}
-        skipped = [Rule(key.removeprefix("-:"), None) for key in overrides if key.startswith("-:")]
+        skipped = [
+            SchemeRule(key.removeprefix("-:"), None) for key in overrides if key.startswith("-:")
+        ]
         changed = [
-            Rule(key.removeprefix("+:"), Gptq.model_validate(dict(self) | override).scheme())
+            SchemeRule(key.removeprefix("+:"), Gptq.model_validate(dict(self) | override).scheme())
             for key, override in overrides.items()
             if not key.startswith("-:")
         ]
-        outside = [Rule(OTHER_MODALITIES, None), Rule(f"(?!{covered})", None)]
+        outside = [SchemeRule(OTHER_MODALITIES, None), SchemeRule(f"(?!{covered})", None)]
         outside += _leaving_out(self.modules_to_not_convert)
-        return [*outside, *skipped, *changed, Rule(_ANY, self.scheme())]
+        return [*outside, *skipped, *changed, SchemeRule(_ANY, self.scheme())]
 
-    def scheme(self) -> Scheme:
+    def scheme(self) -> LayerScheme:
         scales = _scales(DType.FP16, 1, self.group_size, not self.sym)
         is_static = self.static_groups or (self.meta or {}).get("static_groups")
         reorders = bool(self.desc_act and scales.cols and not is_static)
-        return Scheme(_integers(self.bits, symmetric=self.sym), scales, reorders=reorders)
+        return LayerScheme(_integers(self.bits, symmetric=self.sym), scales, reorders=reorders)
 
     @property
     def layout(self) -> str:
@@ -274,7 +282,9 @@ class Gptq(Method):
         return self.lm_head
 
 
-class Awq(Method):
+class Awq(QuantMethod):
+    """The section that AutoAWQ writes."""
+
     bits: float = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
     group_size: int = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
     zero_point: bool = True
@@ -282,45 +292,49 @@ class Awq(Method):
     backend: str | None = None
     modules_to_not_convert: list[str] | None = None
 
-    def rules(self, dtype: DType) -> list[Rule]:
+    def rules(self, dtype: DType) -> list[SchemeRule]:
         layout = self.backend if self.backend == "llm-awq" else self.version.lower()
         if layout != "gemm":
             raise Unsupported(f'weights repacked as "{layout}"')
         if self.bits != 4:
             raise Unsupported(f"{self.bits:g}-bit AWQ")
-        scheme = Scheme(NarrowType.INT4, _scales(DType.FP16, 1, self.group_size, self.zero_point))
+        scheme = LayerScheme(
+            NarrowType.INT4, _scales(DType.FP16, 1, self.group_size, self.zero_point)
+        )
         left_out = _leaving_out(self.modules_to_not_convert)
-        return [*left_out, Rule(OTHER_MODALITIES, None), Rule(_IN_A_BLOCK, scheme)]
+        return [*left_out, SchemeRule(OTHER_MODALITIES, None), SchemeRule(_IN_A_BLOCK, scheme)]
 
 
-class ModelOptimizer(Method):
+class ModelOptimizer(QuantMethod):
     """NVIDIA's TensorRT Model Optimizer."""
 
     quant_algo: str | None
     exclude_modules: list[str] | None = None
     ignore: list[str] | None = None
 
-    def rules(self, dtype: DType) -> list[Rule]:
+    def rules(self, dtype: DType) -> list[SchemeRule]:
         if self.quant_algo is None:
             return []
         fp4 = _FP4_GROUP_COLUMNS.items()
         schemes = {name: _fp4(group, NarrowType.FP4) for name, group in fp4}
-        schemes["fp8"] = Scheme(NarrowType.FP8, Scales(DType.FP32, None, None), NarrowType.FP8)
+        schemes["fp8"] = LayerScheme(NarrowType.FP8, Scales(DType.FP32, None, None), NarrowType.FP8)
         if self.quant_algo.lower() not in schemes:
             raise Unsupported(f'the algorithm "{self.quant_algo}"')
         left_out = _leaving_out(self.exclude_modules or self.ignore)
-        return [*left_out, Rule(_ANY, schemes[self.quant_algo.lower()])]
+        return [*left_out, SchemeRule(_ANY, schemes[self.quant_algo.lower()])]
 
 
-class Mxfp4(Method):
+class Mxfp4(QuantMethod):
+    """gpt-oss's fp4, with a power of two for each group."""
+
     modules_to_not_convert: list[str] | None = None
 
-    def rules(self, dtype: DType) -> list[Rule]:
+    def rules(self, dtype: DType) -> list[SchemeRule]:
         scheme = _fp4(_FP4_GROUP_COLUMNS["mxfp4"])
-        return [*_leaving_out(self.modules_to_not_convert), Rule(_ANY, scheme)]
+        return [*_leaving_out(self.modules_to_not_convert), SchemeRule(_ANY, scheme)]
 
 
-METHODS: dict[str, type[Method]] = {
+METHODS: dict[str, type[QuantMethod]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "fbgemm_fp8": FbgemmFp8,

@@ -13,7 +13,7 @@ from sonic.io.quantized.config import QuantizationConfig
 from sonic.io.quantized.formats import StoredLayer
 from sonic.io.quantized.methods import Mxfp4
 from sonic.io.quantized.weight import QuantizedWeight
-from sonic.io.stack import OneOfMany, Stack
+from sonic.io.stack import LazyStack, OneOfMany
 from sonic.io.tensor_names import holds_real_values
 from sonic.kernels.gemm.interface import torch_dtype
 
@@ -46,7 +46,7 @@ class _Fp4AsFp8:
 def with_stacks(
     tensors: Mapping[str, LazyTensor], config: QuantizationConfig, where: str
 ) -> dict[str, LazyTensor]:
-    """Replaces the tensors of each quantised stack by one `Stack`, named as the model's is."""
+    """Replaces the tensors of each quantised stack by one `LazyStack`, named as the model's is."""
     joined = dict(tensors)
     dtype = torch_dtype(config.dtype)
     for key, stored in tensors.items():
@@ -63,7 +63,7 @@ def with_stacks(
 
 def _scaled_stack(
     values: LazyTensor, scales: LazyTensor, config: QuantizationConfig, where: str
-) -> Stack:
+) -> LazyStack:
     if scales.shape[:1] != values.shape[:1]:
         raise _mismatch(where, values, scales)
     matrices = []
@@ -71,10 +71,12 @@ def _scaled_stack(
         parts = {"weight": OneOfMany(values, expert), "weight_scale": OneOfMany(scales, expert)}
         stored = StoredLayer(f"{where}[{expert}]", parts, config.method)
         matrices.append([stored.weight(config.schemes, torch_dtype(config.dtype))])
-    return Stack(matrices)
+    return LazyStack(matrices)
 
 
-def _mxfp4_stack(blocks: LazyTensor, scales: LazyTensor, dtype: torch.dtype, where: str) -> Stack:
+def _mxfp4_stack(
+    blocks: LazyTensor, scales: LazyTensor, dtype: torch.dtype, where: str
+) -> LazyStack:
     """Holds gpt-oss's experts exactly, as fp8 with a power of two for each group."""
     is_bytes = blocks.dtype is scales.dtype is torch.uint8
     if not (is_bytes and len(scales.shape) == 3 and blocks.shape == (*scales.shape, 16)):
@@ -93,7 +95,7 @@ def _mxfp4_stack(blocks: LazyTensor, scales: LazyTensor, dtype: torch.dtype, whe
         )
         for expert in range(count)
     )
-    return Stack([[matrix] for matrix in matrices], transposed=True)
+    return LazyStack([[matrix] for matrix in matrices], transposed=True)
 
 
 def _mismatch(where: str, values: LazyTensor, scales: LazyTensor) -> SonicError:

@@ -48,10 +48,10 @@ class QuantizedWeight:
     activations: NarrowType | None
     """The 8-bit type to which the checkpoint asks that `x` be rounded, if it does."""
     values: LazyTensor
-    """These are fp8, or signed integers, or the floats that a library has decoded from either."""
+    """The values are fp8, signed integers, or the floats that a library decoded from either."""
     scale_grid: LazyTensor
     zero_grid: LazyTensor | None = None
-    """These are signed as `values` are, so all are 0 in a symmetric weight."""
+    """The zero points are signed as `values` are, so all are 0 in a symmetric weight."""
     order: Tensor | None = None
     """For groups in activation order, this lists the columns group by group.
 

@@ -21,15 +21,11 @@ from sonic.core.formatting import enumerated
 from sonic.io.model_folder import (
     CONFIG,
     DATA,
-    GENERATION,
     LIBRARY_WEIGHTS,
     MANIFEST,
     ModelFolder,
-    current_file,
     read_config,
 )
-
-_MOST_NAMED = 4
 
 
 def check_config(model: Any, folder: ModelFolder, source: object) -> None:
@@ -39,7 +35,7 @@ def check_config(model: Any, folder: ModelFolder, source: object) -> None:
     found = _config_differences(model, folder.config)
     if not found:
         return
-    fault = f"{folder.config_file}: differs from the model's config in {_listed(found)}."
+    fault = f"{folder.config_file}: differs from the model's config in {enumerated(found)}."
     if not _was_read_from(model.config, folder, source):
         raise SonicError(
             f'{fault} Build the model from AutoConfig.from_pretrained("{folder.config_file.parent}"'
@@ -56,7 +52,7 @@ def check_saved_config(model: Any, folder: ModelFolder, original: Path) -> bool:
     if not _config_differences(model, folder.config):
         warn(
             f"{folder.config_file}: has been changed since the weights were saved, in "
-            f"{_listed(found)}. The new settings are used, and the old are in {original}."
+            f"{enumerated(found)}. The new settings are used, and the old are in {original}."
         )
     return False
 
@@ -80,31 +76,6 @@ def _config_differences(model: Any, stored: Mapping[str, Any]) -> list[str]:
         with suppress(Exception), torch.device("meta"):
             found = _differing_settings(model, type(model)(config).config)
     return found
-
-
-def load_generation_config(model: Any, folder: ModelFolder) -> None:
-    """Gives the model the checkpoint's settings for `generate`, as `from_pretrained` does."""
-    present: Any = getattr(model, "generation_config", None)
-    if not hasattr(present, "from_dict"):
-        return
-    file = current_file(folder.path, GENERATION)
-    if file.is_file():
-        settings = read_config(file)
-        try:
-            model.generation_config = present.from_dict(settings)
-        except (ValueError, TypeError, AttributeError) as error:
-            raise SonicError(
-                f"{file}: transformers cannot read it ({error}). Correct it, or remove it."
-            ) from error
-        return
-    # Older checkpoints keep these in config.json, from which a config object drops them.
-    model.generation_config = copy.deepcopy(present)
-    for key, value in folder.config.items():
-        is_dropped = not (key.startswith("_") or hasattr(model.config, key))
-        if key in vars(present) and (
-            is_dropped or (key.endswith("_token_id") and value is not None)
-        ):
-            setattr(model.generation_config, key, value)
 
 
 def _section_for(kind: str, stored: Mapping[str, Any]) -> Mapping[str, Any] | None:
@@ -147,10 +118,6 @@ def _was_read_from(config: Any, folder: ModelFolder, source: object) -> bool:
     others = (file for file in root.rglob(CONFIG) if file.parent != place)
     rivals = (read_config(file) for file in others if not file.parent.match(DATA))
     return all(_section_for(config.model_type, rival) is None for rival in rivals)
-
-
-def _listed(found: list[str]) -> str:
-    return enumerated(found, _MOST_NAMED)
 
 
 _HARMLESS = re.compile(

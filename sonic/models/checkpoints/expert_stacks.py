@@ -7,7 +7,7 @@ from typing import Any
 
 from sonic.core.errors import SonicError
 from sonic.io.checkpoint import LazyTensor
-from sonic.io.stack import Stack
+from sonic.io.stack import LazyStack
 
 _ONE_EXPERTS = re.compile(r"(.*\.)(\d+)\.(\w+)\.weight")
 _USUAL_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -34,14 +34,14 @@ def only_transposes(operations: Sequence[Any]) -> bool:
     return not others and type(first).__name__ == "Transpose" and {first.dim0, first.dim1} == {1, 2}
 
 
-def transposed_stack(stored: LazyTensor) -> Stack:
+def transposed_stack(stored: LazyTensor) -> LazyStack:
     """Returns a stored tensor of three axes with the last two swapped."""
-    return replace(Stack.of(stored, transposed=True), transposed=False)
+    return replace(LazyStack.of(stored, transposed=True), transposed=False)
 
 
 def joined_stack(
     name: str, sources: Mapping[str, LazyTensor], places: Mapping[str, int], *, transposed: bool
-) -> Stack:
+) -> LazyStack:
     """Stacks the [out, in] matrices of single experts. `places` says which part each one is."""
     found: dict[tuple[int, int], LazyTensor] = {}
     for key, stored in sources.items():
@@ -55,4 +55,4 @@ def joined_stack(
             f'the checkpoint\'s {len(sources)} tensors for "{name}" are not matrices of one shape '
             "for each expert. Give the whole checkpoint of this very model."
         )
-    return Stack([[found[expert, part] for part in parts] for expert in experts], transposed)
+    return LazyStack([[found[expert, part] for part in parts] for expert in experts], transposed)

@@ -1,9 +1,10 @@
 """Does for a model what `from_pretrained` does besides reading tensors.
 
-It ties and unties weights, keeps some layers in fp32, and computes the tensors that no checkpoint
-holds, such as rotary frequencies.
+It ties and unties weights, keeps some layers in fp32, reads the settings for `generate`, and
+computes the tensors that no checkpoint holds, such as rotary frequencies.
 """
 
+import copy
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from sonic.core.errors import SonicError
 from sonic.io.checkpoint import read
+from sonic.io.model_folder import GENERATION, ModelFolder, current_file, read_config
 from sonic.models.checkpoints.reading import ModelCheckpoint
 from sonic.models.introspection import (
     TensorLocation,
@@ -41,9 +43,8 @@ def untie_differing_weights(model: Any, checkpoint: ModelCheckpoint) -> None:
             continue
         sources = getattr(model, "all_tied_weights_keys", {})
         followers = [location for location in locations if location.key not in checkpoint.tensors]
-        is_one_module = len({(location.module, location.name) for location in locations}) < len(
-            locations
-        )
+        attributes = {(location.module, location.name) for location in locations}
+        is_one_module = len(attributes) < len(locations)
         has_sources = all(sources.get(location.key) in checkpoint.tensors for location in followers)
         if not is_transformers_model(model) or is_one_module or not has_sources:
             raise SonicError(
@@ -101,6 +102,30 @@ def keep_in_fp32(model: nn.Module, checkpoint: ModelCheckpoint) -> None:
         # What sonic.save stored in 16 bits was in 16 bits in the model that it saved.
         if not checkpoint.data_folder or checkpoint.tensors[key].dtype is torch.float32:
             replace_tensor(tensor, tensor.detach().float(), locations)
+
+
+def load_generation_config(model: Any, folder: ModelFolder) -> None:
+    """Gives the model the checkpoint's settings for `generate`, as `from_pretrained` does."""
+    present: Any = getattr(model, "generation_config", None)
+    if not hasattr(present, "from_dict"):
+        return
+    file = current_file(folder.path, GENERATION)
+    if file.is_file():
+        settings = read_config(file)
+        try:
+            model.generation_config = present.from_dict(settings)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise SonicError(
+                f"{file}: transformers cannot read it ({error}). Correct it, or remove it."
+            ) from error
+        return
+    # Older checkpoints keep these in config.json, from which a config object drops them.
+    model.generation_config = copy.deepcopy(present)
+    for key, value in folder.config.items():
+        is_dropped = not (key.startswith("_") or hasattr(model.config, key))
+        is_token = key.endswith("_token_id") and value is not None
+        if key in vars(present) and (is_dropped or is_token):
+            setattr(model.generation_config, key, value)
 
 
 def initialise(model: nn.Module, wanted: Mapping[Tensor, list[TensorLocation]]) -> None:

@@ -10,8 +10,8 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from sonic.core.errors import SonicError, warn
 from sonic.core.formatting import counted, enumerated
+from sonic.io.casts import in_dtype
 from sonic.io.checkpoint import is_part_of_another, read
-from sonic.io.matrix import in_dtype
 from sonic.io.quantized.layers import is_activation_scale
 from sonic.io.tensor_names import holds_real_values
 from sonic.kernels.mosaic.quantized import DTYPES, QuantizedTensor

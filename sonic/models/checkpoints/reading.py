@@ -5,18 +5,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from sonic.core.errors import SonicError
-from sonic.io.checkpoint import LazyTensor, Slices, open_checkpoint
+from sonic.io.checkpoint import LazyTensor, open_checkpoint
 from sonic.io.model_folder import MANIFEST, WEIGHTS, ModelFolder
 from sonic.io.quantized.config import QuantizationConfig
 from sonic.io.quantized.layers import with_quantized
 from sonic.io.quantized.weight import QuantizedWeight
-from sonic.io.stack import Stack, is_quantized
+from sonic.io.stack import LazyStack, is_quantized
 from sonic.io.tensor_names import holds_real_values
 from sonic.models.checkpoints.renaming import Converter, Renamer, match_names
 from sonic.models.checkpoints.saved_model import QuantizedFile, SavedLayer, open_saved_model
+from sonic.models.introspection import qualified_name
 
 StoredQuantized = QuantizedWeight | QuantizedFile
 """A quantised weight in a checkpoint. Its shape is [out, in], however the model stores it."""
@@ -112,9 +111,9 @@ class ModelCheckpoint:
         self.get(key, shape)
         return stored
 
-    def stack(self, key: str, shape: tuple[int, ...], *, transposed: bool) -> Stack:
+    def stack(self, key: str, shape: tuple[int, ...], *, transposed: bool) -> LazyStack:
         """Returns a stack of experts, which must exist and have the `shape` of the model's."""
-        stack = Stack.of(self.get(key, shape), transposed=transposed)
+        stack = LazyStack.of(self.get(key, shape), transposed=transposed)
         for part in stack.parts:
             if not (is_quantized(part) or holds_real_values(part.dtype)):
                 raise self._undescribed(key, f"is quantised: it is {part.dtype}")
@@ -139,11 +138,11 @@ class ModelCheckpoint:
 
     def quantisation_of(self, name: str) -> str | None:
         """Says how a layer's stored weight is known to be quantised, if it is."""
-        prefix = f"{name}." if name else ""
         signs = ("weight_scale", "weight_scale_inv", "weight_packed", "qweight", "weight.absmax")
-        if found := next((sign for sign in signs if prefix + sign in self.tensors), None):
-            return f'is quantised: the checkpoint has its "{found}"'
-        stored = self.tensors.get(f"{prefix}weight")
+        for sign in signs:
+            if qualified_name(name, sign) in self.tensors:
+                return f'is quantised: the checkpoint has its "{sign}"'
+        stored = self.tensors.get(qualified_name(name, "weight"))
         if stored is not None and not holds_real_values(stored.dtype):
             return f"is quantised: its weight is {stored.dtype}"
         return None
@@ -154,8 +153,3 @@ def _collision_error(where: str, name: str, first: str, second: str) -> SonicErr
         f'{where}: "{first}" and "{second}" both stand for the model\'s "{name}". '
         "Save the checkpoint with only one of them."
     )
-
-
-def read_block(stored: LazyTensor, block: Slices, *, transposed: bool) -> Tensor:
-    """Reads a block of the [out, in] matrix, which may be stored `transposed`."""
-    return stored[block[1], block[0]].T if transposed else stored[block]

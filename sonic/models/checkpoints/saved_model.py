@@ -36,7 +36,7 @@ from sonic.io.checkpoint import (
 )
 from sonic.io.model_folder import current_file, read_config
 from sonic.io.quantized.weight import as_given
-from sonic.io.stack import Stack
+from sonic.io.stack import LazyStack
 from sonic.kernels.gemm.interface import torch_dtype
 from sonic.kernels.mosaic.file import CENSUS_DTYPES, is_reordered
 from sonic.kernels.mosaic.mosaic import Mosaic
@@ -321,7 +321,7 @@ def open_saved_model(path: Path) -> tuple[dict[str, LazyTensor], dict[str, Saved
 
 def _stack(
     entry: ManifestStack, files: list[CheckedFile], orders: LazyTensor | None, folder: Path
-) -> Stack:
+) -> LazyStack:
     dtype = torch_dtype(entry.dtype)
     matrices: list[PackedFile] = []
     for expert, file in enumerate(files):
@@ -331,7 +331,7 @@ def _stack(
         stored = orders and in_memory(orders[expert : expert + 1, :].flatten())
         order = _order(stored, entry.shape[1], entry.key, folder)
         matrices.append(QuantizedFile(file, entry.shape, dtype, False, entry.quantization, order))
-    return Stack([[matrix] for matrix in matrices], entry.transposed)
+    return LazyStack([[matrix] for matrix in matrices], entry.transposed)
 
 
 def _order(stored: LazyTensor | None, cols: int, name: str, folder: Path) -> Tensor | None:

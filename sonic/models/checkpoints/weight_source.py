@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from sonic.core.narrow import Narrow
-from sonic.io.checkpoint import ALL, LazyTensor, Slices
-from sonic.io.matrix import in_dtype
+from sonic.io.casts import in_dtype
+from sonic.io.checkpoint import ALL, LazyTensor, LazyTranspose, Slices
 from sonic.io.quantized.weight import QuantizedWeight, as_given
 from sonic.kernels.mosaic.mosaic import Mosaic
 from sonic.kernels.mosaic.quantized import QuantizedTensor, concatenate
 from sonic.models.checkpoints.loading import is_deferred, load_quantized, read_quantized
-from sonic.models.checkpoints.reading import ModelCheckpoint, StoredQuantized, read_block
+from sonic.models.checkpoints.reading import ModelCheckpoint, StoredQuantized
 from sonic.models.checkpoints.saved_model import PackedFile, SavedLayer
 from sonic.models.experts.finding import NamedExperts
 from sonic.models.experts.held import hold_quantized_experts
@@ -138,5 +138,5 @@ class WeightSource:
         return self.checkpoint.get(linear.key("weight"), tuple(linear.parameter.shape))
 
     def _read(self, linear: NamedLinear, stored: LazyTensor, block: Slices) -> Tensor:
-        values = read_block(stored, block, transposed=linear.transposed)
+        values = (LazyTranspose(stored) if linear.transposed else stored)[block]
         return in_dtype(values, linear.parameter.dtype, linear.key("weight"))

@@ -11,14 +11,12 @@ from sonic.core.validation import Section
 from sonic.models.checkpoints.saved_model import PackedFile
 from sonic.models.experts.finding import NamedExperts
 from sonic.models.experts.weights import FIRST, PRODUCTS, LayerWeights
-from sonic.models.weight_analysis import StatsStore
+from sonic.models.stats_store import StatsStore
 from sonic.models.weight_stats import analyse_weight, find_violation
 from sonic.models.workloads.inferred import with_expert_layers
 from sonic.models.workloads.stored_experts import fullest
 from sonic.planner.ir.node import Node, Violation
 from sonic.planner.ir.workload import ModelWorkload
-
-_MOST_NAMED = 4
 
 
 class _Finding(Section):
@@ -30,6 +28,8 @@ class _Finding(Section):
 
 @dataclass(frozen=True)
 class ExpertsAnalysis:
+    """What the values of a model's layers of experts show."""
+
     layers: Mapping[NamedExperts, LayerWeights]
     findings: dict[NamedExperts, list[_Finding]] = field(default_factory=dict)
 
@@ -88,11 +88,11 @@ class ExpertsAnalysis:
         layers = self.layers.items()
         if names := [layer.name for layer, weights in layers if weights.is_dequantised]:
             yield (
-                f"The experts of {enumerated(names, _MOST_NAMED)} are dequantised. Codes are kept "
+                f"The experts of {enumerated(names)} are dequantised. Codes are kept "
                 "only in a model of 16 bits, where all of a layer's matrices are quantised alike."
             )
         if names := [one.name for one, weights in layers if one.untouchable and weights.narrow]:
-            yield f"Not priced: dequantising the experts of {enumerated(names, _MOST_NAMED)}."
+            yield f"Not priced: dequantising the experts of {enumerated(names)}."
 
 
 def _dense_node(layer: NamedExperts) -> Node:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sonic.core.dtypes import DType
 from sonic.core.experts import Experts
 from sonic.core.narrow import Narrow
-from sonic.io.stack import Stack
+from sonic.io.stack import LazyStack
 from sonic.models.experts.held import HeldExperts, QuantizedExperts
 from sonic.models.experts.weights import ExpertsForm, LayerWeights, stack_names
 from sonic.models.introspection import has_replaced_forward, qualified_name, under_adapters
@@ -61,13 +61,15 @@ class NamedExperts:
         """The state dict's keys for its two stacks."""
         return [qualified_name(self.name, name) for name in self.form.names]
 
-    def weights(self, stacks: tuple[Stack, ...] = ()) -> LayerWeights:
+    def weights(self, stacks: tuple[LazyStack, ...] = ()) -> LayerWeights:
         """Returns a view of the module's own weights, or of these `stacks` with its biases."""
         if self.quantized is not None:
             return replace(self.quantized.weights, name=self.name)
         form = self.form
         tensors = [getattr(self.module, name).detach() for name in form.shapes]
-        stacks = stacks or tuple(Stack.of(one, transposed=form.transposed) for one in tensors[:2])
+        stacks = stacks or tuple(
+            LazyStack.of(one, transposed=form.transposed) for one in tensors[:2]
+        )
         return LayerWeights(self.name, form, tensors[0].dtype, stacks, tuple(tensors[2:]))
 
 

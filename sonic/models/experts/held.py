@@ -52,11 +52,11 @@ class Holder(Protocol):
         """Returns the holder of other values of the same form."""
 
     def applied(self, fn: Callable[[Tensor], Tensor]) -> "Holder":
-        """Serves `.to()`."""
+        """Returns the holder with `fn` applied to its tensors, as `.to()` asks."""
 
 
 class HeldExperts(nn.Module):
-    """Is mixed into a module's own class by `hold`. Its stacks and biases are then read-only."""
+    """`hold` mixes this into a module's own class. Its stacks and biases are then read-only."""
 
     holder: Holder
 
@@ -130,7 +130,7 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def forward_with(holder: Holder, module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Takes the arguments of the class's own forward, whatever it calls them."""
+    """Runs `holder` on the arguments of the class's own forward, whatever it calls them."""
     if kwargs:
         bound = inspect.signature(class_of(module).forward).bind(module, *args, **kwargs)
         args = tuple(bound.arguments.values())[1:]

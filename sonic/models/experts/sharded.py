@@ -14,14 +14,14 @@ from sonic.core.narrow import Narrow
 from sonic.distributed.checksum import checksum
 from sonic.distributed.collectives import broadcast
 from sonic.distributed.groups import Communicator, RankGroup
-from sonic.io.stack import HeldMatrix, Stack
+from sonic.io.stack import HeldMatrix, LazyStack
 from sonic.kernels.mosaic.quantization import Quantization, stored_codes
 from sonic.kernels.mosaic.quantized import QuantizedTensor
 from sonic.models.experts.finding import NamedExperts
 from sonic.models.experts.held import activation_of
 from sonic.models.experts.state import state_entries
 from sonic.models.experts.weights import DOWN, FIRST, PRODUCTS, LayerWeights
-from sonic.models.introspection import has_hooks
+from sonic.models.introspection import NotInStateDict, has_hooks
 from sonic.models.rewrite.layer import agree_to_load, agree_to_read
 from sonic.models.tensor_parallel.known_code import is_unmodified
 from sonic.nn.devices import Devices
@@ -35,14 +35,8 @@ _HOST = torch.device("cpu")
 _PROBED_ROWS = 8
 
 
-class _UnlistedShard(ShardExperts):
-    """Adds nothing to a state dict, where the model's own module gives the whole stacks."""
-
-    def _save_to_state_dict(self, *_: Any) -> None:
-        pass
-
-    def _load_from_state_dict(self, *_: Any) -> None:
-        pass
+class _UnlistedShard(NotInStateDict, ShardExperts):
+    """A shard of a model's experts, whose module lists the whole stacks."""
 
 
 class ShardedExperts:
@@ -173,7 +167,7 @@ class ShardedExperts:
                 "layer in exclude, or give a plan for serving whose ep equals its tp."
             ) from cause
 
-    def _gathered_stack(self, product: int) -> Stack:
+    def _gathered_stack(self, product: int) -> LazyStack:
         sizes = self.form.sizes
         shape = sizes.shapes(sizes.width)[product]
         whole = torch.empty(sizes.count, *shape, dtype=self._stored_dtype, device=_HOST)
@@ -187,13 +181,13 @@ class ShardedExperts:
             if self.narrow and not shard.rows.start:
                 scales |= zip(experts, self._scales_in(product, shard, experts), strict=True)
         if self.narrow is None:
-            return replace(Stack.of(whole, transposed=False), transposed=self.form.transposed)
+            return replace(LazyStack.of(whole, transposed=False), transposed=self.form.transposed)
         matrices = []
         for expert, codes in enumerate(whole):
             stored = stored_codes(codes, self.narrow.type)
             weight = QuantizedTensor(stored, scales[expert], shape, self.like.dtype)
             matrices.append([HeldMatrix(weight, self._order(product, expert), self._activations)])
-        return Stack(matrices, self.form.transposed)
+        return LazyStack(matrices, self.form.transposed)
 
     @property
     def _stored_dtype(self) -> torch.dtype:

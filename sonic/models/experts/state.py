@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sonic.io.stack import HeldMatrix, Stack
+from sonic.io.stack import HeldMatrix, LazyStack
 from sonic.models.experts.weights import PRODUCTS, LayerWeights
 from sonic.models.quantized.state import scale_entries, weight_from
 
@@ -40,15 +40,17 @@ def weights_from(entries: Mapping[str, Tensor], own: LayerWeights) -> LayerWeigh
     form = own.form
     stacks = []
     for product, name in enumerate(form.names):
-        stack = Stack.of(entries[name].detach().to("cpu", copy=True), transposed=form.transposed)
+        stack = LazyStack.of(
+            entries[name].detach().to("cpu", copy=True), transposed=form.transposed
+        )
         stacks.append(_with_codes(stack, entries, own, product) if own.narrow else stack)
     biases = (entries[name].detach().to("cpu", own.dtype, copy=True) for name in form.bias_names)
     return replace(own, stacks=tuple(stacks), biases=tuple(biases))
 
 
 def _with_codes(
-    plain: Stack, entries: Mapping[str, Tensor], own: LayerWeights, product: int
-) -> Stack:
+    plain: LazyStack, entries: Mapping[str, Tensor], own: LayerWeights, product: int
+) -> LazyStack:
     quantization = own.stacks[product].quantization(0)
     names = list(_scales_of(own, product, 0))
     matrices = []

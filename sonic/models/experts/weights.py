@@ -9,9 +9,9 @@ from torch import Tensor
 from sonic.core.dtypes import NarrowType
 from sonic.core.experts import Experts
 from sonic.core.narrow import Narrow
+from sonic.io.casts import in_dtype
 from sonic.io.checkpoint import ALL, Slices
-from sonic.io.matrix import in_dtype
-from sonic.io.stack import HeldMatrix, Stack
+from sonic.io.stack import HeldMatrix, LazyStack
 from sonic.kernels.mosaic.quantized import DTYPES, QuantizedTensor, concatenate
 from sonic.planner.ir.steps import Span
 
@@ -20,7 +20,7 @@ FIRST = 0
 DOWN = 1
 PRODUCTS = FIRST, DOWN
 
-Matrix = Tensor | QuantizedTensor
+ExpertMatrix = Tensor | QuantizedTensor
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class ExpertsForm:
         return [slice(2 * width.start, 2 * width.stop)]
 
     def rows(self, width: Span, order: Tensor | None) -> Tensor:
-        """Lists those rows, where the down projection has its columns in this `order`."""
+        """Lists the first product's rows for a part of the width, taken in any `order`."""
         sizes = self.sizes
         units = (torch.arange(sizes.width, device="cpu") if order is None else order)[width.slice]
         if not sizes.is_gated:
@@ -85,7 +85,7 @@ class LayerWeights:
     name: str
     form: ExpertsForm
     dtype: torch.dtype
-    stacks: tuple[Stack, ...]
+    stacks: tuple[LazyStack, ...]
     biases: tuple[Tensor, ...]
     """Each product's bias, as [experts, out], or none at all."""
 
@@ -116,7 +116,7 @@ class LayerWeights:
         orders = self.orders(product)
         return None if orders is None else orders[expert]
 
-    def matrix(self, product: int, expert: int, block: Slices = ALL) -> Matrix:
+    def matrix(self, product: int, expert: int, block: Slices = ALL) -> ExpertMatrix:
         """Reads a block of one [out, in] matrix, as codes if the layer is quantised."""
         stack = self.stacks[product]
         if self.narrow:
@@ -127,7 +127,9 @@ class LayerWeights:
         """Reads a stack's plain values, as the model keeps them."""
         return in_dtype(self.stacks[product].whole(self.dtype), self.dtype, self.name)
 
-    def cut(self, expert: int, width: Span) -> tuple[Matrix, Matrix, Tensor | None, Tensor | None]:
+    def cut(
+        self, expert: int, width: Span
+    ) -> tuple[ExpertMatrix, ExpertMatrix, Tensor | None, Tensor | None]:
         """Reads one expert's two matrices and two biases, for a part of its width.
 
         Where the down projection is in activation order, the first product's rows are put in that
@@ -149,7 +151,7 @@ class LayerWeights:
     def holding(self, matrices: list[list[QuantizedTensor]]) -> "LayerWeights":
         """Returns the layer with these codes for each product, in the same orders of columns."""
         stacks = (
-            Stack(
+            LazyStack(
                 [
                     [HeldMatrix(one, self.order(product, expert), self.activations)]
                     for expert, one in enumerate(own)
@@ -166,7 +168,7 @@ class LayerWeights:
         return [[stack.quantized(one, self.dtype) for one in experts] for stack in self.stacks]
 
 
-def _joined(runs: list[Matrix]) -> Matrix:
+def _joined(runs: list[ExpertMatrix]) -> ExpertMatrix:
     if len(runs) == 1:
         return runs[0]
     quantized = [run for run in runs if isinstance(run, QuantizedTensor)]

@@ -13,7 +13,7 @@ from sonic.core.errors import warn
 from sonic.models.generation.fingerprint import fingerprint
 from sonic.models.generation.steps import EagerStep
 from sonic.models.generation.support import Uncapturable
-from sonic.models.rewrite.install import ranks_sharing
+from sonic.models.rewrite.model_methods import ranks_sharing
 from sonic.models.tracing.trace import describe_error
 
 if TYPE_CHECKING:

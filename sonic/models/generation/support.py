@@ -16,7 +16,7 @@ from torch.nn.utils.prune import BasePruningMethod
 
 from sonic.models.experts.held import QuantizedExperts
 from sonic.models.introspection import has_dropout, has_replaced_forward
-from sonic.models.rewrite.install import ranks_sharing
+from sonic.models.rewrite.model_methods import ranks_sharing
 from sonic.models.rewrite.wrapping import class_of
 from sonic.models.tensor_parallel.known_code import attends_unmodified
 

@@ -25,7 +25,6 @@ from sonic.models.linears import NamedLinear, find_linears
 
 _SHAPE = ".__shape__"
 _REMEDY = "Give the .npz file of masks that PATCH or MaskLLM made for this model."
-_MOST_NAMED = 4
 
 
 def names_masks(sparsity: object) -> bool:
@@ -59,10 +58,10 @@ class TrainedMasks:
         """The layers that may be pruned, and have a mask."""
         used = set(map(_key, self.chosen.matrices))
         if lacking := sorted(set(map(_key, chosen.matrices)) - used):
-            warn(f"{file}: has no mask for {enumerated(lacking, _MOST_NAMED)}, which stay whole.")
+            warn(f"{file}: has no mask for {enumerated(lacking)}, which stay whole.")
         heads = [one.key("weight") for one in linears if one.is_head]
         if unused := [key for key in heads if key in self._bits]:
-            names = enumerated(unused, _MOST_NAMED)
+            names = enumerated(unused)
             warn(f"{file}: has a mask for {names}, which is not used, as task heads stay whole.")
 
     def kept(self, matrix: ChosenMatrix) -> Tensor:
@@ -99,7 +98,7 @@ def _checked_bits(
         if key not in shapes:
             raise SonicError(
                 f'{file}: has a mask for "{name}", which is no weight of a linear layer of this '
-                f"model. {suggest(key, shapes, most=_MOST_NAMED)} {_REMEDY}"
+                f"model. {suggest(key, shapes, most=4)} {_REMEDY}"
             )
         if key in found:
             raise SonicError(f"{file}: has two masks for {key}. {_REMEDY}")

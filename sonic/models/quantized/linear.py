@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.prune import BasePruningMethod
 
 from sonic.core.dtypes import NarrowType
 from sonic.core.errors import SonicError
@@ -13,6 +12,7 @@ from sonic.core.narrow import Narrow
 from sonic.io.quantized.weight import as_given
 from sonic.kernels.mosaic.quantization import Block, Quantization
 from sonic.kernels.mosaic.quantized import DTYPES, QuantizedTensor
+from sonic.models.introspection import remove_pruning_hooks
 from sonic.models.quantized.state import SCALE_NAMES, scale_entries, weight_from
 from sonic.nn.read_only import READ_ONLY, ReadOnly
 from sonic.nn.shard import usable_entries
@@ -144,9 +144,7 @@ def hold_quantized(
 
     `like` has the dtype and the device of `x`, if those are not the weight's.
     """
-    for key, hook in list(module._forward_pre_hooks.items()):
-        if isinstance(hook, BasePruningMethod) and hook._tensor_name == "weight":
-            del module._forward_pre_hooks[key]
+    remove_pruning_hooks(module, "weight")
     for tensors in (module._parameters, module._buffers):
         for name in [name for name in tensors if not name.startswith("bias")]:
             del tensors[name]

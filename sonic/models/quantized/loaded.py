@@ -22,7 +22,7 @@ from sonic.io.quantized.layers import from_module, is_activation_scale
 from sonic.io.quantized.methods import METHODS
 from sonic.io.quantized.stacks import with_stacks
 from sonic.io.quantized.weight import QuantizedWeight
-from sonic.io.stack import Stack
+from sonic.io.stack import LazyStack
 from sonic.io.tensor_names import holds_real_values
 from sonic.kernels.mosaic.quantized import DTYPES
 from sonic.models.experts.finding import form_of, has_stacks
@@ -50,7 +50,6 @@ _MODEL_MARKS = (
     "_weight_conversions",
 )
 _FROM_CHECKPOINT = "Build the model unquantised on the meta device, and give checkpoint=."
-_MOST_NAMED = 4
 
 
 def adopt_quantized(model: nn.Module) -> list[str]:
@@ -66,7 +65,7 @@ def adopt_quantized(model: nn.Module) -> list[str]:
         is_foreign = method is not None and getattr(method, "value", method) not in METHODS
         if is_foreign or not is_transformers_model(owner):
             continue
-        if not any(_holders(owner.config)):
+        if not any(_quantization_sections(owner.config)):
             continue
         config = QuantizationConfig.read(owner.config.to_dict())
         found = {
@@ -100,7 +99,7 @@ def adopted_meanwhile(model: nn.Module) -> Iterator[None]:
     """Takes over a model for the block, and then gives it back to its library."""
     owners = filter(is_transformers_model, model.modules())
     with ExitStack() as stack:
-        is_quantized = any(any(_holders(owner.config)) for owner in owners)
+        is_quantized = any(any(_quantization_sections(owner.config)) for owner in owners)
         if is_quantized or any(map(_is_dispatched, model.modules())):
             stack.callback(snapshot(model))
             adopt_quantized(model)
@@ -116,7 +115,7 @@ def notes_on_activations(static: Iterable[str], weights: Iterable[Any]) -> Itera
         )
     if names := sorted({key.rpartition(".")[2] for key in static}):
         yield (
-            f"The checkpoint's {enumerated(names, _MOST_NAMED)} for activations are not applied. "
+            f"The checkpoint's {enumerated(names)} for activations are not applied. "
             "The KV cache stays in 16 bits, and so does x unless it gets a scale for each token."
         )
 
@@ -128,21 +127,23 @@ def forget_quantization(model: nn.Module) -> None:
     """
     copies: dict[int, Any] = {}
     for module in model.modules():
-        if is_transformers_model(module) and any(_holders(module.config)):
-            for holder, section in list(_holders(copy.deepcopy(module.config, copies))):
+        if is_transformers_model(module) and any(_quantization_sections(module.config)):
+            for holder, section in list(
+                _quantization_sections(copy.deepcopy(module.config, copies))
+            ):
                 del vars(holder)[section]
     for module in model.modules():
         if id(vars(module).get("config")) in copies:
             vars(module)["config"] = copies[id(module.config)]
 
 
-def _holders(config: Any) -> Iterator[tuple[Any, str]]:
+def _quantization_sections(config: Any) -> Iterator[tuple[Any, str]]:
     """Yields each config, this or a nested one, that declares a quantisation, with its key."""
     for key, value in vars(config).items():
         if key in SECTIONS and value is not None:
             yield config, key
         elif hasattr(value, "to_diff_dict") and hasattr(value, "model_type"):
-            yield from _holders(value)
+            yield from _quantization_sections(value)
 
 
 def _tensor_names(module: nn.Module, *, recurse: bool = True) -> list[str]:
@@ -199,7 +200,7 @@ def _adopt(
     module.register_parameter("bias", bias)
 
 
-def _quantized_experts(owner: nn.Module, config: QuantizationConfig) -> dict[str, list[Stack]]:
+def _quantized_experts(owner: nn.Module, config: QuantizationConfig) -> dict[str, list[LazyStack]]:
     """Returns the two stacks of each module of experts that keeps codes, by the module's name."""
     found = {}
     for name, module in owner.named_modules():
@@ -208,17 +209,19 @@ def _quantized_experts(owner: nn.Module, config: QuantizationConfig) -> dict[str
             stored = {key: in_memory(one.detach()) for key, one in own if not one.is_meta}
             tensors = with_stacks(stored, config, name)
             names = stack_names(is_gated=getattr(module, "has_gate", True))
-            stacks = [one for one in map(tensors.get, names) if isinstance(one, Stack)]
+            stacks = [one for one in map(tensors.get, names) if isinstance(one, LazyStack)]
             if len(stacks) == len(names) and not getattr(module, "has_bias", True):
                 found[name] = stacks
     return found
 
 
-def _adopt_experts(owner: nn.Module, name: str, stacks: list[Stack], dtype: torch.dtype) -> None:
+def _adopt_experts(
+    owner: nn.Module, name: str, stacks: list[LazyStack], dtype: torch.dtype
+) -> None:
     module = owner.get_submodule(name)
     form = form_of(owner, name)
     like = torch.empty(0, dtype=dtype, device=next(module.parameters()).device)
-    own = tuple(Stack.of(stack, transposed=form.transposed) for stack in stacks)
+    own = tuple(LazyStack.of(stack, transposed=form.transposed) for stack in stacks)
     weights = LayerWeights(name, form, dtype if dtype in DTYPES else own[0].dtype, own, ())
     # As with a linear layer, the device keeps the library's tensors in case of a failure.
     codes = [[matrix.to("cpu") for matrix in product] for product in weights.codes()]

@@ -23,7 +23,6 @@ from sonic.models.quantized.linear import hold_quantized
 from sonic.models.snapshot import restored_on_failure
 
 Model = TypeVar("Model", bound=nn.Module)
-_MOST_NAMED = 4
 
 
 def quantize_(
@@ -54,7 +53,7 @@ def quantize_(
         warn(chosen.warning)
     if partly := [one.name for one, own in chosen.experts.items() if len(own) < len(PRODUCTS)]:
         warn(
-            f"exclude names one of the two stacks of {enumerated(partly, _MOST_NAMED)}. A layer of "
+            f"exclude names one of the two stacks of {enumerated(partly)}. A layer of "
             "experts has one type, so both stay whole. Exclude neither to quantise them."
         )
 

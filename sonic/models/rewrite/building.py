@@ -27,6 +27,8 @@ from sonic.planner.ir.model_plan import LayerDecision, LayerPlan, ModelPlan
 
 @dataclass(frozen=True)
 class LayerBuilder:
+    """Builds this process's part of each rewritten layer, from the source of its weight."""
+
     linears: Mapping[str, NamedLinear]
     weights: WeightSource
     stats: Mapping[str, WeightStats]

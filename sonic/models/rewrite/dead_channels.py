@@ -46,7 +46,7 @@ class DeadChannels:
         return bias if bias is None or self.rows is None else bias[self.rows.to(bias.device)]
 
     def for_values(self, whole: Tensor) -> "DeadChannels | None":
-        """Returns the same for another weight, if that loses nothing and needs no new check."""
+        """Returns the record for another weight, if that loses nothing and needs no new check."""
         dead = replace(self, lost=whole[:, self.dead_inputs])
         is_exact = dead.restored(dead.kept(whole)).equal(whole)
         return dead if is_exact and (self.lost.any() or not dead.lost.any()) else None

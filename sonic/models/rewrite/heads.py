@@ -36,6 +36,8 @@ class ConfigWithHeads:
 
 @dataclass
 class LocalHeads:
+    """The heads of one attention that this rank runs, and how to gather the others'."""
+
     rank_group: RankGroup
     spans: list[Span]
     """The query heads of each rank."""

@@ -177,7 +177,7 @@ class GroupScope:
     state: GroupState
     snapshot: ModuleSnapshot
     rank_group: RankGroup | None
-    """It is given if each rank has only its own hidden features while the layers are joined."""
+    """The ranks, if each has only its own hidden features while the layers are joined."""
     is_callers: bool
     """Whether the owner's code is the caller's, of which only a declaration is known."""
     dropouts: list[nn.Module]
@@ -225,7 +225,7 @@ class GroupScope:
         self.state.set(is_joined, is_sharing)
 
     def share_replicated(self) -> list[tuple[nn.Module, str, Tensor]]:
-        """Has the gradients of those parameters summed over ranks, and returns what to put back."""
+        """Has the gradients of `replicated` summed over ranks, and returns what to put back."""
         found = [(module, name, getattr(module, name)) for module, name in self.replicated]
         swapped = [one for one in found if is_tracked(one[2])]
         for module, name, parameter in swapped:
@@ -243,7 +243,7 @@ class JoinedForward:
     starting: dict[int, GroupScope] = field(default_factory=dict)
     """For a Sequential, each further scope by the index of the first child that it covers."""
     ending: dict[int, GroupScope] = field(default_factory=dict)
-    """Those scopes again, by the index of the last child that each covers."""
+    """The scopes of `starting`, by the index of the last child that each covers."""
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         before = [(scope.state.is_joined, scope.state.is_sharing) for scope in self.around]

@@ -21,6 +21,7 @@ from sonic.kernels.mosaic.mosaic import Mosaic, collect, stack
 from sonic.kernels.mosaic.quantization import Quantization
 from sonic.kernels.mosaic.quantized import QuantizedTensor
 from sonic.kernels.mosaic.tiled import Chunk, Tiled, to_dense
+from sonic.models.introspection import NotInStateDict
 from sonic.models.rewrite.slices import LayerSlices
 from sonic.nn.devices import Devices
 from sonic.nn.layers import WholeLayer, linear_layer
@@ -177,7 +178,7 @@ class StackedLinear(nn.Module):
         return runs[0].clone(memory_format=torch.contiguous_format)
 
     def direct_result(self, x: Tensor, member: int, group: GroupState | None) -> Tensor | None:
-        """Does as `result` does without gradients, for the usual call only, or else returns None.
+        """Returns `result` by a short path for the usual call without gradients, or else None.
 
         The time of `model.generate` is the host's, to which each Python call here would add.
         """
@@ -250,14 +251,8 @@ class StackedLinear(nn.Module):
         return y
 
 
-class _StackedShard(ShardLinear):
-    """Has no entries in a state dict, since its layers each have their own."""
-
-    def _save_to_state_dict(self, *_: Any) -> None:
-        pass
-
-    def _load_from_state_dict(self, *_: Any) -> None:
-        pass
+class _StackedShard(NotInStateDict, ShardLinear):
+    """A shard of a launch, whose layers each list their own weight."""
 
 
 def _version(x: Tensor) -> int:

@@ -20,6 +20,8 @@ Whole = TypeVar("Whole", Tensor, QuantizedTensor)
 
 @dataclass(frozen=True)
 class LayerSlices:
+    """How one linear layer is cut into pieces, and which of them this process holds."""
+
     name: str
     transposed: bool
     """Whether the layer stored its weight as [in, out]."""

@@ -1,7 +1,7 @@
 """Compares a model's outputs after rewriting with those before."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -106,24 +106,17 @@ class ReferenceOutputs:
     ) -> list[Tensor]:
         generator = torch.Generator(self._device).manual_seed(0)
         is_stored = weights.checkpoint is not None
-        absent = [
-            linear for linear in replaced if is_stored or linear.parameter.device != self._device
-        ]
+
+        def is_absent(layer: NamedLinear | NamedExperts) -> bool:
+            return is_stored or layer.parameter.device != self._device
+
+        absent = list(filter(is_absent, replaced))
         with isolated(model, {}, hooks=True):
             for linear in absent:
-                module = linear.module
-                load = partial(_load_weight, linear, weights, self._device)
-                module.register_forward_pre_hook(load, prepend=True)
-                own = dict(module._parameters), dict(module._buffers)
-                module.register_forward_hook(partial(_unload_weight, *own))
+                _load_for_calls(linear.module, partial(_load_weight, linear, weights, self._device))
             for experts, source in self._experts.items():
-                if not experts.quantized and (
-                    is_stored or experts.parameter.device != self._device
-                ):
-                    load = partial(_load_stacks, source, self._device)
-                    experts.module.register_forward_pre_hook(load, prepend=True)
-                    own = dict(experts.module._parameters), dict(experts.module._buffers)
-                    experts.module.register_forward_hook(partial(_unload_weight, *own))
+                if not experts.quantized and is_absent(experts):
+                    _load_for_calls(experts.module, partial(_load_stacks, source, self._device))
             for layer, bound in self._bounds.items() if noisy else ():
                 layer.module.register_forward_hook(
                     partial(_add_noise, bound, generator), prepend=True
@@ -149,6 +142,20 @@ class ReferenceOutputs:
                 f"the model fails on example_inputs {when} rewriting "
                 f"({describe_error(error)}). {remedy}."
             ) from error
+
+
+def _load_for_calls(module: nn.Module, load: Callable[[nn.Module, object], None]) -> None:
+    """Has `load` give a module its weights before each call, and puts its own back afterwards."""
+    parameters = dict(module._parameters)
+    buffers = dict(module._buffers)
+
+    def unload(*_: object) -> None:
+        vars(module).pop("weight", None)
+        module._parameters.update(parameters)
+        module._buffers.update(buffers)
+
+    module.register_forward_pre_hook(load, prepend=True)
+    module.register_forward_hook(unload)
 
 
 def _load_weight(
@@ -179,15 +186,6 @@ def _repeat_routing(
     if call == len(earlier):
         earlier.append(routing)
     return tree_map_only(Tensor, Tensor.clone, earlier[call])
-
-
-def _unload_weight(
-    parameters: dict[str, Any], buffers: dict[str, Any], module: nn.Module, *_: object
-) -> None:
-    """Gives a layer back the tensors that it had before `_load_weight`."""
-    vars(module).pop("weight", None)
-    module._parameters.update(parameters)
-    module._buffers.update(buffers)
 
 
 def _round_input(rounding: Rounding, _: nn.Module, *arguments: Any) -> Any:

@@ -31,6 +31,7 @@ def block_named(name: str) -> str | None:
 
 
 def block_number(name: str) -> int:
+    """Returns the number of the block that a layer or a tensor is in, or 0 if it is in none."""
     match = _BLOCK.match(f"{name}.")
     return int(match[1]) if match else 0
 

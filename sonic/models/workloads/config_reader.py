@@ -90,9 +90,8 @@ class ConfigReader:
         tokens: int = self.values[key]
         rope = self.values.get("rope_scaling") or self.values.get("rope_parameters")
         # Gemma 3's length already includes its factor.
-        if isinstance(rope, Mapping) and not str(self.values.get("model_type")).startswith(
-            "gemma3"
-        ):
+        is_scaled = str(self.values.get("model_type")).startswith("gemma3")
+        if isinstance(rope, Mapping) and not is_scaled:
             factor = rope.get("factor")
             unscaled = rope.get("original_max_position_embeddings") or tokens
             if isinstance(factor, int | float) and isinstance(unscaled, int) and factor < math.inf:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from sonic.core.dtypes import DType
 from sonic.core.formatting import enumerated
 from sonic.core.sparsity import Sparsity
-from sonic.io.checkpoint import ALL, is_part_of_another, stored_bytes
+from sonic.io.checkpoint import ALL, LazyTranspose, is_part_of_another, stored_bytes
 from sonic.io.model_folder import ModelFolder
-from sonic.models.checkpoints.reading import ModelCheckpoint, StoredQuantized, read_block
+from sonic.models.checkpoints.reading import ModelCheckpoint, StoredQuantized
 from sonic.models.checkpoints.renaming import Renamer, natural_order
 from sonic.models.introspection import qualified_name
 from sonic.models.quantized.state import SCALE_NAMES
@@ -100,11 +100,8 @@ def _with_stats(
     if key in checkpoint.saved:
         layer = checkpoint.saved[key].stats.applied_to(layer)
     else:
-        weight = (
-            read_block(stored, ALL, transposed=is_transposed)
-            if quantized is None
-            else quantized.quantized(stored.dtype)
-        )
+        matrix = LazyTranspose(stored) if is_transposed else stored
+        weight = matrix[ALL] if quantized is None else quantized.quantized(stored.dtype)
         layer = replace(layer, violation=find_violation(weight, declared.get(layer.name)))
         layer = analyse_weight(weight).with_reordering(weight).applied_to(layer)
     if quantized is None or layer.untouchable:

@@ -10,7 +10,7 @@ from sonic.core.narrow import NONE, parse_values
 from sonic.core.sparsity import parse_sparsity
 from sonic.io.model_folder import CONFIG, ModelFolder, find_model
 from sonic.io.quantized.config import CannotHold, QuantizationConfig
-from sonic.io.quantized.methods import Mxfp4, Scheme
+from sonic.io.quantized.methods import LayerScheme, Mxfp4
 from sonic.models.selection import declared_by_config
 from sonic.models.workloads import families
 from sonic.models.workloads.config_checks import (
@@ -23,7 +23,7 @@ from sonic.planner.ir.node import Node
 from sonic.planner.ir.workload import ModelWorkload
 
 
-class Outline(NamedTuple):
+class ModelOutline(NamedTuple):
     """What a config says of a model's layers, and of how a checkpoint stores them."""
 
     workload: ModelWorkload | None = None
@@ -74,15 +74,15 @@ def describe_model(
     return workload.with_values(sparsity=sparsity, dtype=dtype, weights=weights)
 
 
-def _outline_if_known(folder: ModelFolder) -> Outline:
+def _outline_if_known(folder: ModelFolder) -> ModelOutline:
     """Reads the config. One that cannot be built is no error yet, as weights may come with it."""
     try:
         return read_architecture(folder)
     except SonicError:
-        return Outline()
+        return ModelOutline()
 
 
-def _with_custom_weights(folder: ModelFolder, outline: Outline, custom: str) -> ModelWorkload:
+def _with_custom_weights(folder: ModelFolder, outline: ModelOutline, custom: str) -> ModelWorkload:
     """Describes a model of a `custom` class, whose additions only its weights can show."""
     if folder.weights is not None:
         workload = _with_weights(folder, outline, None)
@@ -96,7 +96,9 @@ def _with_custom_weights(folder: ModelFolder, outline: Outline, custom: str) -> 
     )
 
 
-def _with_weights(folder: ModelFolder, outline: Outline, sparsity: str | None) -> ModelWorkload:
+def _with_weights(
+    folder: ModelFolder, outline: ModelOutline, sparsity: str | None
+) -> ModelWorkload:
     """Fills in the layers' patterns and precisions from the folder's weights, if it has any."""
     if folder.config_file is None and folder.weights is None:
         raise SonicError(
@@ -154,7 +156,7 @@ def _as_declared(folder: ModelFolder, dense: ModelWorkload, sparsity: str | None
     )
 
 
-def _schemes_of(config: QuantizationConfig, layer: Node) -> list[Scheme | None]:
+def _schemes_of(config: QuantizationConfig, layer: Node) -> list[LayerScheme | None]:
     """Returns how a config quantises a layer, or both products of its first and last experts."""
     if layer.experts is None:
         return [config.scheme_of(layer.name, is_head=layer.is_head)]
@@ -163,15 +165,15 @@ def _schemes_of(config: QuantizationConfig, layer: Node) -> list[Scheme | None]:
     return [config.scheme_of(f"{layer.name}.{end}.{one}") for end in ends for one in matrices]
 
 
-def read_architecture(folder: ModelFolder) -> Outline:
+def read_architecture(folder: ModelFolder) -> ModelOutline:
     """Describes the model from its config: as a built-in family, or else through transformers."""
     if families.is_known(folder.config):
         workload = families.dense_workload(folder.name, folder.config, str(folder.config_file))
         is_composite = families.language_config(folder.config) is not folder.config
         rename = families.renamed_key if is_composite else str
-        return Outline(workload, families.transposed_layers(folder.config, workload), rename)
+        return ModelOutline(workload, families.transposed_layers(folder.config, workload), rename)
     if folder.config_file is None:
-        return Outline()
+        return ModelOutline()
     # Only this path needs torch, which takes seconds to import.
     from sonic.models.workloads.meta_model import build_meta_model, describe_meta_model
 
@@ -180,5 +182,5 @@ def read_architecture(folder: ModelFolder) -> Outline:
     except SonicError:
         if folder.weights is None:
             raise
-        return Outline()
-    return Outline(*describe_meta_model(folder.name, model))
+        return ModelOutline()
+    return ModelOutline(*describe_meta_model(folder.name, model))

@@ -20,7 +20,7 @@ class Mixture(NamedTuple):
     sizes: tuple[int | None, ...]
     """What transformers takes for each of the usual sizes, if a config leaves it out."""
     others: Mapping[str, int] = {}
-    """The same for the keys that are its own."""
+    """The defaults of the keys that only this family has."""
     module: str = "mlp"
     router: str = "gate"
     has_biases: bool = False

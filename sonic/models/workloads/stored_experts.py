@@ -9,7 +9,7 @@ from sonic.core.experts import Experts
 from sonic.core.matmul import Matmul, Storage
 from sonic.io.checkpoint import ALL, LazyTensor
 from sonic.io.quantized.config import cannot_hold
-from sonic.io.stack import Stack, is_quantized
+from sonic.io.stack import LazyStack, is_quantized
 from sonic.io.tensor_names import holds_real_values
 from sonic.models.checkpoints.reading import ModelCheckpoint
 from sonic.models.weight_stats import analyse_weight
@@ -55,7 +55,7 @@ class StoredExperts:
         """Gives the layer the pattern and the type of its experts' fullest matrix."""
         return fullest(self._each_matrix(layer))
 
-    def stacks(self, name: str, experts: Experts) -> tuple[Stack, Stack]:
+    def stacks(self, name: str, experts: Experts) -> tuple[LazyStack, LazyStack]:
         """Returns a layer's two products, unread. A gate that is stored apart comes first."""
         checkpoint = self._checkpoint
         gate_up, down = experts.shapes(experts.width)
@@ -79,14 +79,14 @@ class StoredExperts:
             shape = shapes[part]
             if key := found.get((part, None)):
                 stored = checkpoint.get(key, (experts.count, *shape[:: -1 if is_flipped else 1]))
-                return Stack.of(stored, transposed=is_flipped).parts
+                return LazyStack.of(stored, transposed=is_flipped).parts
             keys = (found.get((part, n), f"{name}.{n}.{part}.weight") for n in range(experts.count))
             return [checkpoint.get(key, shape) for key in keys]
 
-        second = Stack([[one] for one in matrices(*_DOWN)])
+        second = LazyStack([[one] for one in matrices(*_DOWN)])
         apart = [_GATE, _UP] if experts.is_gated else [_UP]
         firsts = [(_GATE_UP,)] if _GATE_UP in parts else apart
-        return Stack(list(zip(*(matrices(*one) for one in firsts), strict=True))), second
+        return LazyStack(list(zip(*(matrices(*one) for one in firsts), strict=True))), second
 
     def _each_matrix(self, layer: Node) -> Iterator[Node]:
         """Yields the layer as if all its matrices were like one. Unquantised ones come first."""
