@@ -1,6 +1,7 @@
 """What `sonic.optimize` did, as a table and as JSON."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -60,8 +61,8 @@ class Report:
             "kind": "report",
             "device": str(self.device),
             "emulated": self.emulated,
-            "relative_error": self.relative_error,
-            "allowed_error": self.allowed_error,
+            "relative_error": _finite(self.relative_error),
+            "allowed_error": _finite(self.allowed_error),
             "layers": [one | {"kernel": self.kernels.get(one["name"])} for one in data["layers"]],
         }
 
@@ -70,3 +71,8 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(path, self.to_json() + "\n")
+
+
+def _finite(error: float | None) -> float | None:
+    """Returns None for an infinite error, which JSON cannot hold."""
+    return error if error is not None and math.isfinite(error) else None

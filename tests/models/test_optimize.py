@@ -357,3 +357,27 @@ def test_pruning_a_model_leaves_its_head_and_embeddings():
     zeros = {name: float((p == 0).float().mean()) for name, p in model.named_parameters()}
     assert all((share == 0.75) == ("_proj" in name) for name, share in zeros.items())
     assert zeros["lm_head.weight"] == 0
+
+
+class Selecting(nn.Module):
+    """Its first output has a length that any rounding changes, as a list of boxes has."""
+
+    def __init__(self, is_faulty):
+        super().__init__()
+        self.mlp = mlp(128, 128, 128)
+        self.is_faulty = is_faulty
+
+    def forward(self, x):
+        y = self.mlp(x)
+        is_rewritten = not isinstance(self.mlp[0], nn.Linear)
+        kept = y[y.view(torch.int32) % 2 == 0][int(is_rewritten) :]
+        return (kept, y + is_rewritten) if self.is_faulty else kept
+
+
+def test_an_output_with_no_bound_is_null_in_json_and_hides_no_fault_in_another():
+    torch.manual_seed(0)
+    options = {"force": True, "example_inputs": torch.randn(512, 128), "device": "cpu"}
+    report = sonic.optimize(Selecting(is_faulty=False), **options)
+    assert json.loads(report.to_json())["allowed_error"] is None
+    with pytest.raises(sonic.SonicError, match="would change the output"):
+        sonic.optimize(Selecting(is_faulty=True), **options)

@@ -5,6 +5,7 @@ largest magnitude, so pruning never hides one.
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -56,11 +57,13 @@ def prune_to(weight: Tensor, pattern: Sparsity) -> Tensor:
     matrices = [as_weight(matrix) for matrix in as_stack(weight) or [weight]]
     if any(step == 0 and n > 1 for step, n in zip(weight.stride(), weight.shape, strict=True)):
         raise SonicError("the weight is expanded, so its entries share memory. Use sonic.prune.")
-    for matrix in matrices if weight.numel() else ():
-        if isinstance(pattern, Structured):
-            _prune_groups(matrix, pattern)
-        else:
-            prune_smallest(matrix, round(pattern.zeros * matrix.numel()))
+    # A tensor that was made in inference mode can be written only in that mode.
+    with torch.inference_mode() if weight.is_inference() else nullcontext():
+        for matrix in matrices if weight.numel() else ():
+            if isinstance(pattern, Structured):
+                _prune_groups(matrix, pattern)
+            else:
+                prune_smallest(matrix, round(pattern.zeros * matrix.numel()))
     return weight
 
 

@@ -31,6 +31,11 @@ class OutputError:
     error: float
     allowed: float
 
+    @property
+    def excess(self) -> float:
+        """How far the error passes its bound. An output with no bound passes it least of all."""
+        return -math.inf if math.isinf(self.allowed) else self.error - self.allowed
+
 
 class ReferenceOutputs:
     """The outputs of a model before rewriting, and how far rounding may move each.
@@ -87,7 +92,7 @@ class ReferenceOutputs:
                 continue
             allowed = max(_MARGIN * noise, self._least_allowed)
             errors.append(OutputError(_relative_error(after, before), allowed))
-        worst = max(errors, key=lambda each: each.error - each.allowed, default=OutputError(0, 0))
+        worst = max(errors, key=lambda each: each.excess, default=OutputError(0, 0))
         if worst.error > worst.allowed or len(outputs) != len(self._outputs):
             raise SonicError(
                 f"rewriting would change the output on example_inputs by {worst.error:.2g}, "

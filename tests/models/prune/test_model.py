@@ -149,3 +149,10 @@ def test_a_model_that_holds_its_own_attention_keeps_its_head(head):
     model = type("TextAttention", (nn.ModuleDict,), {})({"table": nn.Embedding(9, 64)} | layers)
     sonic.prune_(model, "2:4")
     assert [name for name in layers if model[name].weight.all()] == [head]
+
+
+def test_a_model_and_a_tensor_that_were_made_in_inference_mode_are_pruned():
+    with torch.inference_mode():
+        model, weight = stack(), torch.randn(16, 16)
+    for pruned in (sonic.prune_(model, "2:4")[0].weight, sonic.prune_(weight, "50%")):
+        assert pruned.count_nonzero() == 128
