@@ -16,6 +16,7 @@ from sonic.reports.charts import panels
 from sonic.reports.charts.plan import mosaic_panels, timeline_panel
 from sonic.reports.charts.sweep import sweep_panels
 from sonic.reports.images import styled
+from tests.planner.models import llama
 from tests.planner.whatif.cases import BANDWIDTH, LARGE, LAYER, machine_file
 
 HOSTILE = '=1+1 <script>alert("x")</script> $\\frac$ [bold]&\x1b[2J'
@@ -106,6 +107,19 @@ def test_the_mosaic_shows_a_weights_own_tiles_and_the_plans_cuts():
     assert axes.images[0].get_array().tolist() == [[1] * 4] * 4 + [[2] * 4] * 4
     assert [line[0][1] for line in axes.collections[0].get_segments()] == [plan.shards[1].rows[0]]
     assert overlaps([panel, timeline_panel(plan)]) == []
+
+
+def test_a_layers_pieces_are_labelled_with_the_pes_that_hold_them(tmp_path):
+    slow = "{kind: pcie, bandwidth: 1 GB/s, latency: 50 us}"
+    rails = "{kind: nvlink, bandwidth: 450 GB/s, latency: 2 us, ports: 2, rails: true}"
+    (tmp_path / "rails.yaml").write_text(
+        f"version: 1\nmodules:\n  pair: {{of: h100-sxm, count: 2, link: {slow}}}\n"
+        f"  top: {{of: pair, count: 2, link: {rails}}}\n"
+    )
+    model = llama(tmp_path, "dense", num_hidden_layers=1)
+    plan = sonic.plan(model, tmp_path / "rails.yaml")
+    [axes] = panels.to_figure(mosaic_panels(plan, None)).axes
+    assert [text.get_text() for text in axes.texts] == ["GPU 0", "GPU 2"]
 
 
 @pytest.mark.parametrize(

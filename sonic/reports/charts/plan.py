@@ -93,16 +93,15 @@ def _matrix_weight(plan: Plan, workload: OperatorGraph | None) -> _DrawnWeight |
 
 def _largest_layer(plan: ModelPlan, model: OperatorGraph | None) -> _DrawnWeight | None:
     """Picks a model's largest packed layer, or its largest dense one if none is packed."""
-    shardings = {layer.name: layer.sharding for layer in plan.layers if layer.sharding}
-    shardings = {name: one for name, one in shardings.items() if not one.experts}
+    shardings = {name: one for name, one in plan.shardings.items() if not one.experts}
     if not shardings:
         return None
     name, sharding = max(
         shardings.items(), key=lambda one: (not one[1].storage.is_dense, math.prod(one[1].shape))
     )
     parts = [
-        _DrawnShard(pe, rows, piece.cols, _shares(piece.tiles, piece.shape))
-        for pe, piece in enumerate(sharding.pieces)
+        _DrawnShard(shard.pe, rows, piece.cols, _shares(piece.tiles, piece.shape))
+        for shard, piece in zip(sharding.layout.shards, sharding.pieces, strict=True)
         for rows in piece.rows
     ]
     census = next((one.census for one in model.nodes if one.name == name), None) if model else None
