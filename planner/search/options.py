@@ -93,21 +93,20 @@ class Options:
                     "model's routing to sonic.Workload.from_model."
                 )
             return replace(self, serving=ServingOptions.parse(**load))
-        given = {key: load.pop(key, None) for key in ("tp", "ep")}
-        tp, ep = (None if n is None else whole_number(n, key) for key, n in given.items())
-        if tp and self.shards not in (None, tp):
+        stack = replace(self, top_k=whole_number(top_k, "top_k"), routing=routing)
+        stack = stack._with_degrees(load.pop("tp", None), load.pop("ep", None))
+        return replace(stack, serving=ServingOptions.parse(**load))
+
+    def _with_degrees(self, tp: object, ep: object) -> "Options":
+        """Sets the degrees of a stack of experts. One that is None stays as it is."""
+        shards = self.shards if tp is None else whole_number(tp, "tp")
+        if self.shards not in (None, shards):
             raise SonicError(
                 f"tp is {tp} and shards is {self.shards}, and both count all the PEs that share "
                 "the experts. Leave out tp, and set ep to say how many runs of experts they form."
             )
-        return replace(
-            self,
-            shards=tp or self.shards,
-            expert_parallel=ep,
-            top_k=whole_number(top_k, "top_k"),
-            routing=routing,
-            serving=ServingOptions.parse(**load),
-        )
+        runs = self.expert_parallel if ep is None else whole_number(ep, "ep")
+        return replace(self, shards=shards, expert_parallel=runs)
 
     def activations_of(self, layer: Node) -> NarrowType | None:
         """Returns the type to which a layer may round `x`, by caller, checkpoint or engine."""
@@ -125,18 +124,16 @@ class Options:
     def with_values(self, values: Mapping[str, Any]) -> "Options":
         """Returns them with the values that a sweep gives to `batch`, `data` and so on."""
         counts = {key: whole_number(values[key], key) for key in values.keys() & {"shards", "uses"}}
-        return replace(
+        changed = replace(
             self,
             batch=BatchMix.parse(values["batch"]) if "batch" in values else self.batch,
             io=IOPlacement.parse(values["data"]) if "data" in values else self.io,
             goal=replace(self.goal, uses=counts.get("uses", self.goal.uses)),
             shards=counts.get("shards", self.shards),
-            serving=(
-                self.serving.with_values(values)
-                if self.serving
-                else ServingOptions.parse(**serving_values(values))
-            ),
         )._with_activations(values.get("activations"))
+        if self.serving:
+            return replace(changed, serving=self.serving.with_values(values))
+        return changed.with_load(self.top_k, self.routing, **serving_values(values))
 
     def without_deadline(self) -> "Options":
         return replace(self, goal=replace(self.goal, deadline=None))

@@ -167,8 +167,8 @@ class SweepSpec:
         key = (plan.machine.pes[0], setting_key(own))
         if key not in self._one_pe_s:
             roomy = with_unlimited_memory(plan.machine)
-            asked = self.options_at(own)
-            options = replace(asked, io=REPLICATED, goal=Goal(), shards=None, reserve_bytes=None)
+            unsplit = replace(self.options_at(own), shards=None, expert_parallel=None)
+            options = replace(unsplit, io=REPLICATED, goal=Goal(), reserve_bytes=None)
             try:
                 self._one_pe_s[key] = best_plan(self.workload_at(own), roomy, options).seconds
             except SonicError:

@@ -92,7 +92,8 @@ def whatif(
     )
     degrees = {} if top_k is None else {key: load.pop(key) for key in ("tp", "ep")}
     options = options.with_load(top_k, routing, **degrees)
-    options = replace(options, serving=_serving_options(load, variables))
+    of_load = [one for one in variables if one.path not in degrees]
+    options = replace(options, serving=_serving_options(load, of_load))
     if fewest and not (users or any(variable.path == "users" for variable in variables)):
         raise SonicError(
             "fewest finds the PEs for a number of users, and there is none. Give users, "

@@ -133,3 +133,13 @@ def test_a_tolerance_reaches_every_point():
     exact = planned(LARGE, "pcie-l40sx8", point.values, **options)
     lossy = planned(LARGE, "pcie-l40sx8", point.values, tolerance=0.05, **options)
     assert point.seconds == lossy.seconds < exact.seconds
+
+
+def test_the_degrees_of_a_stack_of_experts_can_be_varied():
+    stack = sonic.Workload.matmul((8, 512, 1024))
+    sweep = sonic.whatif(stack, "hgx-h100x4", top_k=2, vary={"tp": [2, 4], "ep": [1, 2]})
+    assert len({point.plan.strategy for point in sweep.points}) == 4
+    for point in sweep.points:
+        assert point.seconds == sonic.plan(stack, "hgx-h100x4", top_k=2, **point.values).seconds
+    [point] = sonic.whatif(stack, "hgx-h100x4", top_k=2, ep=2, bottleneck=False).points
+    assert 0 < point.efficiency < 1
