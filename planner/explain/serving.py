@@ -6,6 +6,7 @@ from itertools import groupby
 
 from sonic.core.formatting import (
     counted,
+    format_amount,
     format_bytes,
     format_joules,
     format_seconds,
@@ -16,7 +17,7 @@ from sonic.planner.explain.assumptions import about_prices, assumptions_of
 from sonic.planner.explain.serving_launch import ENGINE_TITLES, launch_lines
 from sonic.planner.explain.unpriced import caveats
 from sonic.planner.ir.model_plan import ModelPlan
-from sonic.planner.serving.result import Replica, Serving
+from sonic.planner.serving.result import Replica, Serving, limits_in_doubt
 from sonic.topologies.machine import noun_of
 
 SCOPE = (
@@ -28,7 +29,7 @@ _MOST_KINDS = 6
 
 def summary(plan: ModelPlan, serving: Serving) -> str:
     label = ", hypothetical" if serving.hypothetical else ""
-    rate = _rate(serving.tokens_per_second)
+    rate = format_amount(serving.tokens_per_second)
     return f"{_subject(plan, serving)}: {serving.degrees}, {rate} tokens/s{label}"
 
 
@@ -69,11 +70,11 @@ def _verdict(plan: ModelPlan, serving: Serving) -> Iterator[str]:
             "for sparse weights."
         )
     given = f" ({asked.given_degrees} as asked)" if asked.given_degrees else ""
-    low, high = map(_rate, serving.tokens_per_second_range)
+    low, high = map(format_amount, serving.tokens_per_second_range)
     yield (
         f"Serve it with {serving.degrees} on {counted(serving.pe_count, noun)}{given}: "
-        f"{_rate(serving.tokens_per_second)} tokens/s (probably {low} to {high}), or "
-        f"{_rate(serving.tokens_per_second_per_pe)} for each {noun}."
+        f"{format_amount(serving.tokens_per_second)} tokens/s (probably {low} to {high}), or "
+        f"{format_amount(serving.tokens_per_second_per_pe)} for each {noun}."
     )
     first = _time(serving.ttft_seconds, serving.ttft_range)
     if asked.output_tokens == 1:
@@ -82,7 +83,7 @@ def _verdict(plan: ModelPlan, serving: Serving) -> Iterator[str]:
         yield (
             f"A user waits {first} for the first token and "
             f"{_time(serving.tpot_seconds, serving.tpot_range)} for each after it: "
-            f"{_rate(serving.tokens_per_second_per_user)} tokens/s, and "
+            f"{format_amount(serving.tokens_per_second_per_user)} tokens/s, and "
             f"{format_seconds(serving.request_seconds)} in all."
         )
     if asked.engine == "sglang" and not asked.static and serving.users > serving.dp:
@@ -90,11 +91,7 @@ def _verdict(plan: ModelPlan, serving: Serving) -> Iterator[str]:
             "On SGLang, a benchmark's requests of exactly one length stay in step, and wait "
             "several times as long for the first token."
         )
-    limits = {
-        "max_ttft": (asked.max_ttft, serving.ttft_range[1]),
-        "max_tpot": (asked.max_tpot, serving.tpot_range[1]),
-    }
-    if close := [name for name, (most, high_s) in limits.items() if most and high_s > most]:
+    if close := limits_in_doubt(serving):
         yield f"A real run may miss {' and '.join(close)}, which the range reaches beyond."
     if serving.activations:
         yield f"x is rounded to {serving.activations}. With activations=none it stays {plan.dtype}."
@@ -159,28 +156,25 @@ def _time_table(serving: Serving) -> str:
 
 def _runners_up(plan: ModelPlan, serving: Serving) -> str:
     noun = noun_of(plan.machine)
+    has_later = serving.asked.output_tokens > 1
     rows = [
         (
             str(one.degrees),
             f"{one.degrees.pe_count:,}",
-            _rate(one.tokens_per_second),
+            format_amount(one.tokens_per_second),
             format_seconds(one.ttft_seconds),
-            format_seconds(one.tpot_seconds),
+            *[format_seconds(one.tpot_seconds)] * has_later,
             one.reason.replace("PEs", f"{noun}s"),
         )
         for one in serving.runners_up
     ]
-    headings = "degrees", f"{noun}s", "tokens/s", "first token", "each later", "why it lost"
+    times = ["first token", "each later"] if has_later else ["first token"]
+    headings = "degrees", f"{noun}s", "tokens/s", *times, "why it lost"
     return f"Runners-up\n{format_table([headings, *rows])}" if rows else ""
 
 
 def _time(seconds: float, ends: tuple[float, float]) -> str:
     return "{} ({} to {})".format(*map(format_seconds, (seconds, *ends)))
-
-
-def _rate(tokens_per_second: float) -> str:
-    rounded = float(f"{tokens_per_second:.3g}")
-    return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:g}"
 
 
 def _listed(numbers: Iterable[int]) -> str:

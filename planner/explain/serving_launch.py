@@ -126,7 +126,7 @@ def _command(
     words = [flags.command, flags.tp.format(serving.tp)]
     degrees = (flags.pp, serving.pp), (flags.ep, serving.ep), (flags.dp, dp)
     words += [flag.format(degree) for flag, degree in degrees if degree > 1]
-    words.append(flags.length.format(asked.input_tokens + asked.output_tokens + _SPARE_TOKENS))
+    words.append(flags.length.format(asked.tokens + _SPARE_TOKENS))
     words.append(flags.batch.format(replica.running * (dp if engine == "sglang" else 1)))
     in_file = []
     if asked.kv_dtype == "fp8":

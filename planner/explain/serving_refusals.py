@@ -25,12 +25,11 @@ _TIMES = {"max_ttft": "to the first token", "max_tpot": "for each output token"}
 def context_notes(model: ModelWorkload, asked: ServingOptions) -> list[str]:
     """Says so if a request is longer than the model's context."""
     context = model.architecture and model.architecture.context
-    tokens = asked.input_tokens + asked.output_tokens
-    if not context or tokens <= context:
+    if not context or asked.tokens <= context:
         return []
     return [
-        f"A request of {tokens:,} tokens is longer than the context of {model.name}, which is "
-        f"{context:,}, so an engine would refuse it. Shorten it, or extend the config's context."
+        f"A request of {asked.tokens:,} tokens is longer than the context of {model.name}, which "
+        f"is {context:,}, so an engine would refuse it. Shorten it, or extend the config's context."
     ]
 
 
@@ -81,9 +80,8 @@ def _for_fewer_users(search: DegreeSearch, users: int) -> Deployment | None:
 
 
 def _does_not_fit(subject: str, search: DegreeSearch, found: list[str]) -> UnservableError:
-    options = search.options
     machine = search.machine
-    tokens = options.input_tokens + options.output_tokens
+    tokens = search.options.tokens
     if search.changed(input_tokens=1, output_tokens=1).deployments:
         fault = f"its weights fit, and leave no room for the KV cache of {tokens:,} tokens"
         last_resort = "ask for shorter requests"

@@ -26,14 +26,6 @@ def load_of(options: ServingOptions, users: int) -> Load:
     return Load(options.input_tokens, options.output_tokens, users, options.static)
 
 
-def overrun(options: ServingOptions, ttft_s: float, tpot_s: float) -> dict[str, float]:
-    """Returns each limit that these times break, with the factor by which they do."""
-    # A request of one token has no later ones.
-    tpot_s *= options.output_tokens > 1
-    pairs = {"max_ttft": (ttft_s, options.max_ttft), "max_tpot": (tpot_s, options.max_tpot)}
-    return {name: time / most for name, (time, most) in pairs.items() if most and time > most}
-
-
 @dataclass(eq=False)
 class ReplicaKind:
     """Stands for all the replicas that have alike PEs, links and stages."""
@@ -71,7 +63,7 @@ class ReplicaKind:
 
     def is_late(self, users: int) -> bool:
         estimate = self.at(users)
-        return bool(overrun(self.options, estimate.ttft_seconds, estimate.tpot_seconds))
+        return bool(self.options.overrun(estimate.ttft_seconds, estimate.tpot_seconds))
 
     def rank(self, users: int | None) -> tuple[bool, float]:
         """Returns a key that is lower for a better replica, for `users` or for all that it can."""
@@ -142,7 +134,7 @@ class Deployment:
 
     @property
     def overrun(self) -> dict[str, float]:
-        return overrun(self.options, self.ttft_seconds, self.tpot_seconds)
+        return self.options.overrun(self.ttft_seconds, self.tpot_seconds)
 
     @property
     def queues(self) -> bool:

@@ -65,6 +65,18 @@ class ServingOptions:
         degrees = {"tp": self.tp, "pp": self.pp, "ep": self.ep, "dp": self.dp}
         return ", ".join(f"{axis}={degree}" for axis, degree in degrees.items() if degree)
 
+    @property
+    def tokens(self) -> int:
+        """Counts the tokens of a request at its full length."""
+        return self.input_tokens + self.output_tokens
+
+    def overrun(self, ttft_s: float, tpot_s: float) -> dict[str, float]:
+        """Returns each limit that these times break, with the factor by which they do."""
+        # A request of one token has no later ones.
+        tpot_s *= self.output_tokens > 1
+        pairs = {"max_ttft": (ttft_s, self.max_ttft), "max_tpot": (tpot_s, self.max_tpot)}
+        return {name: time / most for name, (time, most) in pairs.items() if most and time > most}
+
     def with_values(self, values: Mapping[str, Any]) -> "ServingOptions":
         """Returns them with the values that a sweep gives to any of `SERVING_KEYS`."""
         changed = self.parse(**asdict(self) | serving_values(values))

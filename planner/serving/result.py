@@ -138,3 +138,8 @@ class Serving:
     @property
     def joules_per_token(self) -> float | None:
         return self.watts / self.tokens_per_second if self.watts else None
+
+
+def limits_in_doubt(serving: Serving) -> list[str]:
+    """Names the limits that the slow end of the error range would break."""
+    return list(serving.asked.overrun(serving.ttft_range[1], serving.tpot_range[1]))

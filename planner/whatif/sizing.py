@@ -11,7 +11,7 @@ from sonic.planner.ir.workload import ModelWorkload
 from sonic.planner.search.graph import best_plan
 from sonic.planner.serving.deployment import Deployment
 from sonic.planner.serving.planning import degree_search
-from sonic.planner.serving.result import Serving
+from sonic.planner.serving.result import Serving, limits_in_doubt
 from sonic.planner.serving.search import DegreeSearch
 from sonic.planner.whatif.points import Point, Setting
 from sonic.planner.whatif.spec import SweepSpec
@@ -56,16 +56,7 @@ class Sizing:
     @property
     def limits_in_doubt(self) -> list[str]:
         """The limits that are met as predicted, but lie within the error range."""
-        found = (
-            name
-            for _, one in self.parts
-            for name, limit_s, (_, high_s) in (
-                ("max_ttft", one.asked.max_ttft, one.ttft_range),
-                ("max_tpot", one.asked.max_tpot, one.tpot_range),
-            )
-            if limit_s and high_s > limit_s
-        )
-        return sorted(set(found))
+        return sorted({name for _, one in self.parts for name in limits_in_doubt(one)})
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -132,9 +132,7 @@ class SweepResult:
             yield f"Cost and energy count only the {self.noun}s in use, and what holds them."
         servings = [point.serving for point in self.points if point.serving]
         if servings and isinstance(spec.workload, ModelWorkload):
-            longest = max(
-                servings, key=lambda one: one.asked.input_tokens + one.asked.output_tokens
-            )
+            longest = max(servings, key=lambda one: one.asked.tokens)
             yield from context_notes(spec.workload, longest.asked)
         if any(one.hypothetical for one in servings):
             yield "Sparse weights on another engine are hypothetical: only Sonic has the kernels."

@@ -9,7 +9,7 @@ from sonic.core.dtypes import NarrowType
 from sonic.core.errors import SonicError
 from sonic.planner.ir.files.records import Amount, Bytes, Indices, Length, Record
 from sonic.planner.ir.verification import LayoutFault
-from sonic.planner.serving.options import ServingOptions
+from sonic.planner.serving.options import SERVING_KEYS, ServingOptions
 from sonic.planner.serving.result import Degrees, Replica, RunnerUp, Serving
 
 _Positive = Annotated[Amount, Field(gt=0)]
@@ -73,6 +73,8 @@ class ServingRecord(_DegreesRecord):
 
     def to_serving(self, pe_count: int) -> Serving:
         """Builds the result. It raises `LayoutFault` unless that suits a machine of so many PEs."""
+        if unknown := self.asked.keys() - SERVING_KEYS:
+            raise LayoutFault("serving", f'has the unknown option "{min(unknown)}".')
         try:
             asked = ServingOptions.parse(**self.asked)
         except SonicError as error:

@@ -149,7 +149,9 @@ def _label_points(axes: Axes, points: Sequence[Point], along: Variable, expense:
 
 def _draw_parts(serving: Serving, figure: SubFigure) -> None:
     axes = figure.add_subplot()
-    rows = {"first token": serving.prefill_parts, "each later token": serving.decode_parts}
+    rows = {"first token": serving.prefill_parts}
+    if serving.asked.output_tokens > 1:
+        rows["each later token"] = serving.decode_parts
     colours = {}
     for row, parts in enumerate(rows.values()):
         left = 0.0

@@ -192,6 +192,10 @@ def test_a_pipeline_agrees_with_itself_and_reopens_whole(large, tmp_path):
     (tmp_path / "plan.json").write_text(json.dumps(data))
     with pytest.raises(SonicError, match="replicas that do not suit"):
         sonic.ModelPlan.load(tmp_path / "plan.json")
+    data["serving"]["asked"]["beams"] = 2
+    (tmp_path / "plan.json").write_text(json.dumps(data))
+    with pytest.raises(SonicError, match='unknown option "beams"'):
+        sonic.ModelPlan.load(tmp_path / "plan.json")
 
 
 def test_a_plan_without_a_load_keeps_its_version(small):
@@ -305,7 +309,9 @@ def test_a_cost_that_leaves_out_some_pes_says_so(small, tmp_path):
 
 
 def test_a_request_of_one_token_meets_any_limit_on_later_ones(small):
-    assert served(small, output_tokens=1, max_tpot="1 us").users == LOAD["users"]
+    plan = planned(small, output_tokens=1, max_tpot="1 us")
+    assert plan.serving.users == LOAD["users"]
+    assert not re.search("max_tpot|each later", plan.explain())
 
 
 def test_more_users_never_give_fewer_tokens_across_a_tiles_step(large):
