@@ -27,11 +27,12 @@ from sonic.planner.ir.plan import Plan
 from sonic.planner.ir.usage import BatchMix, PlanScore, ungrouped_placement
 from sonic.planner.ir.workload import ModelWorkload, OperatorGraph, Workload
 from sonic.planner.search.experts import plan_experts
+from sonic.planner.search.launches import LaunchPricer, Priority, Strategy, on_each
 from sonic.planner.search.options import Options
 from sonic.planner.search.problem import Problem
 from sonic.planner.search.shortest_path import StageCandidates, fastest_path, fastest_path_that_fits
 from sonic.planner.search.solver import plan_labelled, search
-from sonic.planner.search.strategies import Priority, Strategy, StrategyFinder, on_each
+from sonic.planner.search.strategies import StrategyFinder
 from sonic.topologies.machine import Machine
 
 _USUAL_WIDEST = 64
@@ -283,8 +284,9 @@ def _searches(model: ModelWorkload, machine: Machine, options: Options) -> Itera
     ungrouped = ungrouped_placement(len(model.layers))
     for limit_bytes in sorted([*near_sizes, math.inf], reverse=True):
         working_set_bytes = limit_bytes if len(model.layers) > 1 else 0
-        finder = StrategyFinder(machine, options, ungrouped, reserved_bytes, working_set_bytes)
-        for form in _widenings(model, finder, will_run=options.will_run):
+        pricer = LaunchPricer(machine, options, ungrouped, reserved_bytes, working_set_bytes)
+        finder = StrategyFinder(pricer)
+        for form in _widenings(model, finder, pricer):
             yield _PathSearch(form, machine, options, finder, limit_bytes, bool(near_sizes))
 
 
@@ -301,7 +303,7 @@ def _spans(machine: Machine, options: Options) -> list[int]:
 
 
 def _widenings(
-    model: ModelWorkload, finder: StrategyFinder, *, will_run: bool
+    model: ModelWorkload, finder: StrategyFinder, pricer: LaunchPricer
 ) -> list[ModelWorkload]:
     """Returns the forms of a model to search: as it is, or with regular hidden sizes in its MLPs.
 
@@ -309,6 +311,7 @@ def _widenings(
     clearly gains on one PE. Any other is tried both ways, so that no figure of the machine takes a
     plan out of the search.
     """
+    will_run = pricer.options.will_run
     stages = list(model.stages)
     for index, stage in enumerate(model.stages[:-1]):
         if not (stage.hidden and stage.hidden.widens and is_irregular(stage.hidden.units)):
@@ -317,7 +320,7 @@ def _widenings(
         wider = _widened(given[0], given[1], stage.hidden)
         layers = [layer for one in wider for layer in one.layers]
         is_fixed = any(one.untouchable or one.narrow for one in layers)
-        is_allowed = not is_fixed and all(finder.padding_left(one) >= 0 for one in layers)
+        is_allowed = not is_fixed and all(pricer.padding_left(one) >= 0 for one in layers)
         if is_allowed and (not will_run or _clearly_gains(given, wider, finder)):
             stages[index : index + 2] = wider
     if all(map(is_, stages, model.stages)):

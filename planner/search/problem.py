@@ -21,6 +21,7 @@ from sonic.planner.ir.workload import Workload
 from sonic.topologies.machine import Machine
 
 ANY_STORAGE = frozenset(Storage)
+PLAIN_STORAGE = frozenset([Storage.DENSE])
 DENSE_STORAGES = frozenset(storage for storage in Storage if storage.is_dense)
 PACKED_STORAGES = ANY_STORAGE - DENSE_STORAGES
 REMEMBERED_QUESTIONS = 256
@@ -71,7 +72,7 @@ class Problem:
     def useful_storages(self) -> frozenset[Storage]:
         """Gives those of `storages` that could be the best for this operator."""
         if not self.operator.has_weight:
-            return frozenset([Storage.DENSE])
+            return PLAIN_STORAGE
         if self.workload.narrow:
             return frozenset([Storage.MOSAIC])
         census = self.workload.census

@@ -1,5 +1,6 @@
-"""Counts the tiles of layers that are cut into regions, and stacked to share a launch."""
+"""Cuts layers that run together into regions, and counts the tiles of those as they are stacked."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from operator import add
@@ -7,15 +8,20 @@ from operator import add
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sonic.core.census import Blocks, Census, Floats, stacked
+from sonic.core.alignment import has_cliffs
+from sonic.core.census import Blocks, Census, Floats, TileCensus, stacked
 from sonic.core.matmul import Storage
+from sonic.core.precision import Precision
 from sonic.core.tiles import Format
+from sonic.planner.cost.fit import fit_evenly
+from sonic.planner.ir.hidden_units import HiddenUnits
 from sonic.planner.ir.layout import Layout
-from sonic.planner.ir.mesh import granule_of
+from sonic.planner.ir.mesh import Mesh, granule_of
 from sonic.planner.ir.model_plan import Piece, stacked_rows
 from sonic.planner.ir.node import Node, ShapeOnly
 from sonic.planner.ir.steps import Span
-from sonic.planner.search.cuts import Strips, spans_between
+from sonic.planner.search.cuts import Strips, busy_seconds, spans_between, strip_bytes
+from sonic.planner.search.problem import Problem
 
 Region = tuple[tuple[Span, ...], Span]
 """A region of a weight is some runs of its rows, and one run of its columns."""
@@ -27,6 +33,39 @@ def even_rows(layer: Node, count: int) -> list[Region]:
     granule = granule_of(rows, count, layer.granules[0])
     bands = [] if granule is None else spans_between(Strips(rows, count, granule).even_cuts())
     return [((band,), Span(0, cols)) for band in bands]
+
+
+def hidden_cuts(
+    hidden: HiddenUnits, columns: Sequence[Node], row_parallel: Problem, tp: int
+) -> list[list[Span]]:
+    """Returns even cuts of the hidden units, and cuts that suit uneven weights or PEs."""
+    placement = row_parallel.on_first(tp)
+    last = row_parallel.workload.nodes[0]
+    precision = Precision.of(last.dtype)
+    keeps_regular = any(has_cliffs(device, precision) for device, _ in placement.devices)
+    granule = hidden.granule(tp, keeps_regular=keeps_regular)
+    if granule is None:
+        return []
+    row_granules = [layer.granules[0] for layer in columns]
+    granule = math.lcm(granule, hidden.units_between(row_granules, last.granules[1]))
+    strips = Strips(hidden.units, tp, granule)
+    if strips.count < tp:
+        return []
+    found = [strips.even_cuts()]
+    is_real = any(isinstance(layer.census, TileCensus) for layer in (*columns, last))
+    if strips.count > tp and (is_real or len(placement.devices) > 1):
+        edges = strips.edges()
+        batch = row_parallel.batch.largest
+        loads = strip_bytes(last, 1, edges * hidden.width, batch)
+        for number, start, width, group in hidden.sections:
+            loads = loads + strip_bytes(columns[number], 0, start + edges * width // group, batch)
+        shares = [np.ones(1)]
+        if len(placement.devices) > 1:
+            mean = fit_evenly(row_parallel, Mesh.of(cols=tp), placement)
+            rooms = np.maximum(mean.capacity_bytes.ravel(), 1)
+            shares = [1 / busy_seconds(mean, placement, 1), rooms]
+        found += [strips.balanced_cuts(loads, own) for own in shares]
+    return [spans_between(np.array(cuts)) for cuts in dict.fromkeys(map(tuple, found))]
 
 
 def count_tiles(census: Census | ShapeOnly, regions: Sequence[Region], by_cols: bool) -> Blocks:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from sonic.planner.search.strategies import Strategy
+from sonic.planner.search.launches import Strategy
 
 _STEEPEST = 1e3
 """A price in seconds for a byte at which only bytes count."""

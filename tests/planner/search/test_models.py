@@ -11,8 +11,8 @@ from sonic.kernels.mosaic.census import take_census
 from sonic.planner.ir.hidden_units import HiddenUnits
 from sonic.planner.ir.node import TIED, Node, Stage
 from sonic.planner.ir.workload import ModelWorkload
+from sonic.planner.search.launches import Strategy
 from sonic.planner.search.shortest_path import StageCandidates, fastest_path, fastest_path_that_fits
-from sonic.planner.search.strategies import Strategy
 from tests.planner.models import llama
 
 
