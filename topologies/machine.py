@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, overload
 from sonic.core.device import Device
 from sonic.core.errors import SonicError, suggest
 from sonic.core.files import as_path
+from sonic.core.scalars import as_python
 from sonic.topologies import catalog
 from sonic.topologies.definition import LOCAL as LOCAL
 from sonic.topologies.definition import Definition, define
@@ -81,7 +82,7 @@ class Machine:
     @property
     def pes(self) -> Sequence[Device]:
         """The PEs, numbered innermost first, as torchrun numbers ranks."""
-        return _PEs(self.root, self._positions)
+        return _PEs(self.root, positions_of(self))
 
     @cached_property
     def inventory(self) -> str:
@@ -113,7 +114,7 @@ class Machine:
         """Returns a machine of only these PEs, renumbered from 0 in the order given."""
         if not isinstance(pes, Iterable):
             raise SonicError(f"the selection {pes!r} is not a list of PEs. Write it as in [4, 5].")
-        given = islice(pes.tolist() if hasattr(pes, "tolist") else pes, MOST_LISTED + 1)
+        given = islice(as_python(pes), MOST_LISTED + 1)
         positions = tuple(map(self._position, given))
         if len(positions) > MOST_LISTED:
             raise SonicError(f"the selection has over {MOST_LISTED:,} PEs. Set a smaller count.")
@@ -138,7 +139,7 @@ class Machine:
         Nodes have a `kind`, "pe", "switch" or "bus". Edges have a `module`, `link` and `tier`, a
         `latency`, and a `bandwidth` in one direction over all their ports.
         """
-        return expand(self.root, self._positions)
+        return expand(self.root, positions_of(self))
 
     @cached_property
     def _part_counts(self) -> list[tuple[Module | Device, int]]:
@@ -153,16 +154,17 @@ class Machine:
             counts.update(slot.member for slot in dict.fromkeys(slots))
         return [(part, counts[part]) for part in self.root.parts if part in counts]
 
-    @property
-    def _positions(self) -> Sequence[int]:
-        return range(self.root.size) if self.selection is None else self.selection
-
     def _position(self, pe: int) -> int:
         """Returns the position of a PE in the tree, and refuses one that the machine lacks."""
-        positions = self._positions
+        positions = positions_of(self)
         if isinstance(pe, bool) or not (isinstance(pe, Integral) and 0 <= pe < len(positions)):
             raise SonicError(f"{self.name} has no PE {pe!r}. Use 0 to {len(positions) - 1}.")
         return positions[pe]
+
+
+def positions_of(machine: Machine) -> Sequence[int]:
+    """Returns the position of each PE in the tree, which is its number before any selection."""
+    return machine.selection or range(machine.root.size)
 
 
 def noun_of(*machines: Machine) -> str:

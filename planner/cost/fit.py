@@ -45,11 +45,6 @@ class Fit:
         return found
 
     @property
-    def fullest_bytes(self) -> float:
-        """Gives what is needed on the PE with the least room left."""
-        return float(self.needed_bytes.flat[(self.needed_bytes - self.capacity_bytes).argmax()])
-
-    @property
     def room_bytes(self) -> float:
         """Gives what the PE with the least room has left. It is negative if that overflows."""
         return float((self.capacity_bytes - self.needed_bytes).min())

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sonic.core.formatting import counted
 from sonic.planner.ir.model_plan import ModelPlan
 from sonic.planner.serving.result import Replica, Serving
+from sonic.topologies.machine import positions_of
 from sonic.topologies.network.routes import pair_route
 from sonic.topologies.tree import LinkKind, Module
 
@@ -150,7 +151,7 @@ def _command(
 
 def _positions(plan: ModelPlan, pes: tuple[int, ...]) -> list[int]:
     """Returns the numbers that PEs had before any were selected."""
-    positions = plan.machine.selection or range(len(plan.machine.pes))
+    positions = positions_of(plan.machine)
     return [positions[pe] for pe in pes]
 
 

@@ -33,14 +33,6 @@ class Attention:
     latent: Latent | None = None
     indexer: Indexer | None = None
 
-    @property
-    def cache_elements(self) -> int:
-        """Counts the elements that each token adds to the KV cache, for all heads."""
-        index = self.indexer.head_size if self.indexer else 0
-        if self.latent:
-            return self.latent.kv_rank + self.latent.rope_size + index
-        return 2 * self.kv_heads * self.head_size + index
-
 
 @dataclass(frozen=True)
 class Block:

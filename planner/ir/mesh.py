@@ -13,6 +13,9 @@ from sonic.core.alignment import SECTOR, VECTOR
 from sonic.core.census import Ints
 from sonic.core.tiles import TILE
 
+MeshShape = tuple[int, int, int]
+"""The parts of a mesh along `dp`, `tp_rows` and `tp_cols`."""
+
 _LARGEST_CACHED = 256
 """The most shards of a mesh whose groups are cached."""
 _GRANULES = (TILE, SECTOR, VECTOR, 4, 1)
@@ -53,7 +56,7 @@ class Mesh:
         return " × ".join(f"{words[axis]} {count}" for axis, count in self.splits) or "unsharded"
 
     @cached_property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> MeshShape:
         """Gives `dp`, `tp_rows` and `tp_cols`."""
         parts = dict(self.splits)
         return parts.get(Axis.DP, 1), parts.get(Axis.TP_ROWS, 1), parts.get(Axis.TP_COLS, 1)

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sonic.core.census import Flags, Ints
+from sonic.core.census import Flags, Floats, Ints
 from sonic.core.device import Device
 from sonic.planner.ir.mesh import copy_offsets
 from sonic.topologies.machine import Machine
@@ -83,6 +83,13 @@ class Placement:
         indices = root.device_indices(self._positions(self.pes[None], self._starts))
         runs = ((device, (indices == i).any(axis=0)) for i, device in enumerate(types))
         return [(device, shards) for device, shards in runs if shards.any()]
+
+    @property
+    def capacity_bytes(self) -> Floats:
+        """Gives the memory for each shard, which is that of the smallest PE that runs it."""
+        each = [np.where(shards, device.memory_bytes, np.inf) for device, shards in self.devices]
+        least: Floats = np.min(each, axis=0)
+        return least
 
     @cached_property
     def enclosure(self) -> Module:

@@ -15,7 +15,7 @@ from sonic.planner.search.estimates import Candidate, Estimates
 from sonic.planner.search.problem import Problem
 from sonic.topologies.tree import Module, size_of
 
-_EVERY_COUNT_UP_TO = 16
+EVERY_COUNT_UP_TO = 16
 """Every number of PEs up to this is tried, and beyond it only those that fill modules."""
 _EVERY_MESH_UP_TO = 16
 """Every mesh of up to so many shards is tried, and beyond it only finer cuts of the leaders."""
@@ -67,9 +67,9 @@ def near(problem: Problem, mesh: Mesh, *, is_on_time: bool) -> list[Candidate]:
     size = mesh.size
     available = len(problem.machine.pes)
     if is_on_time:
-        least = 1 if size <= 2 * _EVERY_COUNT_UP_TO else size // 2
+        least = 1 if size <= 2 * EVERY_COUNT_UP_TO else size // 2
         counts = range(least, size, -(-size // 2 // _MOST_NEARBY))
-    elif _EVERY_COUNT_UP_TO // 2 < size <= _LARGE and available > _EVERY_COUNT_UP_TO:
+    elif EVERY_COUNT_UP_TO // 2 < size <= _LARGE and available > EVERY_COUNT_UP_TO:
         step = size_of(problem.on_first(size).enclosure.runs[0].member)
         step *= -(-size // step // _MOST_NEARBY)
         counts = range(size // 2 // step * step + step, min(2 * size, available) + 1, step)
@@ -109,6 +109,11 @@ def on_pes(
     return [Candidate(mesh, placement) for mesh in meshes]
 
 
+def round_counts(available: int) -> set[int]:
+    """Returns the numbers of PEs that divide those available, and the powers of two that fit."""
+    return {*divisors(available), *(1 << power for power in range(available.bit_length()))}
+
+
 @lru_cache(maxsize=1024)
 def _suitable(
     operator: Operator, io: IOPlacement, size: int, batch: int, forced: bool, every_order: bool
@@ -141,16 +146,16 @@ def _counts(problem: Problem) -> list[int]:
     counts = {1, available}
     first_members = [slot.member for slot in root.path_to(0) if isinstance(slot.member, Module)]
     for level in (root, *first_members):
-        members = {*divisors(level.count), *level.run_numbers[1:_EVERY_COUNT_UP_TO]}
+        members = {*divisors(level.count), *level.run_numbers[1:EVERY_COUNT_UP_TO]}
         # Where the plan is repeated, no copy should straddle two modules.
         if not problem.io.repeats or level.size >= available:
-            members |= set(range(1, min(level.count, _EVERY_COUNT_UP_TO)))
+            members |= set(range(1, min(level.count, EVERY_COUNT_UP_TO)))
             members |= {1 << power for power in range(level.count.bit_length())}
         counts |= {level.slot(n).start if n < level.count else level.size for n in members}
     if problem.machine.selection is not None or any(len(m.runs) > 1 for m in root.modules):
         counts |= set(divisors(available))
-    if not problem.io.repeats or available <= _EVERY_COUNT_UP_TO:
-        counts |= set(range(1, _EVERY_COUNT_UP_TO))
+    if not problem.io.repeats or available <= EVERY_COUNT_UP_TO:
+        counts |= set(range(1, EVERY_COUNT_UP_TO))
     return sorted(count for count in counts if count <= min(available, MOST_TAKING_PART))
 
 

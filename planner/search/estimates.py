@@ -12,7 +12,7 @@ import numpy as np
 from sonic.core.device import Device
 from sonic.planner.cost.fit import fit_means
 from sonic.planner.cost.overlap import added_seconds, chunk_rows_to_try, contention_on, turn_seconds
-from sonic.planner.ir.mesh import Mesh
+from sonic.planner.ir.mesh import Mesh, MeshShape
 from sonic.planner.ir.placement import Placement
 from sonic.planner.ir.usage import PlanScore
 from sonic.planner.search.problem import REMEMBERED_QUESTIONS, Problem
@@ -22,8 +22,6 @@ _SLACK = 0.97
 """An estimate ignores imbalance and padding, so this much of it is hardly ever above the price."""
 _TRAFFIC_SLACK = 0.995
 """The same for what traffic adds, since even shares are sent no slower than the real ones."""
-
-_Shape = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class Estimates:
         """`traffic` may be that of the same problem in other storages."""
         self._problem = problem
         self.traffic = traffic or TrafficEstimates(problem)
-        self._means: dict[Device, dict[_Shape, _Mean]] = {}
+        self._means: dict[Device, dict[MeshShape, _Mean]] = {}
         self._close: dict[Candidate, PlanScore] = {}
         self._chunks = [
             problem.batch.largest // n for n in chunk_rows_to_try(problem.batch.largest)
@@ -156,6 +154,6 @@ class Estimates:
 
 
 @lru_cache(maxsize=REMEMBERED_QUESTIONS)
-def _known_means(question: object, device: Device) -> dict[_Shape, _Mean]:
+def _known_means(question: object, device: Device) -> dict[MeshShape, _Mean]:
     """Lets the points of a sweep share their mean shards, which depend on no link."""
     return {}

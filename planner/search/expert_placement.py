@@ -1,12 +1,12 @@
 """Lists the ways to share out a layer's experts that are worth pricing on some PEs."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
-from sonic.core.census import Blocks, Floats, Ints
+from sonic.core.census import Blocks, Floats
 from sonic.core.cost.routing import chances
 from sonic.planner.cost.expert_order import cheapest_order, shared_out
 from sonic.planner.cost.pricing import exact_seconds
@@ -87,8 +87,8 @@ def _traffic_seconds(
 def _byte_seconds(placement: Placement) -> Floats:
     """Returns [PE, PE]: the time of each byte of a long message that has its route to itself."""
     pes = placement.pes.tolist()
-    nodes = pes if len(pes) <= _EVERY_PAIR_OF else _nodes(placement).tolist()
-    known: dict[tuple[int, int], float] = {}
+    nodes = [one if len(pes) <= _EVERY_PAIR_OF else one[:-1] for one in placement.addresses]
+    known: dict[Hashable, float] = {}
     seconds = np.zeros((len(pes), len(pes)))
     for first, second in zip(*np.triu_indices(len(pes), 1), strict=True):
         key = nodes[first], nodes[second]
@@ -97,11 +97,3 @@ def _byte_seconds(placement: Placement) -> Floats:
             known[key] = exact_seconds(Op.SEND_RECV, _LONG_MESSAGE_BYTES, pair, placement)
         seconds[first, second] = seconds[second, first] = known[key] / _LONG_MESSAGE_BYTES
     return seconds
-
-
-def _nodes(placement: Placement) -> Ints:
-    """Returns where the innermost module of each PE starts."""
-    machine = placement.machine
-    positions = np.take(machine.selection or range(placement.pes[-1] + 1), placement.pes)
-    paths = (list(machine.root.path_to(position)) for position in positions.tolist())
-    return np.array([path[-1].start - path[-1].number for path in paths])

@@ -1,6 +1,5 @@
 """Lays out a layer of experts under tensor parallelism, expert parallelism and both."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -25,15 +24,15 @@ from sonic.planner.ir.placement import Placement
 from sonic.planner.ir.plan import Plan
 from sonic.planner.ir.steps import Shard, Span
 from sonic.planner.ir.usage import BatchMix, Data, IOPlacement
+from sonic.planner.search.candidates import EVERY_COUNT_UP_TO, round_counts
 from sonic.planner.search.expert_placement import placements_of
 from sonic.planner.search.options import Options
 from sonic.planner.search.problem import Problem
 from sonic.planner.search.rounding import experts_rounding
+from sonic.planner.search.solver import RUNNERS_UP, fullest
 
 _MOST_SHARDS = 1024
 """The most PEs of one layer of experts. An all-to-all has a message for each pair of them."""
-_EVERY_COUNT_UP_TO = 16
-_RUNNERS_UP = 4
 _WIDE = 64
 _WIDE_DEGREES = 3
 """Where tokens travel among more than `_WIDE` PEs, only so many of the largest `ep` are priced."""
@@ -68,7 +67,7 @@ def plan_experts(problem: Problem, options: Options) -> Plan:
     by_mesh = {one.mesh: one for one, _ in reversed(found)}
     others = sorted(by_mesh.values(), key=lambda one: one.score(goal))
     others = [one for one in others if one.mesh != best.mesh]
-    unsharded = [one for one in others[_RUNNERS_UP:] if one.mesh.size == 1]
+    unsharded = [one for one in others[RUNNERS_UP:] if one.mesh.size == 1]
     plan = Plan(
         machine=problem.machine,
         batch=problem.batch,
@@ -76,7 +75,7 @@ def plan_experts(problem: Problem, options: Options) -> Plan:
         forced=forced,
         goal=goal,
         layout=layout,
-        alternatives=(*others[:_RUNNERS_UP], *unsharded),
+        alternatives=(*others[:RUNNERS_UP], *unsharded),
     )
     return plan.with_outcome(best)
 
@@ -151,9 +150,9 @@ def _pe_counts(problem: Problem, options: Options) -> list[int]:
             f"experts would be split over {asked:,} PEs, and the limit is {_MOST_SHARDS:,}. "
             "Ask for fewer shards."
         )
-    counts = {*divisors(available), *(1 << n for n in range(available.bit_length()))}
+    counts = round_counts(available)
     if not problem.io.repeats:
-        counts |= set(range(1, _EVERY_COUNT_UP_TO))
+        counts |= set(range(1, EVERY_COUNT_UP_TO))
     ep = options.expert_parallel or 1
     allowed = [asked] if asked else sorted(counts | {ep})
     return [n for n in allowed if n <= min(available, _MOST_SHARDS) and n % ep == 0]
@@ -162,15 +161,10 @@ def _pe_counts(problem: Problem, options: Options) -> list[int]:
 def _outcomes(
     problem: Problem, placement: Placement, options: Options
 ) -> Iterator[tuple[Outcome, Layout]]:
-    capacity_bytes = np.full(placement.size, np.inf)
-    for device, shards in placement.devices:
-        capacity_bytes[shards] = np.minimum(capacity_bytes[shards], device.memory_bytes)
     for one in expert_layouts(problem.workload.nodes[0], placement, problem.io, options):
-        needed_bytes = one.weight_bytes + one.activation_bytes
-        fullest = (needed_bytes - capacity_bytes).argmax()
-        missing_bytes = max(math.ceil(needed_bytes[fullest] - capacity_bytes[fullest]), 0)
-        figures = math.ceil(needed_bytes[fullest]), missing_bytes, one.time
-        yield outcome_of(one.layout, placement, problem.batch, problem.goal, *figures), one.layout
+        memory = fullest(one.weight_bytes + one.activation_bytes, placement.capacity_bytes)
+        outcome = outcome_of(one.layout, placement, problem.batch, problem.goal, *memory, one.time)
+        yield outcome, one.layout
 
 
 def _cannot_split(problem: Problem, counts: list[int], options: Options) -> SonicError:

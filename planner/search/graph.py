@@ -10,7 +10,7 @@ import numpy as np
 
 from sonic.core.alignment import LEAST_GAIN_S, is_irregular, padded_size
 from sonic.core.census import Floats
-from sonic.core.cost.matmul import missing_rate
+from sonic.core.cost.matmul import check_rate
 from sonic.planner.cost.baseline import dense_seconds
 from sonic.planner.cost.pricing import price_mix
 from sonic.planner.explain import refusals
@@ -26,12 +26,13 @@ from sonic.planner.ir.placement import Placement
 from sonic.planner.ir.plan import Plan
 from sonic.planner.ir.usage import BatchMix, PlanScore, ungrouped_placement
 from sonic.planner.ir.workload import ModelWorkload, OperatorGraph, Workload
+from sonic.planner.search.candidates import round_counts
 from sonic.planner.search.experts import plan_experts
 from sonic.planner.search.launches import LaunchPricer, Priority, Strategy, on_each
 from sonic.planner.search.options import Options
 from sonic.planner.search.problem import Problem
 from sonic.planner.search.shortest_path import StageCandidates, fastest_path, fastest_path_that_fits
-from sonic.planner.search.solver import plan_labelled, search
+from sonic.planner.search.solver import fullest, plan_labelled, search
 from sonic.planner.search.strategies import StrategyFinder
 from sonic.topologies.machine import Machine
 
@@ -215,11 +216,8 @@ class _PathSearch:
 
     def _room_bytes(self, span: int) -> Floats:
         """Returns what the model may take on each of so many PEs, in any copy."""
-        memory_bytes = np.full(span, np.inf)
-        for device, runs in Placement.of(self.machine, range(span), repeats=True).devices:
-            memory_bytes[runs] = np.minimum(memory_bytes[runs], device.memory_bytes)
-        memory_bytes -= self.options.reserve_bytes or 0
-        return memory_bytes
+        placement = Placement.of(self.machine, range(span), repeats=True)
+        return placement.capacity_bytes - (self.options.reserve_bytes or 0)
 
     def _needed_bytes(self, strategies: Sequence[Strategy], span: int) -> Floats:
         """Returns what each PE holds: all its weights, and the activations of one launch."""
@@ -235,9 +233,7 @@ class _PathSearch:
 
     def _priced(self, strategies: list[Strategy], room_bytes: Floats) -> _Path:
         needed_bytes = self._needed_bytes(strategies, len(room_bytes))
-        fullest = int((needed_bytes - room_bytes).argmax())
-        memory_bytes = math.ceil(needed_bytes[fullest])
-        missing_bytes = max(math.ceil(needed_bytes[fullest] - room_bytes[fullest]), 0)
+        memory_bytes, missing_bytes = fullest(needed_bytes, room_bytes)
         seconds = sum(strategy.seconds for strategy in strategies)
         if self.has_near_stores:
             seconds = self._seconds_holding(strategies, memory_bytes)
@@ -270,8 +266,8 @@ def _launches(model: ModelWorkload, strategies: Sequence[Strategy]) -> Iterator[
 def _searches(model: ModelWorkload, machine: Machine, options: Options) -> Iterator[_PathSearch]:
     """Yields a search for each form of the model, and each store that it might be read from."""
     dtypes = {layer.dtype for layer in model.layers}
-    for dtype in dtypes.difference(machine.pes[0].dtypes):
-        raise missing_rate(machine.pes[0], dtype)
+    for dtype in dtypes:
+        check_rate(machine.pes[0], dtype)
     near_sizes = {
         store.capacity_bytes
         for pe_type in machine.root.devices
@@ -297,7 +293,7 @@ def _spans(machine: Machine, options: Options) -> list[int]:
         return [options.shards]
     available = len(machine.pes)
     ranks = options.ranks
-    spans = {*divisors(available), *(1 << n for n in range(available.bit_length()))}
+    spans = round_counts(available)
     most = min(available, _WIDEST)
     return sorted(n for n in spans if n <= most and (not ranks or n > ranks or ranks % n == 0))
 

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 
-from sonic.core.census import Ints
+from sonic.core.census import Floats, Ints
 from sonic.core.matmul import MOST_PACKED_SHARE, Storage
 from sonic.core.progress import progress_bar
 from sonic.planner.cost.fit import Fit
@@ -32,7 +32,7 @@ from sonic.planner.search.sparse_traffic import SparseLayouts
 from sonic.planner.search.subsets import other_placements
 from sonic.planner.search.traffic_estimates import TrafficEstimates
 
-_RUNNERS_UP = 4
+RUNNERS_UP = 4
 _MOST_SHARDS_PRICED = 10_000
 """Once the priced candidates have so many shards in all, others are priced only in order to fit."""
 _MOST_SHARDS_REFUSED = 256
@@ -130,7 +130,7 @@ class OperatorSearch:
             seen.update(dict.fromkeys(fresh))
             self._price_promising(fresh, priced, at_least)
 
-        wanted = 1 + _RUNNERS_UP * _KEEPS_RUNNERS_UP.get()
+        wanted = 1 + RUNNERS_UP * _KEEPS_RUNNERS_UP.get()
         consider(on_first_pes(problem, self._estimates, shards), at_least=wanted)
         centre = None
         while priced and not self._forced and best_of(priced) is not centre:
@@ -209,7 +209,8 @@ class OperatorSearch:
         found = cuttings(problem, mesh, placement)
         fit = found[0].fit
         if fit.missing_bytes and mesh.size > _MOST_SHARDS_REFUSED:
-            outcome = Outcome(mesh, None, False, False, math.inf, 0, 0, *_memory(fit))
+            memory = fullest(fit.needed_bytes, fit.capacity_bytes)
+            outcome = Outcome(mesh, None, False, False, math.inf, 0, 0, *memory)
             return Priced(None, fit, outcome, outcome.score(problem.goal))
         balanced, *others = (
             price_layout(problem, placement, lay_out(problem, mesh, placement, one), one.fit)
@@ -248,7 +249,7 @@ class OperatorSearch:
         by_kind: dict[tuple[Mesh, bool, bool], Outcome] = {}
         for outcome in (one.outcome for one in ranked if one.layout):
             by_kind.setdefault((outcome.mesh, outcome.sparse_traffic, outcome.reordered), outcome)
-        others = list(by_kind.values())[1 : 1 + _RUNNERS_UP]
+        others = list(by_kind.values())[1 : 1 + RUNNERS_UP]
         if best.exact:
             others = sorted([*others, best.exact], key=lambda one: one.score(problem.goal))
         if any(outcome.mesh.size == 1 for outcome in (best.outcome, *others)):
@@ -348,9 +349,10 @@ def _most_pes(best: Priced) -> int:
 
 def _in_chunks(problem: Problem, placement: Placement, layout: Layout, fit: Fit) -> Priced:
     """Prices a layout in ever more chunks, for as long as that gains time."""
+    memory = fullest(fit.needed_bytes, fit.capacity_bytes)
 
     def priced(one: Layout) -> Priced:
-        outcome = outcome_of(one, placement, problem.batch, problem.goal, *_memory(fit))
+        outcome = outcome_of(one, placement, problem.batch, problem.goal, *memory)
         return Priced(one, fit, outcome, outcome.score(problem.goal))
 
     best = priced(layout)
@@ -370,5 +372,7 @@ def _in_chunks(problem: Problem, placement: Placement, layout: Layout, fit: Fit)
     return best
 
 
-def _memory(fit: Fit) -> tuple[int, int]:
-    return math.ceil(fit.fullest_bytes), math.ceil(fit.missing_bytes)
+def fullest(needed_bytes: Floats, room_bytes: Floats) -> tuple[int, int]:
+    """Returns what the PE with the least room left needs, and how much of that it lacks."""
+    over_bytes = needed_bytes - room_bytes
+    return math.ceil(needed_bytes.flat[over_bytes.argmax()]), max(math.ceil(over_bytes.max()), 0)

@@ -193,5 +193,6 @@ def _is_local(layout: Layout, axis: Axis, pattern: Pattern) -> bool:
 def _is_symmetric(pattern: Pattern) -> bool:
     """Tells whether a pattern is its own transpose, so a split by columns offers nothing new."""
     height, width = pattern.shape
-    keys = pattern.rows * width + pattern.cols, pattern.cols * width + pattern.rows
-    return height == width and np.array_equal(np.sort(keys[0]), np.sort(keys[1]))
+    return height == width and np.array_equal(
+        np.sort(pattern.keys()), np.sort(pattern.transposed().keys())
+    )

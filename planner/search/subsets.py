@@ -11,7 +11,7 @@ from sonic.planner.ir.mesh import spare_pes
 from sonic.planner.ir.placement import Placement, are_peers
 from sonic.planner.ir.usage import Data
 from sonic.planner.search.problem import Problem
-from sonic.topologies.machine import Machine
+from sonic.topologies.machine import Machine, positions_of
 from sonic.topologies.tree import Link, Member, Module, Topology, size_of
 
 EVERY_SUBSET_OF = 8
@@ -27,7 +27,7 @@ _CLEAR_LEAD = 4
 def other_placements(problem: Problem, shards: int | None, most: int) -> list[Placement]:
     """Returns every subset of the first PEs, and likely sets of up to `most`. No two are alike."""
     machine = problem.machine
-    positions = machine.selection or range(len(machine.pes))
+    positions = positions_of(machine)
     few = min(len(machine.pes), EVERY_SUBSET_OF)
     subsets = [pes for pes in _subsets(machine.root, positions[:few]) if shards in (None, len(pes))]
     for order in _orders(problem) if len(machine.pes) > few else ():

@@ -13,7 +13,7 @@ from sonic.planner.cost.outcome import moving_seconds
 from sonic.planner.cost.pricing import exact_seconds, packing_seconds
 from sonic.planner.ir.layout import handover_routes
 from sonic.planner.ir.lowering import MeshCollective, mesh_collectives
-from sonic.planner.ir.mesh import Axis, Mesh, granule_of
+from sonic.planner.ir.mesh import Axis, Mesh, MeshShape, granule_of
 from sonic.planner.ir.placement import Placement
 from sonic.planner.ir.steps import Op
 from sonic.planner.ir.usage import Data, TensorName
@@ -21,7 +21,6 @@ from sonic.planner.search.compression import best_ratio, least_seconds
 from sonic.planner.search.problem import Problem
 from sonic.topologies.network.reach import Reach, has_simple_wires, reach_of
 
-_Shape = tuple[int, int, int]
 _Sides = tuple[list[float], list[float]]
 """The seconds of one chunk's steps for `x`, and of those for `y`."""
 
@@ -40,11 +39,11 @@ class TrafficEstimates:
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._least: dict[tuple[_Shape, Placement], float] = {}
+        self._least: dict[tuple[MeshShape, Placement], float] = {}
         self._on_wires: dict[tuple[Op, float, Reach, Placement | None], float] = {}
         self._sides: dict[tuple[Mesh, Placement, int], _Sides] = {}
         self._handovers: dict[tuple[Placement | int, int], _Sides] = {}
-        self._sent: dict[_Shape, list[_Buffer]] = {}
+        self._sent: dict[MeshShape, list[_Buffer]] = {}
         self._routes = cache(partial(_handover_routes, problem))
         self._floor = cache(Floor.of)
         self._ratio = cache(partial(best_ratio, problem))

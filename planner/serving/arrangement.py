@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from sonic.topologies.machine import Machine
+from sonic.topologies.machine import Machine, positions_of
 from sonic.topologies.network.routes import pair_route
 
 Group = tuple[int, ...]
@@ -32,7 +32,7 @@ class Arranger:
     def __init__(self, machine: Machine) -> None:
         root = machine.root
         self._machine = machine
-        self._positions = machine.selection or range(root.size)
+        self._positions = positions_of(machine)
         self._is_wired = any(link.wires or link.slow for one in root.modules for link in one.links)
         numbers = {id(device): root.devices.index(device) for device in root.devices}
         self._pes: list[_Unit] = []

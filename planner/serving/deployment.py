@@ -3,10 +3,9 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import permutations
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,8 +21,8 @@ _Lengths = tuple[int, ...]
 """The number of blocks in each stage."""
 
 
-def load_of(options: ServingOptions, users: int) -> Load:
-    return Load(options.input_tokens, options.output_tokens, users, options.static)
+def load_of(options: ServingOptions, users: int, most_running: int | None = None) -> Load:
+    return Load(options.input_tokens, options.output_tokens, users, options.static, most_running)
 
 
 @dataclass(eq=False)
@@ -35,7 +34,6 @@ class ReplicaKind:
     stages: tuple[PipelineStage, ...]
     ep: int
     most_running: int | None = None
-    _known: dict[int, Estimate] = field(default_factory=dict)
 
     @cached_property
     def max_users(self) -> int:
@@ -51,15 +49,12 @@ class ReplicaKind:
 
     def capped(self) -> "ReplicaKind":
         """Returns it with the largest batch that meets `max_tpot`, beyond which users queue."""
-        options = replace(self.options, max_ttft=None)
-        most = ReplicaKind(self.pricer, options, self.stages, self.ep).users_within_limits
-        return ReplicaKind(self.pricer, self.options, self.stages, self.ep, most)
+        unhurried = replace(self, options=replace(self.options, max_ttft=None))
+        return replace(self, most_running=unhurried.users_within_limits)
 
     def at(self, users: int) -> Estimate:
-        if users not in self._known:
-            load = replace(load_of(self.options, users), most_running=self.most_running)
-            self._known[users] = self.pricer.replica(self.stages, load, ep=self.ep)
-        return self._known[users]
+        load = load_of(self.options, users, self.most_running)
+        return self.pricer.replica(self.stages, load, ep=self.ep)
 
     def is_late(self, users: int) -> bool:
         estimate = self.at(users)
@@ -71,14 +66,15 @@ class ReplicaKind:
         return self.is_late(users), -self.at(users).tokens_per_second
 
 
-class Share(NamedTuple):
+@dataclass(frozen=True)
+class Share:
     """Counts the replicas of one kind that each serve so many users."""
 
     kind: ReplicaKind
     users: int
     replicas: int
 
-    @property
+    @cached_property
     def estimate(self) -> Estimate:
         return self.kind.at(self.users)
 

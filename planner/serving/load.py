@@ -63,6 +63,11 @@ class Load:
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
+    @property
+    def context(self) -> float:
+        """Gives the mean tokens in the KV cache of a request that decodes."""
+        return self.input_tokens + self.output_tokens / 2
+
 
 class Batch(NamedTuple):
     """Describes the work of one step. Its numbers are means, and need not be whole."""
@@ -182,9 +187,9 @@ def _spread_out(pipeline: Pipeline, load: Load, running: int) -> tuple[Floats, F
     admitted = min(STEP_TOKENS / (chunks_at_once * chunk_tokens), 1.0)
     decodes = admitted * max(size - chunks_at_once, 0.0)
     prefill_tokens = admitted * chunks_at_once * chunk_tokens
-    mixed = pipeline.step(Batch(decodes, prefill_tokens, load.input_tokens, _context(load)))
+    mixed = pipeline.step(Batch(decodes, prefill_tokens, load.input_tokens, load.context))
     mixed_s = mixed.among(batches).sum()
-    decode = pipeline.step(Batch(admitted * size, 0, load.input_tokens, _context(load)))
+    decode = pipeline.step(Batch(admitted * size, 0, load.input_tokens, load.context))
     tpot = decode.among(batches)
     tpot[Part.OTHER_PREFILL] = mixed_share * max(mixed_s - tpot.sum(), 0.0)
     waiting_s = waits * tpot.sum() + (1 / admitted - 1) * (steps + waits) * mixed_s
@@ -211,12 +216,8 @@ def _train(step: Step, count: float) -> Floats:
 def _decode(pipeline: Pipeline, load: Load, requests: int) -> Floats:
     """Gives the time between tokens with no prefill. Each stage has a batch of its own."""
     batches = min(pipeline.depth, requests)
-    step = pipeline.step(Batch(requests / batches, 0, load.input_tokens, _context(load)))
+    step = pipeline.step(Batch(requests / batches, 0, load.input_tokens, load.context))
     return step.among(batches)
-
-
-def _context(load: Load) -> float:
-    return load.input_tokens + load.output_tokens / 2
 
 
 def _request_seconds(ttft: Floats, tpot: Floats, load: Load) -> float:

@@ -27,7 +27,7 @@ from sonic.planner.serving.load import Batch, Load, Part, serve
 from sonic.planner.serving.ranges import SPREADS, kind_of
 from sonic.planner.serving.sharding import ShardedModel
 from sonic.planner.serving.step import Curve, GroupLinks, PricedPipeline, PricedStage, StageShard
-from sonic.topologies.machine import Machine
+from sonic.topologies.machine import Machine, positions_of
 from sonic.topologies.network.routes import Route, pair_route, routes
 from sonic.topologies.tree import LinkKind
 
@@ -84,6 +84,7 @@ class ReplicaPricer:
             workload, kv_dtype, Kernels(engine.has_sonic_kernels, is_compact)
         )
         self._machine = machine
+        self._positions = positions_of(machine)
         self._engine = engine
         self._reserve_bytes = reserve_bytes
         self._pair_route = cache(partial(pair_route, machine.root))
@@ -122,8 +123,7 @@ class ReplicaPricer:
     def block_seconds(self, pes: Sequence[int], load: Load, ep: int = 1) -> float:
         """Returns the mean block's share of the time that a group spends on the load."""
         pipeline = self.pipeline([PipelineStage(tuple(pes), self.blocks)], load, ep)
-        context = load.input_tokens + load.output_tokens / 2
-        decode = pipeline.step(Batch(load.users, 0, load.input_tokens, context))
+        decode = pipeline.step(Batch(load.users, 0, load.input_tokens, load.context))
         prefill = pipeline.step(Batch(0, load.input_tokens, load.input_tokens, 0))
         return (load.users * prefill.beat_s + load.output_tokens * decode.beat_s) / self.blocks
 
@@ -216,17 +216,13 @@ class ReplicaPricer:
         priced = map(PricedStage, self._placed(stages, ep), links, [*sends, None])
         return tuple(Counter(priced).items())
 
-    def _position(self, pe: int) -> int:
-        selection = self._machine.selection
-        return pe if selection is None else selection[pe]
-
     def _group_route(self, pes: tuple[int, ...]) -> Route:
         if len(pes) == 1:
             return ()
-        return routes(self._machine.root, np.array([[self._position(pe) for pe in pes]]))[0]
+        return routes(self._machine.root, np.array([[self._positions[pe] for pe in pes]]))[0]
 
     def _send_routes(self, stages: Sequence[PipelineStage]) -> list[Route]:
-        leaders = [self._position(stage.pes[0]) for stage in stages]
+        leaders = [self._positions[stage.pes[0]] for stage in stages]
         return [self._pair_route(*pair) for pair in pairwise(leaders)]
 
     def _links(self, route: Route, tp: int) -> GroupLinks:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sonic.core.census import Floats
-from sonic.core.cost.matmul import missing_rate
+from sonic.core.cost.matmul import check_rate
 from sonic.core.device import Device
 from sonic.core.dtypes import VALUE_TYPES, NarrowType
 from sonic.core.errors import SonicError
@@ -113,8 +113,7 @@ class ShardedModel:
         tp: int,
         ep: int,
     ) -> StageShard:
-        if self.sizes.dtype not in device.dense_flops:
-            raise missing_rate(device, self.sizes.dtype)
+        check_rate(device, self.sizes.dtype)
         blocks = sum(count for _, count in kinds)
         nbytes = self._small_bytes * blocks
         if is_first or (is_last and self._is_tied):

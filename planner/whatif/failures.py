@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sonic.core.errors import SonicError
-from sonic.core.scalars import as_real
+from sonic.core.scalars import as_python, as_real
 from sonic.planner.whatif.points import Point
 from sonic.planner.whatif.spec import SweepSpec
 from sonic.topologies import fault_injection
@@ -68,7 +68,7 @@ class Failure:
 
 def as_pe_list(given: Any) -> list[Any]:
     """Turns None, a number, an array or any iterable into a list. An iterator is read once."""
-    given = given.tolist() if hasattr(given, "tolist") else given
+    given = as_python(given)
     if given is None:
         return []
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]

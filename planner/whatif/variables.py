@@ -9,6 +9,7 @@ from typing import Any
 from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.core.narrow import NONE, parse_activations, parse_values
+from sonic.core.scalars import as_python
 from sonic.core.sparsity import parse_sparsity
 from sonic.planner.ir.usage import BatchMix, IOPlacement, whole_number
 from sonic.planner.serving.options import SERVING_KEYS, ServingOptions
@@ -177,12 +178,7 @@ def _entries(given: object) -> Iterable[object]:
         return split_list(given)
     if isinstance(given, Mapping) or not isinstance(given, Iterable):
         return [given]
-    return [_as_python(one) for one in islice(given, MAX_POINTS + 1)]
-
-
-def _as_python(entry: Any) -> object:
-    """Turns an element of an array or a tensor into a plain Python value."""
-    return entry.tolist() if hasattr(entry, "tolist") and not isinstance(entry, type) else entry
+    return [as_python(one) for one in islice(given, MAX_POINTS + 1)]
 
 
 def _value(entry: object, reading: ParsedFigure | None, scale: Scale | None) -> Value:

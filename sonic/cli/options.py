@@ -203,16 +203,25 @@ def parse_batch(text: str) -> int | dict[int, float]:
     return mix
 
 
+def parse_vary(texts: Sequence[str]) -> dict[str, str]:
+    """Parses each `--vary` into a path and the text of its values."""
+    form = "PATH=VALUES, as in node.link.bandwidth=25GB/s,450GB/s"
+    return _by_path(texts, "--vary", form, "Give all its values in one list.")
+
+
 def _parse_settings(texts: Sequence[str]) -> dict[str, str]:
+    form = "PATH=VALUE, as in node.link.bandwidth=25GB/s"
+    return _by_path(texts, "--set", form, "Give it one value, or several with sonic whatif --vary.")
+
+
+def _by_path(texts: Sequence[str], option: str, form: str, if_repeated: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for text in texts:
         path, equals, value = (part.strip() for part in text.partition("="))
-        if not equals:
-            raise SonicError(f'--set "{text}" is not PATH=VALUE, as in node.link.bandwidth=25GB/s.')
+        if not (path and equals):
+            raise SonicError(f'{option} "{text}" is not {form}.')
         if path in found:
-            raise SonicError(
-                f'--set has "{path}" twice. Give it one value, or several with sonic whatif --vary.'
-            )
+            raise SonicError(f'{option} has "{path}" twice. {if_repeated}')
         found[path] = value
     return found
 

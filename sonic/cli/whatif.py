@@ -120,7 +120,7 @@ def command(
     loaded = [Machine.load(one) for one in machines or [LOCAL]]
     where = options.each_adjusted(loaded, settings, select)
     options.check_outputs([path for path, _ in files], where, [file, *files_of(model)])
-    varied = _parse_vary(vary or ())
+    varied = options.parse_vary(vary or ())
     pes = _parse_faults(slow_pe, _PE, "--slow-pe", "3=2")
     links = _parse_faults(slow_link, f"{_PE}-{_PE}", "--slow-link", "0-1=4")
     if model and "sparsity" in varied and not (bottleneck or remove_pe or pes or links):
@@ -156,20 +156,6 @@ def command(
         options.print_json(sweep.to_dict())
     else:
         print(sweep)
-
-
-def _parse_vary(texts: Sequence[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for text in texts:
-        path, equals, values = (part.strip() for part in text.partition("="))
-        if not (path and equals):
-            raise SonicError(
-                f'--vary "{text}" is not PATH=VALUES, as in node.link.bandwidth=25GB/s,450GB/s.'
-            )
-        if path in found:
-            raise SonicError(f'--vary has "{path}" twice. Give all its values in one list.')
-        found[path] = values
-    return found
 
 
 def _parse_faults(

@@ -25,3 +25,8 @@ def as_real(value: Any) -> float:
         return float(value)
     except (*_NOT_ONE_NUMBER, OverflowError):
         return math.nan
+
+
+def as_python(value: Any) -> Any:
+    """Turns an array or a tensor into Python's lists and numbers, and leaves anything else."""
+    return value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value

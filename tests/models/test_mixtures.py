@@ -167,7 +167,8 @@ def test_a_quantised_checkpoint_keeps_its_experts_type_and_drops_token_predictio
 def test_a_family_that_transformers_describes_has_blocks_too(tmp_path):
     tiny_config("opt").save_pretrained(tmp_path)
     architecture = sonic.Workload.from_model(tmp_path).architecture
-    assert [block.attention.cache_elements for block in architecture.blocks] == [256, 256]
+    attentions = [block.attention for block in architecture.blocks]
+    assert [one.kv_heads * one.head_size for one in attentions] == [128, 128]
 
 
 def test_a_mixture_with_linear_attention_is_refused_for_that(tmp_path):

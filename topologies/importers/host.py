@@ -1,6 +1,6 @@
 """One computer as a topology dump shows it, and how its PCIe tree is reduced to modules."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
@@ -61,6 +61,13 @@ class Host:
     """The number of NICs that are fast enough, or near enough to a GPU, to serve collectives."""
     nic_bytes_per_s: float | None = None
     assumptions: tuple[str, ...] = ()
+
+
+def fewest_switch_links(counts: Collection[int], assumptions: list[str]) -> int:
+    """Returns the NVLinks to a switch that every GPU has, and says so if some have more."""
+    if len(set(counts)) > 1:
+        assumptions.append(f"The GPUs differ in links to the switch; each is given {min(counts)}.")
+    return min(counts)
 
 
 def pcie_tree(gpus: int, level_of: Callable[[int, int], PcieLevel]) -> PcieNode:

@@ -15,7 +15,14 @@ from sonic.topologies import catalog
 from sonic.topologies.importers import gpu_models
 from sonic.topologies.importers.clues import read_clues
 from sonic.topologies.importers.gpu_models import GpuModel
-from sonic.topologies.importers.host import MOST_GPUS, Host, Pair, PcieLevel, PcieNode
+from sonic.topologies.importers.host import (
+    MOST_GPUS,
+    Host,
+    Pair,
+    PcieLevel,
+    PcieNode,
+    fewest_switch_links,
+)
 
 _GPU_CLASSES = ("0x03", "0x12")
 """These PCI classes are those of display controllers and of accelerators."""
@@ -167,11 +174,8 @@ def _fabric(
             elif other is not None and count:
                 sides[number, other] += count
     direct = {(min(pair), max(pair)): max(n, sides[pair[::-1]]) for pair, n in sides.items()}
-    if len(set(switched)) > 1:
-        assumptions.append(
-            f"The GPUs differ in links to the switch; each is given {min(switched)}."
-        )
-    return direct, min(switched) if len(gpus) > 1 else 0, assumptions
+    each = fewest_switch_links(switched, assumptions) if len(gpus) > 1 else 0
+    return direct, each, assumptions
 
 
 def _model(pci: Element, named: GpuModel | None) -> GpuModel:

@@ -9,12 +9,12 @@ import numpy as np
 
 from sonic.core.census import Floats
 from sonic.core.cost.memory import roofline_seconds
-from sonic.core.cost.sm import Numbers, tile_flops
+from sonic.core.cost.sm import tile_flops
 from sonic.core.cost.tuned import clock_hz
 from sonic.core.device import Device, compute_capability
 from sonic.core.dtypes import DType
 from sonic.core.matmul import Matmul
-from sonic.core.tiles import TILE, Format
+from sonic.core.tiles import TILE, Format, Numbers
 
 _PROGRAMS_PER_SM = 4
 _TILES_FOR_TALL_BLOCKS = 24

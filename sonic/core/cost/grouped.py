@@ -12,7 +12,7 @@ import numpy as np
 from sonic.core.census import Blocks, Floats
 from sonic.core.cost import routed
 from sonic.core.cost.cublas import MOST_RAMP_STEPS
-from sonic.core.cost.matmul import kernel_seconds, missing_rate
+from sonic.core.cost.matmul import check_rate, kernel_seconds
 from sonic.core.cost.memory import roofline_seconds
 from sonic.core.cost.paths import PATHS, two_four_path
 from sonic.core.cost.routing import ExpertLoad
@@ -69,8 +69,7 @@ def layer_seconds(
 
     `products` are the PE's parts of the two matrices of one expert.
     """
-    if precision.activation not in device.dense_flops:
-        raise missing_rate(device, precision.activation)
+    check_rate(device, precision.activation)
     library_launches = cost.launches + (cost.rounding_launches if precision.rounded else 0)
     launches = library_launches if storage.is_dense else _OTHER_LAUNCHES
     first, second = products
@@ -96,8 +95,7 @@ def product_seconds(
     That kernel keeps only 2:4 and dense tiles, and never rounds `x`.
     """
     precision = precision.with_rounded_x(False)
-    if precision.activation not in device.dense_flops:
-        raise missing_rate(device, precision.activation)
+    check_rate(device, precision.activation)
     expert = blocks.expanded()
     path = two_four_path(device, precision)
     if path.tuned is None or (

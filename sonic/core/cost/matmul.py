@@ -55,7 +55,7 @@ def kernel_seconds(matmul: Matmul, device: Device) -> Floats:
 
 def _kernel_seconds(matmul: Matmul, device: Device) -> Floats:
     blocks, tokens, precision = matmul.blocks, matmul.tokens, matmul.precision
-    _check_rate(device, precision.activation)
+    check_rate(device, precision.activation)
     if precision.scales is not None:
         seconds = _quantised_seconds(matmul, device)
     elif matmul.storage is Storage.PADDED:
@@ -115,7 +115,7 @@ def kept_bytes(matmul: Matmul, device: Device) -> Floats:
 
 def elementwise_seconds(elements: Ints, op: Operation, dtype: DType, device: Device) -> Floats:
     """Returns the time to read the inputs and write the result, which hides the arithmetic."""
-    _check_rate(device, dtype)
+    check_rate(device, dtype)
     moved = elements.astype(np.float64) * (op.inputs + 1) * dtype.nbytes
     share = PATHS["dense"].bandwidth_share
     roofline_s = roofline_seconds(_NONE, moved, moved, device.stores(dtype), share)
@@ -130,7 +130,8 @@ def missing_rate(device: Device, dtype: DType, other_remedy: str = "") -> SonicE
     )
 
 
-def _check_rate(device: Device, dtype: DType) -> None:
+def check_rate(device: Device, dtype: DType) -> None:
+    """Refuses a PE that cannot compute in `dtype`."""
     if dtype not in device.dense_flops:
         raise missing_rate(device, dtype)
 

@@ -17,7 +17,7 @@ from sonic.core.cost.routing import ExpertLoad
 from sonic.core.cost.tuned import main_loop
 from sonic.core.matmul import Matmul
 from sonic.core.precision import Precision
-from sonic.core.tiles import TILE
+from sonic.core.tiles import TILE, Numbers
 
 SORTED_IN_KERNEL = 2048
 """Each program sorts up to so many slots for itself. More are sorted by launches of their own."""
@@ -111,7 +111,7 @@ def expected_units(
     columns = np.maximum(sum(expert.tiles.values(), np.zeros(1)).item() / down, 1)
     idle_bytes = columns * sm.x_tile_bytes(width - tokens, precision)
 
-    def mean_of(amounts: sm.Numbers) -> Floats:
+    def mean_of(amounts: Numbers) -> Floats:
         return np.asarray((amounts * tiles).sum(1) / tiles.sum(1))
 
     whole = sm.epilogue_clocks(batch_tile, band, precision)
@@ -132,7 +132,7 @@ def least_share(units: Units) -> Floats:
     return np.clip(best, np.maximum(1 / _MOST_PIECES, 1 / units.columns), 1)
 
 
-def last_wave(units: Units, left: sm.Numbers, programs: sm.Numbers) -> tuple[Floats, Floats]:
+def last_wave(units: Units, left: Numbers, programs: Numbers) -> tuple[Floats, Floats]:
     """Prices `left` units that are cut along `in` among the programs.
 
     Returns the clocks of a program's steps, and those of the fixup, which no load overlaps.
@@ -143,7 +143,7 @@ def last_wave(units: Units, left: sm.Numbers, programs: sm.Numbers) -> tuple[Flo
 
 
 def launch_clocks(
-    units: Units, slots: sm.Numbers, programs: sm.Numbers, sm_count: int
+    units: Units, slots: Numbers, programs: Numbers, sm_count: int
 ) -> tuple[Floats, Floats]:
     """Returns the clocks that loads from memory overlap, and those that they do not.
 

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from sonic.core.census import Floats, Ints
 from sonic.core.errors import SonicError
 from sonic.core.experts import Experts
+from sonic.core.scalars import as_python
 
 _USUAL_SKEW = 0.6
 """The exponent that comes closest to the skewed routing of aiconfigurator's timings."""
@@ -110,9 +111,7 @@ class Routing:
 
 def _listed(value: object) -> Any:
     """Turns a tuple, an array or a tensor into Python's lists and numbers."""
-    if isinstance(value, tuple | range):
-        return list(value)
-    return value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, tuple | range) else as_python(value)
 
 
 def _rows(value: object) -> list[Any]:

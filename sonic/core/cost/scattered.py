@@ -12,12 +12,12 @@ from sonic.core.census import Flags, Floats, Ints
 from sonic.core.cost import cublas
 from sonic.core.cost.memory import copy_seconds, roofline_seconds
 from sonic.core.cost.paths import PATHS
-from sonic.core.cost.sm import Numbers, overlapped
+from sonic.core.cost.sm import overlapped
 from sonic.core.cost.tuned import clock_hz
 from sonic.core.device import Device, compute_capability
 from sonic.core.matmul import SCATTER_ROW_BYTES, Matmul
 from sonic.core.precision import Precision
-from sonic.core.tiles import TILE, Format
+from sonic.core.tiles import TILE, Format, Numbers
 
 SLOTS = 32
 """A program of the SpMM kernel walks along so many rows, or parts of rows, at once."""

@@ -6,15 +6,14 @@ memory. The constants were measured on an H100 and an H200, and every function w
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sonic.core.precision import Precision, Scaling
-from sonic.core.tiles import TILE, Format
+from sonic.core.tiles import TILE, Format, Numbers
 
-Numbers = float | NDArray[Any]
 Clocks = NDArray[np.float64]
 
 H100_CLOCK_HZ = 1.83e9

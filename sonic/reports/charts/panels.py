@@ -16,6 +16,7 @@ from sonic.planner.ir.steps import COMPUTE, EXCHANGE, Op
 from sonic.reports.images import encoded, styled
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#8c6d31")
+MARKERS = "osD^v"
 GREY = "#555d66"
 STEP_COLOURS: dict[str, str] = {
     COMPUTE: "#0072b2",

@@ -21,10 +21,9 @@ from sonic.planner.whatif.points import (
 from sonic.planner.whatif.sweep import SweepResult
 from sonic.planner.whatif.variables import Variable
 from sonic.reports.charts import panels
-from sonic.reports.charts.panels import COLOURS, GREY, STEP_COLOURS, Panel
+from sonic.reports.charts.panels import COLOURS, GREY, MARKERS, STEP_COLOURS, Panel
 
 _MAX_GROUPS = 3
-_MARKERS = "osD^v"
 _LEAST_LABEL_GAP = 0.045, 0.05
 """A point goes without its label if another's is within this share of the width and the height."""
 _PART_COLOURS = {
@@ -103,7 +102,7 @@ def _draw_fronts(
             is_line = is_ordered and name != "others"
             if along and is_line:
                 own = sorted(own, key=lambda point: point.setting[along.path].number or 0)
-            style = _MARKERS[number % len(_MARKERS)] + "-" * is_line
+            style = MARKERS[number % len(MARKERS)] + "-" * is_line
             [entries[name]] = axes.plot(*_places(own, expense), style, color=COLOURS[number], ms=5)
         xs, ys = _places(points, expense)
         axes.set_xlim(0, 1.12 * max(xs))

@@ -24,7 +24,15 @@ from sonic.planner.whatif.sensitivity import MIN_NOTICEABLE_GAIN, Sensitivity
 from sonic.planner.whatif.sweep import SweepResult
 from sonic.reports.charts import panels
 from sonic.reports.charts.curves import curves
-from sonic.reports.charts.panels import COLOURS, GREY, ROW_INCHES, PaceAxis, Panel, TimeUnit
+from sonic.reports.charts.panels import (
+    COLOURS,
+    GREY,
+    MARKERS,
+    ROW_INCHES,
+    PaceAxis,
+    Panel,
+    TimeUnit,
+)
 from sonic.reports.charts.serving import front_panels
 from sonic.reports.charts.strategies import strategy_maps
 from sonic.reports.tables import MILLION
@@ -41,7 +49,6 @@ _MAX_BARS = 16
 _MAX_GAINS = 10
 _MAX_MACHINES = 4
 _MAX_NAMED = 6
-_MARKERS = "osD^v"
 _EXPENSE_AXES = {
     "cost": ("cost per million calls (USD)", MILLION),
     "energy": ("energy per call (J)", 1.0),
@@ -125,7 +132,7 @@ def _draw_fronts(points: Sequence[Point], expenses: Sequence[str], figure: SubFi
         for number, (name, members) in enumerate(names.items()):
             own = placed(members)
             if own.size:
-                marker = _MARKERS[number % len(_MARKERS)]
+                marker = MARKERS[number % len(MARKERS)]
                 colour = COLOURS[number % len(COLOURS)]
                 [entries[name]] = axes.plot(*own, marker, color=colour)
         axes.margins(0.12)
