@@ -170,7 +170,7 @@ class Layout:
         """Returns the steps of one copy for one chunk, in a machine of so many PEs."""
         spans = batch_spans(self.mesh, batch)
         shards = tuple(
-            shard if shard.batch == span else replace(shard, batch=span)
+            shard if shard.batch == span else shard.changed(batch=span)
             for shard, span in zip(self.shards, spans, strict=True)
         )
         moves = [self.at_batch(move, batch) for move in self.moves_among(pe_count)]

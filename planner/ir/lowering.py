@@ -98,7 +98,7 @@ def with_even_parts(layout: Layout) -> Layout:
         return layout
     parts = (_even_parts(layout, tensor) for tensor in TENSORS)
     shards = tuple(
-        replace(shard, x_part=x_part, y_part=y_part)
+        shard.changed(x_part=x_part, y_part=y_part)
         for shard, x_part, y_part in zip(layout.shards, *parts, strict=True)
     )
     return replace(layout, shards=shards)

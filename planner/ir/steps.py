@@ -124,6 +124,12 @@ class Shard:
         filled = sum(n for format, n in self.tiles.items() if format is not Format.SCATTERED)
         return 2 * filled < math.prod(map(tiles_along, self.shape))
 
+    def changed(self, **values: object) -> "Shard":
+        """Copies it with other values. A search makes thousands, and `replace` is far slower."""
+        copy = object.__new__(Shard)
+        vars(copy).update(vars(self), **values)
+        return copy
+
     def rounds_at(self, tokens: int) -> bool:
         """Tells whether it rounds `x` when it gets so many rows of it."""
         return self.rounding is not None and tokens >= self.rounding.least_batch

@@ -201,7 +201,7 @@ def _shards(
             alike[shape] = Shard(
                 pe, rows, cols, tokens, storage, tiles, nonzeros, rounding=rounding
             )
-        shards.append(replace(alike[shape], pe=pe, rows=rows, cols=cols))
+        shards.append(alike[shape].changed(pe=pe, rows=rows, cols=cols))
     return tuple(shards)
 
 
