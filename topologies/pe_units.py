@@ -57,7 +57,7 @@ RatesOf = Callable[[ComputeUnit], Mapping[ValueType, float]]
 
 
 @dataclass(frozen=True)
-class Units:
+class PEUnits:
     """All the units of one PE."""
 
     storage: tuple[StorageUnit, ...]
@@ -138,7 +138,7 @@ class Units:
 class WiredDevice(Device):
     """A PE of units. Its flat figures are those of its largest store and its fastest units."""
 
-    units: Units
+    units: PEUnits
     dense_stores: Mapping[ValueType, tuple[Store, ...]] = field(hash=False)
     two_four_stores: Mapping[ValueType, tuple[Store, ...]] = field(hash=False)
 
@@ -160,7 +160,7 @@ class WiredDevice(Device):
         return (two_four and self.two_four_stores.get(dtype)) or self.dense_stores[dtype]
 
 
-def wired_device(outline: Device, units: Units) -> WiredDevice:
+def wired_device(outline: Device, units: PEUnits) -> WiredDevice:
     """Builds a PE from units. `outline` gives the figures that units do not, such as its name."""
     dense_flops, two_four_flops = {}, {}
     dense_stores, two_four_stores = {}, {}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sonic.core.device import Device
 from sonic.planner.ir.placement import Placement
 from sonic.planner.ir.steps import Exchange, Move
-from sonic.topologies.network.messages import Load, loads
+from sonic.topologies.network.messages import LinkLoad, loads
 from sonic.topologies.network.traffic import Crossing
 from sonic.topologies.tree import Link, LinkKind
 
@@ -127,7 +127,7 @@ class Confidence:
         return sum(part.low_seconds for part in parts), sum(part.high_seconds for part in parts)
 
 
-def crossed_by(move: Move, placement: Placement) -> Sequence[Load | Crossing]:
+def crossed_by(move: Move, placement: Placement) -> Sequence[LinkLoad | Crossing]:
     """Returns the links that a step crosses, each with its module."""
     if isinstance(move, Exchange):
         return loads(placement.machine.root, placement.messages(move.table))

@@ -16,7 +16,7 @@ from sonic.planner.ir.plan import Plan
 from sonic.planner.ir.steps import Collective
 from sonic.planner.search.subsets import EVERY_SUBSET_OF
 from sonic.topologies.machine import noun_of
-from sonic.topologies.network.messages import Load
+from sonic.topologies.network.messages import LinkLoad
 from sonic.topologies.network.traffic import Crossing
 
 
@@ -181,7 +181,7 @@ def _where_time_goes(plan: Plan, outcome: Outcome) -> str:
         return f"{computes} and sends nothing{moves}"
     pes = outcome.pes or range(outcome.mesh.size)
     placement = Placement.of(plan.machine, pes, repeats=plan.layout.io.repeats)
-    crossed: list[Load | Crossing] = [c for r in placement.routes([placement.pes]) for c in r]
+    crossed: list[LinkLoad | Crossing] = [c for r in placement.routes([placement.pes]) for c in r]
     if outcome is plan.outcome and outcome.sparse_traffic:
         crossed = [c for move in plan.layout.moves for c in crossed_by(move, placement)]
     links = " and ".join(

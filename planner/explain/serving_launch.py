@@ -13,7 +13,7 @@ from sonic.topologies.tree import LinkKind, Module
 ENGINE_TITLES = {"sonic": "Sonic", "vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
 
 
-class _Flags(NamedTuple):
+class _EngineFlags(NamedTuple):
     """Holds one engine's spelling of each setting, with {} for its value."""
 
     command: str
@@ -29,7 +29,7 @@ class _Flags(NamedTuple):
 
 
 _FLAGS = {
-    "vllm": _Flags(
+    "vllm": _EngineFlags(
         "vllm serve MODEL",
         "--tensor-parallel-size {}",
         "--pipeline-parallel-size {}",
@@ -40,7 +40,7 @@ _FLAGS = {
         "--kv-cache-dtype fp8",
         "VLLM_PP_LAYER_PARTITION",
     ),
-    "sglang": _Flags(
+    "sglang": _EngineFlags(
         "python -m sglang.launch_server --model-path MODEL",
         "--tp-size {}",
         "--pp-size {}",
@@ -51,7 +51,7 @@ _FLAGS = {
         "--kv-cache-dtype fp8_e4m3",
         "SGLANG_PP_LAYER_PARTITION",
     ),
-    "trtllm": _Flags(
+    "trtllm": _EngineFlags(
         "trtllm-serve MODEL",
         "--tp_size {}",
         "--pp_size {}",

@@ -24,6 +24,8 @@ class Indexer(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention:
+    """Describes the attention of one block, by the sizes that its time and its cache depend on."""
+
     heads: int
     kv_heads: int
     head_size: int
@@ -35,7 +37,7 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class Block:
+class TransformerBlock:
     """Describes one transformer block: an attention, and then an MLP or experts."""
 
     attention: Attention
@@ -49,7 +51,7 @@ class Architecture:
 
     hidden: int
     vocabulary: int
-    blocks: tuple[Block, ...]
+    blocks: tuple[TransformerBlock, ...]
     unpriced: tuple[str, ...] = ()
     """The types of its layers that are neither attention nor an MLP, such as "linear_attention"."""
     context: int | None = None

@@ -35,6 +35,8 @@ class PlacedOperator(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class BasePlan(ABC):
+    """Holds what the plan of one operator and that of a model have in common."""
+
     machine: Machine
     batch: BatchMix
     memory_bytes: int

@@ -38,6 +38,8 @@ class Split(StrEnum):
 
 
 class LayerDecision(StrEnum):
+    """Says whether a plan replaces a layer of the model."""
+
     REWRITTEN = "rewritten"
     DENSE = "dense"
     """It stays the layer that it was."""

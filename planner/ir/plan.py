@@ -69,7 +69,7 @@ class Plan(BasePlan):
 
     @property
     def col_order(self) -> tuple[int, ...] | None:
-        """Gives the same for its columns, which for a stack are its experts."""
+        """Gives the weight's columns, or a stack's experts, in the order that the shards index."""
         operator = self.layout.operator
         return operator.order if isinstance(operator, GroupedOperator) else self.layout.col_order
 

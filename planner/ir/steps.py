@@ -59,7 +59,7 @@ def even_piece(length: int, index: int, pieces: int) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredBlock:
     """Says how a block of a weight is kept, as the same fields of a `Shard` do."""
 
     storage: Storage
@@ -71,8 +71,8 @@ class Stored:
 class Halves:
     """Cuts a shard by its columns: those that its PE starts with, and its halo, which is sent."""
 
-    local: Stored
-    halo: Stored
+    local: StoredBlock
+    halo: StoredBlock
     boundary: tuple[int, ...]
     """The rows that have nonzeros in the halo, ascending. The halo half keeps no others."""
 

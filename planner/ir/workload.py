@@ -18,14 +18,14 @@ from sonic.core.operations import Operation
 from sonic.core.pattern import Pattern
 from sonic.core.sparsity import parse_sparsity
 from sonic.core.tiles import tiles_along
-from sonic.planner.ir.architecture import Architecture, Block, Role
+from sonic.planner.ir.architecture import Architecture, Role, TransformerBlock
 from sonic.planner.ir.node import Node, ShapeOnly, Stage
 from sonic.planner.ir.usage import whole_number
 
 _MOST_LISTED_ENTRIES = 1 << 26
 """The most nonzeros of a weight whose pattern is listed entry by entry."""
 _MOST_PATCHY_ENTRIES = 1 << 24
-"""The same for a weight that only has empty tiles, and has less to gain from minutes of search."""
+"""A weight that only has empty tiles gains less from a long search, and is listed up to this."""
 _LONGEST_LISTED_SIDE = 1 << 25
 """Skipping features takes arrays as long as a side, however few the entries."""
 _DENSEST_LISTED = 0.04
@@ -312,7 +312,7 @@ class ModelWorkload(OperatorGraph):
             lambda one: replace(one, routing=by_name[one.name]) if one.experts else one
         )
 
-    def roles(self, block: Block) -> list[tuple[Role, Stage]]:
+    def roles(self, block: TransformerBlock) -> list[tuple[Role, Stage]]:
         """Returns the stages of a block, each with how tensor parallelism splits it."""
         found: list[tuple[Role, Stage]] = []
         for stage in (self.stages[number] for number in block.stages):

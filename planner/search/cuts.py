@@ -16,7 +16,7 @@ from sonic.planner.ir.lowering import with_even_parts
 from sonic.planner.ir.mesh import Mesh, granule_of
 from sonic.planner.ir.node import Node
 from sonic.planner.ir.placement import Placement
-from sonic.planner.ir.steps import Shard, Span, Stored
+from sonic.planner.ir.steps import Shard, Span, StoredBlock
 from sonic.planner.search.problem import REMEMBERED_QUESTIONS, Problem
 from sonic.planner.search.rounding import roundings_of
 
@@ -138,7 +138,7 @@ def lay_out(problem: Problem, mesh: Mesh, placement: Placement, cutting: Cutting
     return with_even_parts(Layout(problem.operator, problem.io, mesh, shards))
 
 
-def stored_blocks(fitted: Fit) -> list[list[Stored]]:
+def stored_blocks(fitted: Fit) -> list[list[StoredBlock]]:
     """Says how each block is kept, by its place along the rows and then the columns."""
     tiles, nonzeros = (
         {format: amounts.tolist() for format, amounts in tally.items()}
@@ -147,7 +147,7 @@ def stored_blocks(fitted: Fit) -> list[list[Stored]]:
     storages = list(Storage)
     return [
         [
-            Stored(
+            StoredBlock(
                 storages[chosen],
                 {format: counts[row][col] for format, counts in tiles.items()},
                 {format: counts[row][col] for format, counts in nonzeros.items()},

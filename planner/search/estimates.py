@@ -21,7 +21,7 @@ from sonic.planner.search.traffic_estimates import TrafficEstimates
 _SLACK = 0.97
 """An estimate ignores imbalance and padding, so this much of it is hardly ever above the price."""
 _TRAFFIC_SLACK = 0.995
-"""The same for what traffic adds, since even shares are sent no slower than the real ones."""
+"""This much of the estimated traffic counts, as even shares are sent no slower than real ones."""
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,12 @@ class _Mean(NamedTuple):
     """Describes the mean shard of a mesh, on one type of PE."""
 
     over_bytes: float
-    """What it needs beyond the PE's memory. It is below zero if the shard fits."""
+    """The bytes that the shard needs beyond the PE's memory, which are negative if it fits."""
     seconds: float
     contention: float
 
 
-class _Compute(NamedTuple):
+class _ComputeEstimate(NamedTuple):
     missing_bytes: float
     seconds: float
 
@@ -121,12 +121,12 @@ class Estimates:
         least_s = _SLACK * compute_s + _TRAFFIC_SLACK * (seconds - compute_s)
         return self._problem.goal.score(missing_bytes, least_s, candidate.mesh.size)
 
-    def _compute(self, candidate: Candidate) -> _Compute:
+    def _compute(self, candidate: Candidate) -> _ComputeEstimate:
         devices = candidate.placement.devices
         shape = candidate.mesh.shape
         if len(devices) == 1:
             mean = self._means[devices[0][0]][shape]
-            return _Compute(max(0.0, mean.over_bytes), mean.seconds)
+            return _ComputeEstimate(max(0.0, mean.over_bytes), mean.seconds)
         # Unequal PEs get shares that suit their speeds, or failing that their memories.
         launch_s = min(device.launch_s for device, _ in devices)
         means = np.array([self._means[device][shape] for device, _ in devices])
@@ -135,7 +135,7 @@ class Estimates:
         # The batch is cut evenly, so a block takes as long as the slowest PE that has it.
         times = times[candidate.mesh.numbers].max(axis=0)
         busy_s = 1 / np.mean(1 / np.maximum(times - launch_s, 1e-12))
-        return _Compute(max(0.0, float(over.mean())), launch_s + float(busy_s))
+        return _ComputeEstimate(max(0.0, float(over.mean())), launch_s + float(busy_s))
 
     def _fit_means(self, candidates: Sequence[Candidate]) -> None:
         """Fits all new shapes at once, since each call of the cost model has a large fixed cost."""

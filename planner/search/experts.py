@@ -39,6 +39,8 @@ _WIDE_DEGREES = 3
 
 
 class PricedExperts(NamedTuple):
+    """Holds one layout of a layer of experts, with its time and its memory."""
+
     layout: Layout
     time: CallTime
     weight_bytes: Floats

@@ -43,7 +43,7 @@ from sonic.planner.search.regions import (
 from sonic.planner.search.solver import Priced, best_of, price_layout, storages_for_chunks
 from sonic.topologies.machine import Machine
 
-_Member = tuple[Node, Sequence[Region]]
+_CutLayer = tuple[Node, Sequence[Region]]
 """A layer of a launch, with its region in each shard."""
 
 
@@ -133,7 +133,7 @@ class LaunchPricer:
         )
 
     def launch(
-        self, problem: Problem, members: Sequence[_Member], reduction: Reduction | None = None
+        self, problem: Problem, members: Sequence[_CutLayer], reduction: Reduction | None = None
     ) -> Strategy:
         """Prices layers that are cut into given regions and stacked, as one operator."""
         count = len(members[0][1])

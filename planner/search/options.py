@@ -25,6 +25,8 @@ DEFAULT_BATCH = 16
 
 @dataclass(frozen=True)
 class Options:
+    """Holds what the caller asks of a plan, whatever the workload and the machine."""
+
     batch: BatchMix
     io: IOPlacement = REPLICATED
     goal: Goal = field(default_factory=Goal)

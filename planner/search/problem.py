@@ -30,6 +30,8 @@ REMEMBERED_QUESTIONS = 256
 
 @dataclass(frozen=True)
 class Problem:
+    """Holds one operator, the machine, and the limits within which it is to be laid out."""
+
     workload: Workload
     machine: Machine
     batch: BatchMix

@@ -32,7 +32,7 @@ _MANY_ENTRIES = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class _Division:
+class _Partitioning:
     """Holds the cuts along the split axis and, with a new order, the parts of the other axis."""
 
     cuts: Ints
@@ -41,7 +41,7 @@ class _Division:
     other_order: Ints | None = None
 
     @classmethod
-    def of_labels(cls, own: Ints, other: Ints, count: int) -> "_Division":
+    def of_labels(cls, own: Ints, other: Ints, count: int) -> "_Partitioning":
         """Gathers the features of each part, which keep the caller's order within it."""
         cuts, other_cuts = (np.bincount(p + 1, minlength=count + 1).cumsum() for p in (own, other))
         order, other_order = (np.argsort(part, kind="stable") for part in (own, other))
@@ -49,6 +49,8 @@ class _Division:
 
 
 class SparseLayouts:
+    """Lays one very sparse weight out on any PEs, in its own order and as it is partitioned."""
+
     def __init__(self, problem: Problem, pattern: Pattern) -> None:
         self._problem = problem
         self._pattern = pattern
@@ -76,7 +78,9 @@ class SparseLayouts:
     def labelled(self, placement: Placement, labels: Ints) -> tuple[Layout, Fit]:
         """Returns the layout that gives each row to the shard that its label names."""
         candidate = Candidate(Mesh(((Axis.TP_ROWS, placement.size),)), placement)
-        division = _Division.of_labels(labels, column_labels(labels, self._pattern), placement.size)
+        division = _Partitioning.of_labels(
+            labels, column_labels(labels, self._pattern), placement.size
+        )
         return self._lay_out(candidate, Axis.TP_ROWS, division)
 
     def on(
@@ -96,7 +100,7 @@ class SparseLayouts:
             candidate = Candidate(Mesh(((axis, count),)), placement)
             cutting = cuttings(self._problem, candidate.mesh, placement)[0]
             cuts = cutting.rows if axis is Axis.TP_ROWS else cutting.cols
-            layout, fitted = self._lay_out(candidate, axis, _Division(cuts))
+            layout, fitted = self._lay_out(candidate, axis, _Partitioning(cuts))
             yield layout, fitted
             if reorder and axis in self._reordered and not _is_local(layout, axis, pattern):
                 division = self._partitioned(candidate, axis, progress)
@@ -104,7 +108,7 @@ class SparseLayouts:
                 if np.diff(division.cuts).all():
                     yield self._lay_out(candidate, axis, division)
 
-    def _partitioned(self, candidate: Candidate, axis: Axis, progress: Progress) -> _Division:
+    def _partitioned(self, candidate: Candidate, axis: Axis, progress: Progress) -> _Partitioning:
         # It imports scipy, which planning from a shape does without.
         from sonic.planner.search.partition import partition
 
@@ -113,9 +117,11 @@ class SparseLayouts:
         speeds = 1 / busy_seconds(mean, placement, int(axis is Axis.TP_COLS))
         shares = np.broadcast_to(speeds, placement.size)
         labels = partition(self._patterns[axis], shares, placement.addresses, progress)
-        return _Division.of_labels(*labels, placement.size)
+        return _Partitioning.of_labels(*labels, placement.size)
 
-    def _lay_out(self, candidate: Candidate, axis: Axis, division: _Division) -> tuple[Layout, Fit]:
+    def _lay_out(
+        self, candidate: Candidate, axis: Axis, division: _Partitioning
+    ) -> tuple[Layout, Fit]:
         by_rows = axis is Axis.TP_ROWS
         pattern = self._patterns[axis]
         if division.order is not None and division.other_order is not None:

@@ -7,7 +7,7 @@ from sonic.core.narrow import Narrow
 
 
 @dataclass(frozen=True)
-class Overheads:
+class EngineOverheads:
     """Lists what an engine adds to the time that the machine's figures give.
 
     `sonic bench planner --only serving` fits them to public measurements, and prints them.
@@ -16,14 +16,14 @@ class Overheads:
     step_s: float
     """The host's time for each step that the GPU's work does not hide."""
     sequence_s: float
-    """What each request in the batch adds to that: scheduling it, and detokenising."""
+    """The host's time for each request in a step's batch: scheduling it, and detokenising."""
     static_step_s: float
     static_sequence_s: float
-    """These replace the last two in static batches. They are mostly from releases of 2024."""
+    """These replace `step_s` and `sequence_s` in static batches. Most are of 2024's releases."""
     request_s: float
     """The time from a request's arrival to the scheduler, and from its first token to the user."""
     prompt_token_s: float
-    """What each token of the prompt adds to that, to be tokenised and copied."""
+    """What each token of the prompt adds to `request_s`, to be tokenised and copied."""
     eager_block_s: float
     """The host's time to launch one block without a CUDA graph, as a step with prefill does."""
     block_launches: float
@@ -41,7 +41,7 @@ class Overheads:
     puts prefill first. That is a benchmark's case and not a service's, so the engines share this.
     """
 
-    def under(self, *, static: bool) -> "Overheads":
+    def under(self, *, static: bool) -> "EngineOverheads":
         """Returns them with the host's times for this kind of load."""
         if not static:
             return self
@@ -53,7 +53,7 @@ class Engine:
     """Holds all that the model of a step and of the load knows of an engine."""
 
     name: str
-    overheads: Overheads
+    overheads: EngineOverheads
     has_own_all_reduce: bool = True
     """Whether it has one-shot and two-shot kernels beside NCCL."""
     has_sonic_kernels: bool = False
@@ -71,7 +71,7 @@ STEP_TOKENS = 8192
 MEMORY_SHARE = 0.9
 """The share of a PE's memory that an engine takes for weights, activations and the KV cache."""
 
-POOLED = Overheads(
+POOLED = EngineOverheads(
     step_s=0.311e-3,
     sequence_s=7.06e-6,
     static_step_s=0.455e-3,

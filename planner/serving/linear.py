@@ -24,7 +24,7 @@ TOKENS = np.array([1, 2, 4, *(size << shift for shift in range(2, 14) for size i
 """The batches at which operators are priced. Those in between are interpolated."""
 
 
-class Launch(NamedTuple):
+class ShardedLaunch(NamedTuple):
     """Describes one product on one PE: the shards of some layers, one below the other."""
 
     layers: tuple[Node, ...]
@@ -42,7 +42,7 @@ class Kernels(NamedTuple):
     """Whether sparse weights take their smallest storage, which leaves more room for requests."""
 
 
-class Priced(NamedTuple):
+class PricedLaunch(NamedTuple):
     """Holds the time of a launch at each of `TOKENS`, in the storage that suits it best."""
 
     seconds: Floats
@@ -52,17 +52,17 @@ class Priced(NamedTuple):
     """Whether a library multiplies it, and its scales change along each row."""
 
 
-def launches(role: Role, stage: Stage, tp: int) -> Iterator[Launch]:
+def launches(role: Role, stage: Stage, tp: int) -> Iterator[ShardedLaunch]:
     """Yields the products of a stage. Layers that read the same tensor are fused if they can be."""
     parts = [
         _row_parts(stage, n, tp) if role is Role.COLUMN else 1 for n in range(len(stage.layers))
     ]
     col_parts = tp if role is Role.ROW else 1
     if stage.may_share_launch and len({layer.launch_types for layer in stage.layers}) == 1:
-        yield Launch(stage.layers, tuple(parts), col_parts)
+        yield ShardedLaunch(stage.layers, tuple(parts), col_parts)
     else:
         for layer, count in zip(stage.layers, parts, strict=True):
-            yield Launch((layer,), (count,), col_parts)
+            yield ShardedLaunch((layer,), (count,), col_parts)
 
 
 def _row_parts(stage: Stage, layer: int, tp: int) -> int:
@@ -76,7 +76,7 @@ def _row_parts(stage: Stage, layer: int, tp: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def price(launch: Launch, device: Device, kernels: Kernels) -> Priced:
+def price(launch: ShardedLaunch, device: Device, kernels: Kernels) -> PricedLaunch:
     """Prices a launch. An engine without Sonic's kernels gives dense weights to a library."""
     first = launch.layers[0]
     pieces = zip(launch.layers, launch.row_parts, strict=True)
@@ -86,7 +86,7 @@ def price(launch: Launch, device: Device, kernels: Kernels) -> Priced:
     dense_tiles = blocks.tiles.get(Format.DENSE, np.zeros(1)).item()
     is_sparse = dense_tiles < 0.999 * blocks.filled().tiles[Format.DENSE].item()
 
-    def kept_as(storage: Storage) -> Priced:
+    def kept_as(storage: Storage) -> PricedLaunch:
         if first.narrow and storage.is_dense:
             precision = rounded_on(first, device) or first.precision
             seconds = cublas.quantised_seconds(Matmul(blocks, precision, storage, TOKENS), device)
@@ -94,7 +94,7 @@ def price(launch: Launch, device: Device, kernels: Kernels) -> Priced:
             seconds = operator.seconds(blocks, storage, TOKENS, device)
         is_block_scaled = storage.is_dense and bool(first.narrow and first.narrow.scales.cols)
         nbytes = operator.weight_bytes(blocks, storage, device).item()
-        return Priced(seconds, nbytes, shape[0], is_block_scaled)
+        return PricedLaunch(seconds, nbytes, shape[0], is_block_scaled)
 
     if first.narrow is None:
         storages = [Storage.DENSE, Storage.PADDED, *[Storage.MOSAIC] * is_sparse]

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from sonic.core.census import Floats
-from sonic.planner.serving.engines import STEP_TOKENS, Overheads
+from sonic.planner.serving.engines import STEP_TOKENS, EngineOverheads
 
 _WAITING_STEPS = 1.5
 """A request arrives halfway through a step on average, when the next is already scheduled."""
@@ -86,7 +86,7 @@ class Batch(NamedTuple):
         return self.decodes + self.prefill_tokens / self.prompt
 
 
-class Step(NamedTuple):
+class StepTime(NamedTuple):
     """Holds the time of one batch's step."""
 
     parts: Floats
@@ -103,7 +103,7 @@ class Step(NamedTuple):
         return self.parts + Part.PIPELINE_BUBBLES.taking(self.bubble_seconds(batches))
 
 
-class Pipeline(Protocol):
+class StepModel(Protocol):
     """Prices the steps of one replica."""
 
     @property
@@ -111,9 +111,9 @@ class Pipeline(Protocol):
         """The number of pipeline stages."""
 
     @property
-    def overheads(self) -> Overheads: ...
+    def overheads(self) -> EngineOverheads: ...
 
-    def step(self, batch: Batch) -> Step: ...
+    def step(self, batch: Batch) -> StepTime: ...
 
 
 class Service(NamedTuple):
@@ -124,7 +124,7 @@ class Service(NamedTuple):
     requests_per_s: float
 
 
-def serve(pipeline: Pipeline, load: Load, running: int) -> Service:
+def serve(pipeline: StepModel, load: Load, running: int) -> Service:
     """Prices a load of which the KV cache holds `running` requests at a time."""
     overheads = pipeline.overheads
     front_s = overheads.request_s + overheads.prompt_token_s * load.input_tokens
@@ -143,7 +143,7 @@ def serve(pipeline: Pipeline, load: Load, running: int) -> Service:
     return Service(ttft, tpot, load.users / request_s)
 
 
-def _static(pipeline: Pipeline, load: Load, running: int, front_s: float) -> Service:
+def _static(pipeline: StepModel, load: Load, running: int, front_s: float) -> Service:
     """Prices batches that each prefill whole and then decode, and that run one after another."""
     full_batches, rest = divmod(load.users, running)
     ttft = Part.ENGINE.taking(front_s)
@@ -161,7 +161,7 @@ def _static(pipeline: Pipeline, load: Load, running: int, front_s: float) -> Ser
     return Service(ttft, tpot, load.users / (elapsed_s + front_s))
 
 
-def _in_convoy(pipeline: Pipeline, load: Load, running: int) -> tuple[Floats, Floats]:
+def _in_convoy(pipeline: StepModel, load: Load, running: int) -> tuple[Floats, Floats]:
     """Gives TTFT and TPOT of requests that arrive together, and are prefilled in turn.
 
     The mean request waits for half of the others before its first token, and for half after it.
@@ -171,7 +171,7 @@ def _in_convoy(pipeline: Pipeline, load: Load, running: int) -> tuple[Floats, Fl
     return first + half, _decode(pipeline, load, running) + half / max(load.output_tokens - 1, 1)
 
 
-def _spread_out(pipeline: Pipeline, load: Load, running: int) -> tuple[Floats, Floats]:
+def _spread_out(pipeline: StepModel, load: Load, running: int) -> tuple[Floats, Floats]:
     """Gives TTFT and TPOT of requests that arrive evenly, and are prefilled among the decodes."""
     batches = min(pipeline.depth, running)
     members = running / batches
@@ -199,7 +199,7 @@ def _spread_out(pipeline: Pipeline, load: Load, running: int) -> tuple[Floats, F
     return own + Part.QUEUEING.taking(waiting_s), tpot
 
 
-def _prefill(pipeline: Pipeline, load: Load, requests: int) -> tuple[Floats, Floats]:
+def _prefill(pipeline: StepModel, load: Load, requests: int) -> tuple[Floats, Floats]:
     """Gives the times until the first and the last of some prompts have been prefilled."""
     tokens = requests * load.input_tokens
     step_tokens = min(tokens / min(pipeline.depth, requests), STEP_TOKENS)
@@ -207,13 +207,13 @@ def _prefill(pipeline: Pipeline, load: Load, requests: int) -> tuple[Floats, Flo
     return _train(step, max(load.input_tokens / step_tokens, 1)), _train(step, tokens / step_tokens)
 
 
-def _train(step: Step, count: float) -> Floats:
+def _train(step: StepTime, count: float) -> Floats:
     """Gives the time of so many like steps that follow each other through the pipeline."""
     parts: Floats = step.parts * (1 + (count - 1) * step.beat_s / step.parts.sum())
     return parts
 
 
-def _decode(pipeline: Pipeline, load: Load, requests: int) -> Floats:
+def _decode(pipeline: StepModel, load: Load, requests: int) -> Floats:
     """Gives the time between tokens with no prefill. Each stage has a batch of its own."""
     batches = min(pipeline.depth, requests)
     step = pipeline.step(Batch(requests / batches, 0, load.input_tokens, load.context))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sonic.core.device import Device, compute_capability
 
 
-class Spread(NamedTuple):
+class ErrorFactors(NamedTuple):
     """Holds the factors on a prediction between which most public measurements lie."""
 
     low: float
@@ -21,7 +21,7 @@ class Spread(NamedTuple):
         return seconds * math.exp(-below), seconds * math.exp(above)
 
 
-class Kind(StrEnum):
+class TimeKind(StrEnum):
     """Names the predictions that share a spread."""
 
     TTFT = "time to first token"
@@ -31,18 +31,18 @@ class Kind(StrEnum):
 
 
 SPREADS = {
-    Kind.TTFT: Spread(0.65, 4.25),
-    Kind.UNDER_LOAD: Spread(0.72, 1.22),
-    Kind.STATIC: Spread(0.69, 1.20),
-    Kind.OTHER_MAKER: Spread(0.87, 5.02),
+    TimeKind.TTFT: ErrorFactors(0.65, 4.25),
+    TimeKind.UNDER_LOAD: ErrorFactors(0.72, 1.22),
+    TimeKind.STATIC: ErrorFactors(0.69, 1.20),
+    TimeKind.OTHER_MAKER: ErrorFactors(0.87, 5.02),
 }
 """`sonic bench planner --only serving` finds these from its left-out errors, and prints them."""
 
 
-def kind_of(devices: Iterable[Device], *, static: bool, is_ttft: bool) -> Kind:
+def kind_of(devices: Iterable[Device], *, static: bool, is_ttft: bool) -> TimeKind:
     """Says which spread a time has. Engines reach less of a datasheet's figures without CUDA."""
     if not all(compute_capability(device.architecture) for device in devices):
-        return Kind.OTHER_MAKER
+        return TimeKind.OTHER_MAKER
     if is_ttft:
-        return Kind.TTFT
-    return Kind.STATIC if static else Kind.UNDER_LOAD
+        return TimeKind.TTFT
+    return TimeKind.STATIC if static else TimeKind.UNDER_LOAD

@@ -26,7 +26,13 @@ from sonic.planner.serving.linear import TOKENS, Kernels
 from sonic.planner.serving.load import Batch, Load, Part, serve
 from sonic.planner.serving.ranges import SPREADS, kind_of
 from sonic.planner.serving.sharding import ShardedModel
-from sonic.planner.serving.step import Curve, GroupLinks, PricedPipeline, PricedStage, StageShard
+from sonic.planner.serving.step import (
+    GroupLinks,
+    PricedPipeline,
+    PricedStage,
+    StageShard,
+    TokenCurve,
+)
 from sonic.topologies.machine import Machine, positions_of
 from sonic.topologies.network.routes import Route, pair_route, routes
 from sonic.topologies.tree import LinkKind
@@ -36,6 +42,8 @@ _LIVE_ACTIVATIONS = 4
 
 
 class PipelineStage(NamedTuple):
+    """Names the PEs of one stage of a pipeline, and counts its transformer blocks."""
+
     pes: tuple[int, ...]
     """Its tensor-parallel group."""
     blocks: int
@@ -235,17 +243,19 @@ class ReplicaPricer:
             group = RoutedGroups.of(tp, (route,), self._machine.root.devices)
             sums = [group.seconds(Op.ALL_REDUCE, nbytes * widening, dtype) for nbytes in sizes]
             gathers = [group.seconds(Op.ALL_GATHER, nbytes, dtype) for nbytes in logit_sizes]
-            return GroupLinks(Curve(sums), Curve(gathers))
+            return GroupLinks(TokenCurve(sums), TokenCurve(gathers))
         if self._engine.has_own_all_reduce:
             sums = [quickest_seconds(Op.ALL_REDUCE, nbytes, tp, route) for nbytes in sizes]
         else:
             sums = sweep_seconds(Op.ALL_REDUCE, sizes, tp, route)
-        return GroupLinks(Curve(sums), Curve(sweep_seconds(Op.ALL_GATHER, logit_sizes, tp, route)))
+        return GroupLinks(
+            TokenCurve(sums), TokenCurve(sweep_seconds(Op.ALL_GATHER, logit_sizes, tp, route))
+        )
 
-    def _send(self, route: Route) -> Curve:
+    def _send(self, route: Route) -> TokenCurve:
         hidden, _, dtype = self._model.sizes
         sizes = (TOKENS * hidden * dtype.nbytes).tolist()
-        return Curve(sweep_seconds(Op.SEND_RECV, sizes, 2, route))
+        return TokenCurve(sweep_seconds(Op.SEND_RECV, sizes, 2, route))
 
     def _link_error(self, stages: _Stages) -> float:
         """Returns the error of the least known link but NVLink, whose error the ranges have."""

@@ -30,6 +30,8 @@ _Replicas = list[tuple[ReplicaKind, Pipeline]]
 
 @dataclass(frozen=True, eq=False)
 class DegreeSearch:
+    """Prices the choices of TP, PP, EP and DP for one model, machine and load."""
+
     pricers: tuple[ReplicaPricer, ...]
     """There is one for each way to keep the weights, the smallest first."""
     machine: Machine

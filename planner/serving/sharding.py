@@ -21,7 +21,7 @@ from sonic.planner.ir.workload import ModelWorkload
 from sonic.planner.serving import linear
 from sonic.planner.serving.attention import AttentionShard
 from sonic.planner.serving.linear import TOKENS, Kernels
-from sonic.planner.serving.step import Curve, ModelSizes, StageShard
+from sonic.planner.serving.step import ModelSizes, StageShard, TokenCurve
 
 _Weights = tuple[tuple[Role, Stage], ...]
 
@@ -39,7 +39,7 @@ class _WeightsShard(NamedTuple):
 
     linear_s: Floats
     block_scaled_s: Floats
-    """The part of `linear_s` that is in launches which are `Priced.is_block_scaled`."""
+    """The part of `linear_s` that is in launches which are `PricedLaunch.is_block_scaled`."""
     experts_s: Floats
     dequantises_experts: bool
     column_features: int
@@ -131,11 +131,11 @@ class ShardedModel:
         return StageShard(
             device=device,
             blocks=blocks,
-            linear=Curve(linear_s),
+            linear=TokenCurve(linear_s),
             block_scaled_share=float(np.mean(block_scaled_s / linear_s)),
             dequantises_experts=any(one.dequantises_experts for one, _ in shards),
-            experts=Curve(np.sum([count * one.experts_s for one, count in shards], axis=0)),
-            head=Curve(self._weights(None, device, tp, ep).linear_s) if is_last else None,
+            experts=TokenCurve(np.sum([count * one.experts_s for one, count in shards], axis=0)),
+            head=TokenCurve(self._weights(None, device, tp, ep).linear_s) if is_last else None,
             attentions=tuple(attentions.items()),
             column_features=sum(count * one.column_features for one, count in shards),
             weight_bytes=nbytes,

@@ -12,9 +12,9 @@ from sonic.core.cost.paths import PATHS
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
 from sonic.planner.serving.attention import AttentionShard
-from sonic.planner.serving.engines import Overheads
+from sonic.planner.serving.engines import EngineOverheads
 from sonic.planner.serving.linear import TOKENS
-from sonic.planner.serving.load import PARTS, Batch, Part, Step
+from sonic.planner.serving.load import PARTS, Batch, Part, StepTime
 
 _SAMPLING_LAUNCHES = 8
 _LOGIT_BYTES = 16
@@ -25,7 +25,7 @@ _FEATURE_PASSES = 1.5
 _TOKENS: list[int] = TOKENS.tolist()
 
 
-class Curve:
+class TokenCurve:
     """Interpolates a time that is known at each of `TOKENS`, and continues it in proportion."""
 
     def __init__(self, seconds: Floats | Sequence[float]) -> None:
@@ -58,12 +58,12 @@ class StageShard:
 
     device: Device
     blocks: int
-    linear: Curve
+    linear: TokenCurve
     block_scaled_share: float
-    """The share of that time in a library's kernels for weights with blocks of scales."""
-    experts: Curve
+    """The share of `linear` spent in a library's kernels for weights with blocks of scales."""
+    experts: TokenCurve
     dequantises_experts: bool
-    head: Curve | None
+    head: TokenCurve | None
     """Only the last stage has the head."""
     attentions: tuple[tuple[AttentionShard, int], ...]
     """Each kind of attention, with the number of blocks that have it."""
@@ -78,8 +78,8 @@ class StageShard:
 class GroupLinks(NamedTuple):
     """Holds the times of a tensor-parallel group's collectives."""
 
-    all_reduce: Curve
-    gather_logits: Curve
+    all_reduce: TokenCurve
+    gather_logits: TokenCurve
 
 
 class PricedStage(NamedTuple):
@@ -88,25 +88,25 @@ class PricedStage(NamedTuple):
     shards: tuple[StageShard, ...]
     """There is one for each type of PE in the stage's group."""
     links: GroupLinks
-    send: Curve | None
+    send: TokenCurve | None
     """The time to pass the tokens' hidden features to the next stage."""
 
 
 @dataclass(frozen=True)
 class PricedPipeline:
-    """Implements `Pipeline`."""
+    """Implements `StepModel`."""
 
     stages: tuple[tuple[PricedStage, int], ...]
     """Each distinct stage, with the number of stages that are like it."""
     depth: int
     sizes: ModelSizes
-    overheads: Overheads
+    overheads: EngineOverheads
 
     @property
     def devices(self) -> list[Device]:
         return [shard.device for stage, _ in self.stages for shard in stage.shards]
 
-    def step(self, batch: Batch) -> Step:
+    def step(self, batch: Batch) -> StepTime:
         parts = np.zeros(PARTS)
         beat_s = 0.0
         for stage, count in self.stages:
@@ -115,7 +115,7 @@ class PricedPipeline:
             parts += np.multiply(own, count)
         host_s = self.overheads.step_s + self.overheads.sequence_s * batch.requests
         parts[Part.ENGINE] += host_s
-        return Step(parts, beat_s + host_s)
+        return StepTime(parts, beat_s + host_s)
 
     def _stage_parts(self, stage: PricedStage, shard: StageShard, batch: Batch) -> list[float]:
         overheads, device = self.overheads, shard.device

@@ -124,7 +124,7 @@ class TileCensus:
         counts: Ints,
         dtype: DType,
     ) -> "TileCensus":
-        """Does as `choosing` does, from `2 * nonzeros + fits` and the `bincount` of that."""
+        """Gives tiles their best formats, from `2 * nonzeros + fits` and the `bincount` of that."""
         # Millions of tiles are of a few thousand kinds.
         found = np.flatnonzero(counts)
         codes = np.zeros(len(counts), dtype=np.uint8)
@@ -242,7 +242,7 @@ class TileCensus:
         """
         if (list(row_cuts), list(col_cuts)) == ([0, self.shape[0]], [0, self.shape[1]]):
             return self.whole()
-        down, across = map(_Axis, (row_cuts, col_cuts), self.shape, self._cell)
+        down, across = map(_CellCuts, (row_cuts, col_cuts), self.shape, self._cell)
 
         def count(summed: Floats) -> Floats:
             sums = summed[down.edges[:, None], across.edges]
@@ -363,7 +363,7 @@ class AnalyticCensus:
 Census = TileCensus | AnalyticCensus
 
 
-class _Axis:
+class _CellCuts:
     """Cuts along one axis, measured in cells. A ragged last cell counts as a whole one."""
 
     def __init__(self, cuts: Cuts, length: int, cell: int) -> None:

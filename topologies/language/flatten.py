@@ -5,7 +5,7 @@ from typing import Any
 
 from sonic.core.device import Device
 from sonic.core.dtypes import ValueType
-from sonic.topologies.pe_units import Units, WiredDevice
+from sonic.topologies.pe_units import PEUnits, WiredDevice
 from sonic.topologies.tree import Link, LinkCalibration, Module
 
 Data = dict[str, Any]
@@ -52,7 +52,7 @@ def _device(device: Device) -> Data:
     return common | {"memory": memory, **rates, "sm_count": device.sm_count}
 
 
-def _units(units: Units) -> Data:
+def _units(units: PEUnits) -> Data:
     storage = {
         unit.name: _nonempty(count=unit.count, latency=unit.latency_s)
         | {"capacity": unit.capacity_bytes, "bandwidth": unit.bytes_per_s}

@@ -10,7 +10,7 @@ from sonic.core.dtypes import VALUE_TYPES, DType, ValueType
 from sonic.core.errors import suggest
 from sonic.topologies.language.cursor import Cursor
 from sonic.topologies.language.units import Quantity
-from sonic.topologies.pe_units import ComputeUnit, MoveUnit, StorageUnit, Units, wired_device
+from sonic.topologies.pe_units import ComputeUnit, MoveUnit, PEUnits, StorageUnit, wired_device
 
 _FLAT_KEYS = ("memory", "dense", "two_four", "sm_count")
 _UNIT_KEYS = ("storage", "compute", "move")
@@ -26,14 +26,14 @@ _GENERATIONS = {
 """An error suggests these architectures to a user who wrote the name of a generation."""
 
 
-class _Kind(StrEnum):
+class _PEKind(StrEnum):
     GPU = "gpu"
     CPU = "cpu"
 
 
 def read_pe(name: str, pe: Cursor) -> Device:
     """Builds the PE at the cursor `pe`."""
-    on_cpu = pe["kind"].given and pe["kind"].choice(_Kind) is _Kind.CPU
+    on_cpu = pe["kind"].given and pe["kind"].choice(_PEKind) is _PEKind.CPU
     outline = Device(
         name=name,
         kind="cpu" if on_cpu else "gpu",
@@ -122,7 +122,7 @@ def _down_to_empty(rates: Cursor) -> Cursor:
     return replace(rates, overlays=rates.overlays[: depth + 1])
 
 
-def _read_units(pe: Cursor) -> Units:
+def _read_units(pe: Cursor) -> PEUnits:
     places: dict[str, Cursor] = {}
     for key in _UNIT_KEYS:
         if key != "move" and not pe[key].items():
@@ -133,7 +133,7 @@ def _read_units(pe: Cursor) -> Units:
     if len(places) > _MOST_UNITS:
         raise pe.error(f"has over {_MOST_UNITS} units. Give alike ones a count.")
     carriers = [name for key in ("storage", "move") for name, _ in pe[key].items()]
-    units = Units(
+    units = PEUnits(
         storage=tuple(
             StorageUnit(
                 name,
@@ -180,7 +180,7 @@ def _names(cursor: Cursor, known: list[str]) -> tuple[str, ...]:
     return names
 
 
-def _check_connected(units: Units, places: dict[str, Cursor]) -> None:
+def _check_connected(units: PEUnits, places: dict[str, Cursor]) -> None:
     """Refuses a unit that is not on a path from a store to a compute unit."""
     readers = [unit.name for unit in units.compute]
     largest = units.pools[0]

@@ -47,7 +47,7 @@ class Messages(NamedTuple):
         return Messages(self.sources[chosen], self.targets[chosen], self.nbytes[chosen])
 
 
-class Load(NamedTuple):
+class LinkLoad(NamedTuple):
     """What some messages ask of one link, over all copies of its module."""
 
     module: str
@@ -77,12 +77,12 @@ class _Transit(NamedTuple):
         return _Transit(self.messages.where(chosen), self.module_start[chosen], *ends)
 
 
-def loads(root: Module, messages: Messages) -> list[Load]:
+def loads(root: Module, messages: Messages) -> list[LinkLoad]:
     """Returns the load of every link that the messages cross."""
     return list(_descend(root, messages, np.zeros_like(messages.sources)))
 
 
-def _descend(module: Module, messages: Messages, module_start: Ints) -> Iterator[Load]:
+def _descend(module: Module, messages: Messages, module_start: Ints) -> Iterator[LinkLoad]:
     """Yields the loads in all copies of a module. A message is listed for each that it is in."""
     positions = np.array([messages.sources, messages.targets]) - module_start
     inside = (positions >= 0) & (positions < module.size)
@@ -99,7 +99,7 @@ def _descend(module: Module, messages: Messages, module_start: Ints) -> Iterator
 
 def _inner_loads(
     module: Module, transit: _Transit, slots: MemberSlots, enters: Flags
-) -> Iterator[Load]:
+) -> Iterator[LinkLoad]:
     """Yields the loads inside the members, of the ends whose data goes through their links."""
     starts = transit.module_start + slots.start
     for kind, inner in enumerate(module.inner):
@@ -108,7 +108,7 @@ def _inner_loads(
             yield from _descend(inner, transit.messages.where(number), starts[end, number])
 
 
-def _through_host(load: Load) -> Load:
+def _through_host(load: LinkLoad) -> LinkLoad:
     """Holds each PE to the rate of the host's memory, if the link has no peer-to-peer."""
     if load.link.peer_to_peer:
         return load
@@ -126,7 +126,7 @@ def _stays_on_rail(module: Module, transit: _Transit) -> Flags:
     return stays
 
 
-def _module_loads(module: Module, transit: _Transit) -> Iterator[Load]:
+def _module_loads(module: Module, transit: _Transit) -> Iterator[LinkLoad]:
     """Yields the loads on the links of one module."""
     regular = [link for link in module.links if link.topology]
     first_kind = next((kind for kind in LinkKind if any(one.kind is kind for one in regular)), None)
@@ -144,7 +144,7 @@ def _module_loads(module: Module, transit: _Transit) -> Iterator[Load]:
         yield quickest._replace(seconds=1 / sum(1 / load.seconds for load in parallel))
 
 
-def _regular_load(module: Module, link: Link, transit: _Transit) -> Load:
+def _regular_load(module: Module, link: Link, transit: _Transit) -> LinkLoad:
     """Returns the load on a link with a topology, whose ports are shared as in `regular.carry`."""
     assert link.topology is not None
     nbytes = transit.messages.nbytes
@@ -175,7 +175,7 @@ def _regular_load(module: Module, link: Link, transit: _Transit) -> Load:
             module, link, transit.module_start[within], here, goal, transit.messages.nbytes[within]
         )
         times.append(most_bytes / link.uplink_bytes_per_s)
-    return Load(module.name, link, max(times), max(hops, 1), transit.messages)
+    return LinkLoad(module.name, link, max(times), max(hops, 1), transit.messages)
 
 
 def _busiest(keys: Ints, seconds: Floats) -> float:
@@ -197,7 +197,9 @@ def _wire_shares(
     return wired.pair_shares(module, source, target, rival)
 
 
-def _wire_loads(module: Module, transit: _Transit, paths: list[wired.WireShares]) -> Iterator[Load]:
+def _wire_loads(
+    module: Module, transit: _Transit, paths: list[wired.WireShares]
+) -> Iterator[LinkLoad]:
     """Yields the load on each link whose explicit wires the messages take."""
     graph = wires_of(module)
     carried: dict[tuple[int, End, End], float] = defaultdict(float)
@@ -213,4 +215,6 @@ def _wire_loads(module: Module, transit: _Transit, paths: list[wired.WireShares]
             for (_, near, far), nbytes in carried.items()
             if graph[near][far].link is link
         )
-        yield Load(module.name, link, seconds, 1, transit.messages.where(np.array(sorted(numbers))))
+        yield LinkLoad(
+            module.name, link, seconds, 1, transit.messages.where(np.array(sorted(numbers)))
+        )

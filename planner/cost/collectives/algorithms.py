@@ -11,7 +11,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from sonic.planner.ir.steps import Op
-from sonic.topologies.network.messages import Load
+from sonic.topologies.network.messages import LinkLoad
 from sonic.topologies.network.traffic import Crossing
 from sonic.topologies.tree import Link, LinkKind
 
@@ -208,7 +208,7 @@ def binomial(op: Op, members: int, route: Sequence[Crossing]) -> CollectiveSched
     return CollectiveSchedule(Algorithm.TREE, legs, _protocols_on(route))
 
 
-def messages_schedule(load: Load, peers: int) -> CollectiveSchedule:
+def messages_schedule(load: LinkLoad, peers: int) -> CollectiveSchedule:
     """Sends messages of any sizes over one link, on which a PE has at most so many peers.
 
     Its buffer counts as one byte, since the load already has the sizes.

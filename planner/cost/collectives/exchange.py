@@ -7,7 +7,7 @@ from sonic.planner.cost.collectives.algorithms import messages_schedule
 from sonic.planner.cost.collectives.protocols import fastest_protocol
 from sonic.planner.cost.collectives.tuner import collective_seconds
 from sonic.planner.ir.steps import Op
-from sonic.topologies.network.messages import Load, Messages, loads
+from sonic.topologies.network.messages import LinkLoad, Messages, loads
 from sonic.topologies.network.routes import routes
 from sonic.topologies.tree import Module
 
@@ -24,7 +24,7 @@ def exchange_seconds(
     return max((max(_load_seconds(one), _largest_seconds(root, one)) for one in found), default=0.0)
 
 
-def _load_seconds(load: Load) -> float:
+def _load_seconds(load: LinkLoad) -> float:
     sources, targets, _ = load.messages
     width = int(targets.max()) + 1
     pairs = np.divmod(np.unique(sources * width + targets), width)
@@ -32,7 +32,7 @@ def _load_seconds(load: Load) -> float:
     return fastest_protocol(messages_schedule(load, peers), 1)[0]
 
 
-def _largest_seconds(root: Module, load: Load) -> float:
+def _largest_seconds(root: Module, load: LinkLoad) -> float:
     source, target, nbytes = (one[load.messages.nbytes.argmax()] for one in load.messages)
     [route] = routes(root, np.array([[source, target]]))
     return collective_seconds(Op.SEND_RECV, float(nbytes), 2, route)

@@ -19,10 +19,10 @@ from sonic.planner.ir.files.records import (
     Amount,
     Bytes,
     FormatRecord,
-    Header,
     Indices,
     LayoutRecord,
     Length,
+    PlanHeader,
     Record,
     SplitRecord,
     check_unedited,
@@ -59,7 +59,7 @@ class _OutcomeRecord(Record):
     compressed: bool = False
 
 
-class _PlanFile(LayoutRecord, Header):
+class _PlanFile(LayoutRecord, PlanHeader):
     setup_seconds: Amount | None
     uses: Length | None
     deadline: Annotated[Amount, Field(gt=0)] | None
@@ -82,7 +82,7 @@ class _PlanFile(LayoutRecord, Header):
 
 def plan_to_data(plan: Plan) -> dict[str, Any]:
     formats = [format and FormatRecord.of(format) for format in plan.layout.compression]
-    given = Header.given_by(plan)
+    given = PlanHeader.given_by(plan)
     given["version"] = _NARROW_VERSION if names_narrow_types(plan) else _PLAIN_VERSION
     if isinstance(operator := plan.layout.operator, GroupedOperator):
         given |= {"version": _STACK_VERSION, "experts": ExpertsRecord.of_operator(operator)}

@@ -24,10 +24,10 @@ from sonic.planner.ir.files.records import (
     Amount,
     Bytes,
     GroupRecord,
-    Header,
     Index,
     LayoutRecord,
     Length,
+    PlanHeader,
     Range,
     Record,
     ShardRecord,
@@ -195,7 +195,7 @@ class _UnpricedRecord(Record):
     reason: str
 
 
-class _ModelFile(Header):
+class _ModelFile(PlanHeader):
     kind: Literal["model"]
     name: str
     dense_seconds: Amount
@@ -220,7 +220,7 @@ def plan_to_data(plan: ModelPlan) -> dict[str, Any]:
     older_version = _NARROW_VERSION if names_narrow_types(plan) else _PLAIN_VERSION
     file = _ModelFile.of(
         plan,
-        **Header.given_by(plan),
+        **PlanHeader.given_by(plan),
         version=_VERSION if plan.serving or plan.experts else older_version,
         serving=plan.serving and ServingRecord.of_serving(plan.serving),
         kind=MODEL,

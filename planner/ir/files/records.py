@@ -41,7 +41,7 @@ from sonic.planner.ir.steps import (
     Shard,
     Span,
     Step,
-    Stored,
+    StoredBlock,
     TokenExchange,
 )
 from sonic.planner.ir.usage import LARGEST, BatchMix, Data, IOPlacement, TensorName
@@ -141,7 +141,7 @@ class HalvesRecord(Record):
         return cls.of(own, local=StoredRecord.of(own.local), halo=StoredRecord.of(own.halo))
 
     def to_halves(self) -> Halves:
-        return self.to(Halves, local=self.local.to(Stored), halo=self.halo.to(Stored))
+        return self.to(Halves, local=self.local.to(StoredBlock), halo=self.halo.to(StoredBlock))
 
 
 class ShardRecord(Record):
@@ -355,7 +355,7 @@ class BatchRecord(Record):
     calls: Annotated[Amount, Field(gt=0)]
 
 
-class Header(Record):
+class PlanHeader(Record):
     """Stores what every plan has. The prediction is for people: a loaded plan is priced afresh."""
 
     version: int

@@ -23,7 +23,7 @@ _TILES_FOR_TALL_BLOCKS = 24
 _TILE_CLOCKS = {DType.FP32: 2020, DType.FP64: 2700}
 """The time to bring a tile's operands to fp64 tensor cores, in blocks of 64 outputs."""
 _FMA_TILE_CLOCKS = 16000
-"""The same without those cores, where bank conflicts slow the loads from shared memory."""
+"""The time of a tile without fp64 tensor cores, where bank conflicts slow shared memory's loads."""
 _DECODE_CLOCKS_PER_BYTE = {Format.TWO_FOUR: 600, Format.BITMAP: 1000}
 """The time to expand a tile, for each byte of its type."""
 _MATH_SHARE = 0.95

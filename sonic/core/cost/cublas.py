@@ -28,7 +28,7 @@ MOST_RAMP_STEPS = 31.0
 _WIDE_RAMP_PER_STEP = 0.3
 """What a type without tensor cores adds to `_RAMP_PER_STEP`."""
 _MOST_WIDE_RAMP_STEPS = 4.0
-"""The steps after which such a type adds no more."""
+"""The steps after which a type without tensor cores adds no more."""
 _EPILOGUE_COLUMNS = 165.0
 """The columns of the weight that take as long to multiply as the epilogue does to run."""
 _WAVE_QUANTISATION = 0.27
@@ -36,11 +36,11 @@ _WAVE_QUANTISATION = 0.27
 _STRADDLING = 0.05
 """What rows that straddle cache sectors add to any product."""
 _STRADDLING_ONE_WAVE = 0.25
-"""What they add besides to a product of a single wave."""
+"""What rows that straddle cache sectors add besides to a product of a single wave."""
 _CPU_WEIGHT_PACKING = 2.2
 """The reads of the weight that a CPU's GEMM could make while it packs it, on the same cores."""
 _CPU_X_PACKING = 4.0
-"""The same for `x`. Both are from fp32 products on one core of an EPYC."""
+"""The reads of `x` that packing it costs. Both are from fp32 products on one core of an EPYC."""
 _WIDENING_TRAFFIC = {8: 1.0, 4: 1.35}
 """The factor on a quantised weight's bytes in a kernel that widens it, by its bits.
 

@@ -19,7 +19,7 @@ from sonic.core.tiles import Format, tiles_along
 READ_TOKENS = 220
 """The time to read or write the dense weight once, which is the least that cuBLAS takes."""
 DECODE_TOKENS = {Format.TWO_FOUR: 110, Format.DENSE: 130, Format.BITMAP: 190}
-"""What it adds to the writing if every tile has this format."""
+"""The time that decoding adds to writing the dense weight, if every tile has this format."""
 LAUNCH_TILE_TOKENS = 150_000
 """The time of one more launch, for a weight of one tile."""
 CUBLAS_TILE_CLOCKS = 8.2
@@ -29,9 +29,9 @@ MOSAIC_SLOWDOWN = 8.0
 _PANEL_SLOWDOWN = 4.0
 _STRIPED_SLOWDOWN = 8.5
 _COMPACT_SLOWDOWN = 14.0
-"""These are the same for a tuned path's tiles: most of them, and the two kinds of bitmap."""
+"""A tuned path's gradient takes so many times cuBLAS's time: for most tiles, and for bitmaps."""
 _DECODE_BOUND_BATCH = 64
-"""On those tiles it takes about as long for any batch up to this."""
+"""A tuned path's gradient takes about as long for any batch up to this."""
 _MMA_SHARE = {9: 0.62, 10: 0.25, 11: 0.25}
 """`mma.sync` reaches this share of cuBLAS's rate, by major compute capability, and else all."""
 _NEVER_PRICED = 32
@@ -72,7 +72,10 @@ def least_expanded_gradient(census: TileCensus, compact_tiles: int) -> float:
 
 
 def least_expanded_batch(census: TileCensus, own_tiles: float) -> float:
-    """Returns that batch, or infinity, for a kernel that takes as long as cuBLAS on `own_tiles`."""
+    """Returns the batch from which expanding beats a kernel as slow as cuBLAS on `own_tiles`.
+
+    It is infinite if expanding never does.
+    """
     places = math.prod(map(tiles_along, census.shape))
     if own_tiles <= _MARGIN * places:
         return math.inf

@@ -24,9 +24,9 @@ from sonic.core.precision import Precision
 from sonic.core.tiles import TILE, Format
 
 _SHARPNESS = 3.0
-"""The sharpness of the roofline's corner."""
+"""The sharpness of the roofline's corner for a library's grouped GEMM."""
 _TUNED_SHARPNESS = 5.5
-"""The same for Sonic's kernel."""
+"""The sharpness of the roofline's corner for Sonic's grouped kernel."""
 _ACTIVATION_TRAFFIC = 1.7
 """The bytes of the weight that take as long to move as one byte of a slot's `x` or `y`."""
 _OTHER_LAUNCHES = 4
@@ -41,13 +41,13 @@ class GroupedCost(NamedTuple):
     launches: float = 9.8
     """The launch latencies of a layer: choosing, sorting, two products, gating and a sum."""
     rounding_launches: float = 0.24
-    """What rounding the inputs of both products adds to those."""
+    """The launch latencies that rounding the inputs of both products adds."""
     ramp_per_step: float = 0.14
     """The launch latencies that each step of 128 columns adds while a product's pipeline fills."""
     flops_share: float = 0.49
     """The share of the nominal rate that is reached in 16 bits."""
     rounded_flops_share: float = 0.33
-    """The same with a rounded `x`, whose sums are scaled as they go."""
+    """The share that is reached with a rounded `x`, whose sums are scaled as they go."""
     widening_traffic: float = 1.41
     """The factor on the bytes of a 4-bit weight, in a kernel that widens it."""
 

@@ -34,7 +34,7 @@ _MOST_CACHED_PRODUCTS = 256
 _SHARPNESS = 3.1
 """The sharpness of the roofline's corner for a mosaic's tiles."""
 _BITMAP_SHARPNESS = 6.0
-"""The same for a tuned kernel's bitmaps, whose warpgroups hide each other's waits."""
+"""The corner is sharper for a tuned kernel's bitmaps, whose warpgroups hide each other's waits."""
 _ACTIVATION_TRAFFIC = 2.5
 """The bytes of the weight that take as long to move as one byte of `x` or `y`."""
 _SCALAR_STORE_BYTES = 6.2

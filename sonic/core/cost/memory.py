@@ -13,11 +13,11 @@ _TRANSPOSE_BANDWIDTH_SHARE = 0.3
 _PAD_BANDWIDTH_SHARE = 0.86
 """The share of the bandwidth that the kernel which pads or strips rows reaches."""
 _PAD_LAUNCH_SHARE = 0.5
-"""The share of the launch latency that this kernel does not hide."""
+"""The share of the launch latency that the kernel which pads or strips rows does not hide."""
 ROUND_BANDWIDTH_SHARE = 0.75
 """The share of the bandwidth that the kernel which rounds `x` reaches."""
 ROUND_LAUNCH_SHARE = 0.55
-"""The share of the launch latency that this kernel does not hide."""
+"""The share of the launch latency that the kernel which rounds `x` does not hide."""
 
 
 def roofline_seconds(

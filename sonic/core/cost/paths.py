@@ -29,7 +29,7 @@ class TunedCost:
     step_slowdown: float = 1.0
     """The time of a program's pipeline step, over that of the Hopper kernel."""
     bitmap_step_slowdown: float = 1.0
-    """The same for a step that expands a bitmap, which both kernels do with the same code."""
+    """The slowdown of a step that expands a bitmap, which both kernels do with the same code."""
     compacts: bool = False
     """Whether it takes compact tiles. Most other GPUs gain more from the fewer bytes of stripes."""
 

@@ -25,17 +25,17 @@ SORTED_IN_KERNEL = 2048
 _START_CLOCKS = 3900.0
 """The time to read the routing, list a program's units, and get the first tile from memory."""
 _SLOT_CLOCKS = 2.5
-"""What each slot adds to that, if the program sorts them."""
+"""What each slot adds to `_START_CLOCKS`, if the program sorts them."""
 _SORT_CLOCKS = 15000.0
-"""The time of the two launches that sort more."""
+"""The time of the two launches that sort more slots than `SORTED_IN_KERNEL`."""
 _STREAM_BYTES_PER_CLOCK = 30.0
 """What one SM's stages can draw from memory in a clock, given its latency."""
 _GATHER_SLOWDOWN = 1.27
 """The time of a step whose `x` is gathered, over that of one whose `x` comes by TMA."""
 _WIDENED_SLOWDOWN = 1.45
-"""The same for a quantised tile, whose widening competes with the gather for issue slots."""
+"""The slowdown of a quantised tile's step, whose widening competes with the gather to issue."""
 _WIDENED_SLOWDOWN_PER_TOKEN = 0.002
-"""What each token of the instructions' width adds to that."""
+"""What each token of the instructions' width adds to `_WIDENED_SLOWDOWN`."""
 _MOST_PIECES = max(sm.STREAM_K_PIECES)
 _SCORES = np.array([NormalDist().inv_cdf((n + 0.5) / 16) for n in range(16)])
 """These standard scores stand for equal shares of the experts that get a token."""

@@ -27,7 +27,7 @@ SLICE_ROWS = 16
 SLICE_TOKENS = 64
 """A warp of the kernel for 16-bit entries at a wide batch takes so many rows and tokens."""
 LONGEST_SLICE = 4096
-"""It adds a row up in order, and so takes none with more entries than this."""
+"""The sliced kernel adds a row up in order, and so takes none with more entries than this."""
 CPU_PANEL = 32
 """A CPU takes so many tokens through all the entries at a time."""
 
@@ -37,7 +37,7 @@ _USUAL = 16
 _DEEPEST = 64
 """These are the fewest, the usual and the most entries that a slot is meant to take."""
 _SPARE_SLOTS = 1.4
-"""What it adds to a row's slots that their number is a power of two."""
+"""The factor by which a row's slots grow, as their number is rounded up to a power of two."""
 _WIDEST_BATCH_TILE = 32
 _INDEX_BYTES = 4
 _SECTOR_BYTES = 32
@@ -51,10 +51,10 @@ _ENTRY_BYTE_CLOCKS = 0.0121
 """The time of an entry in the SpMM kernel, and what each byte of the sums that it adds to adds."""
 _SLOT_CLOCKS = 0.87
 _SLOT_BYTE_CLOCKS = 0.027
-"""The same for starting and finishing a slot."""
+"""The time to start and finish a slot, and what each byte of its sums adds."""
 _MISS_CLOCKS = 1.1
 _MISS_BYTE_CLOCKS = 0.0196
-"""What it adds if an entry's row of `x` is not in L1, and what each byte of that row adds."""
+"""The time that an entry loses if its row of `x` is not in L1, and what each byte of it adds."""
 _MISSES_IN_A_TILE = 1.08
 """Of the entries that one program has in a tile, so many find none of their `x` in L1."""
 _SLICE_STEP_CLOCKS = 33
@@ -63,7 +63,7 @@ _LONE_STEP_CLOCKS = 580
 _SLICE_CLOCKS = 170
 """The time to start a slice and to store its sums."""
 _PACK_CLOCKS = 0.25
-"""The time to pack an entry for that kernel."""
+"""The time to pack an entry for the sliced kernel."""
 _L1_BYTES = 52e3
 _L2_BYTES = 17e6
 """The parts of `x` that stay in each cache while the entries stream through it."""

@@ -55,9 +55,9 @@ WIDENED_TILE_CLOCKS = 106.0
 WIDEN_CLOCKS = {8: 52.0, 4: 44.0}
 """The time to widen a 2:4 tile's values of so many bits. A dense tile has twice as many."""
 SCALE_CLOCKS = {Scaling.ROWS: 0.0, Scaling.TILES: 32.0, Scaling.GROUPS: 32.0}
-"""What it adds to multiply those values by their scales."""
+"""The time to multiply a 2:4 tile's widened values by their scales."""
 WIDENED_MATH_SHARE = 0.81
-"""The share of its multiplication that does not overlap with any of that."""
+"""The share of a quantised tile's multiplication that does not overlap with its widening."""
 ROUNDED_TILE_CLOCKS = 85.0
 """What a tile takes beyond its instructions for a rounded `x`, whose loop hides the turnaround."""
 RUN_TURNAROUNDS = 6.0
@@ -131,7 +131,7 @@ def bitmap_clocks(
     batch_tile: Numbers,
     cores: TensorCores = HOPPER_TENSOR_CORES,
 ) -> Clocks:
-    """Does for a bitmap tile what `multiply_clocks` does for others. Little of it overlaps."""
+    """Returns the time in which a warpgroup expands a bitmap tile, and then multiplies it."""
     flops = tile_flops(batch_tile)
     # A warp has 1,024 groups of four, in which any three nonzeros leave one over.
     surplus = 4096 * (nonzeros / TILE**2) ** 3

@@ -8,7 +8,7 @@ from sonic.io.model_folder import dtype_in
 from sonic.models.workloads.blocks import grouped_attention, latent_attention
 from sonic.models.workloads.config_reader import ConfigReader
 from sonic.models.workloads.mixtures import MIXTURES, feed_forward
-from sonic.planner.ir.architecture import Architecture, Attention, Block
+from sonic.planner.ir.architecture import Architecture, Attention, TransformerBlock
 from sonic.planner.ir.hidden_units import HiddenUnits
 from sonic.planner.ir.node import ROUTER, Stage
 from sonic.planner.ir.workload import ModelWorkload
@@ -97,7 +97,7 @@ def _llama(config: ConfigReader, root: str) -> _Described:
             own += config.parallel_stages(f"{prefix}.mlp", units, hidden, gate_up, "down_proj")
         else:
             own += config.gated_mlp(f"{prefix}.mlp", intermediate)
-        blocks.append(Block(attention, range(len(stages), len(stages) + len(own))))
+        blocks.append(TransformerBlock(attention, range(len(stages), len(stages) + len(own))))
         stages += own
     stages.append(config.head("lm_head", hidden))
     vocabulary = config.number("vocab_size")
@@ -127,7 +127,9 @@ def _gpt2(config: ConfigReader) -> _Described:
     stages.append(config.head("lm_head", hidden))
     embeddings = config.number("vocab_size") + config.number("n_positions")
     heads = Attention(attention.units, attention.units, head_dim)
-    blocks = tuple(Block(heads, range(4 * index, 4 * index + 4)) for index in range(depth))
+    blocks = tuple(
+        TransformerBlock(heads, range(4 * index, 4 * index + 4)) for index in range(depth)
+    )
     architecture = Architecture(hidden, config.number("vocab_size"), blocks, context=config.context)
     return stages, architecture, hidden * (embeddings + 2) + depth * (9 * hidden + intermediate)
 

@@ -15,7 +15,7 @@ from sonic.models.workloads.blocks import (
     is_router,
 )
 from sonic.models.workloads.config_reader import ConfigReader
-from sonic.planner.ir.architecture import Architecture, Attention, Block
+from sonic.planner.ir.architecture import Architecture, Attention, TransformerBlock
 from sonic.planner.ir.node import ROUTER, Node, Stage
 from sonic.planner.ir.workload import ModelWorkload, commonest_dtype
 
@@ -106,7 +106,7 @@ def architecture_of(model: ModelWorkload, config: ConfigReader) -> Architecture 
         [units] = attentions
         heads = units.units
         attention = Attention(heads, heads // units.group, units.width, config.window(index))
-        blocks.append(Block(attention, range(own[0], own[-1] + 1)))
+        blocks.append(TransformerBlock(attention, range(own[0], own[-1] + 1)))
     vocabulary, hidden = head.shape
     return Architecture(hidden, vocabulary, tuple(blocks), unpriced, config.context)
 

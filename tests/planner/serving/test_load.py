@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sonic.planner.serving.engines import POOLED, STEP_TOKENS
-from sonic.planner.serving.load import Batch, Load, Part, Step, serve
+from sonic.planner.serving.load import Batch, Load, Part, StepTime, serve
 
 _BARE = replace(POOLED, request_s=0.0, prompt_token_s=0.0, convoy_share=0.0)
 
@@ -21,9 +21,9 @@ class _LinearPipeline:
     depth: int = 1
     overheads: object = _BARE
 
-    def step(self, batch: Batch) -> Step:
+    def step(self, batch: Batch) -> StepTime:
         seconds = _step_seconds(batch.decodes + batch.prefill_tokens)
-        return Step(Part.LINEAR_LAYERS.taking(seconds), seconds / self.depth)
+        return StepTime(Part.LINEAR_LAYERS.taking(seconds), seconds / self.depth)
 
 
 def _simulated(load, slots):

@@ -19,7 +19,7 @@ from sonic.core.census import Flags, Floats
 from sonic.planner.ir.workload import Workload
 from sonic.planner.serving import linear
 from sonic.planner.serving.engines import ENGINES, POOLED
-from sonic.planner.serving.ranges import Kind, Spread, kind_of
+from sonic.planner.serving.ranges import ErrorFactors, TimeKind, kind_of
 from sonic.topologies.machine import Machine
 
 _TAIL = 0.055
@@ -69,7 +69,7 @@ def _error_checks(
         ),
         ("Time to first token, under load", (loads == "concurrency") & (metrics == "ttft"), 0.25),
         ("Static batches, whole request", is_whole, 0.15),
-        ("The same on NVIDIA's GPUs", is_whole & (_kinds(fit) != Kind.OTHER_MAKER), None),
+        ("The same on NVIDIA's GPUs", is_whole & (_kinds(fit) != TimeKind.OTHER_MAKER), None),
         ("Static batches, other metrics", (loads == "static") & ~is_whole, None),
         ("Tokens a second with a full KV cache", loads == "saturated", None),
     ]
@@ -138,7 +138,7 @@ def _request_times(fit: Fit, predicted: Floats) -> dict[Setup, tuple[float, floa
     }
 
 
-def _kind(run: Run, metric: str) -> Kind:
+def _kind(run: Run, metric: str) -> TimeKind:
     return kind_of(run.pipeline.devices, static=run.load.static, is_ttft=metric == "ttft")
 
 
@@ -146,9 +146,9 @@ def _kinds(fit: Fit) -> np.ndarray:
     return np.array([_kind(*pair) for pair in zip(fit.runs, fit.metrics, strict=True)])
 
 
-def _spread(ratios: Floats) -> Spread:
+def _spread(ratios: Floats) -> ErrorFactors:
     low, high = np.quantile(ratios, [_TAIL, 1 - _TAIL]).tolist()
-    return Spread(min(low, 1 / _LEAST_FACTOR), max(high, _LEAST_FACTOR))
+    return ErrorFactors(min(low, 1 / _LEAST_FACTOR), max(high, _LEAST_FACTOR))
 
 
 def _range_checks(fit: Fit, predicted: Floats, column: str, how: str) -> Iterator[PlannerCheck]:
@@ -160,10 +160,10 @@ def _range_checks(fit: Fit, predicted: Floats, column: str, how: str) -> Iterato
         own = (kinds == kind) & (values == value)
         others = (kinds == kind) & (values != value)
         # Where no other has this kind, that of TTFT stands in, being the widest.
-        low, high = _spread(ratios[others if others.any() else kinds == Kind.TTFT])
+        low, high = _spread(ratios[others if others.any() else kinds == TimeKind.TTFT])
         held[own] = (low <= ratios[own]) & (ratios[own] <= high)
     yield from held_checks(f"Within the serving ranges, {how}", float(held.mean()))
-    for kind in Kind:
+    for kind in TimeKind:
         yield PlannerCheck(f"The same for {kind}", float(held[kinds == kind].mean()), None)
 
 
@@ -177,7 +177,7 @@ def _constants(fit: Fit, left_out: list[Floats]) -> Iterator[PlannerCheck]:
         title = f"Shipped overheads of {name}, against the fit"
         yield PlannerCheck(title, drift, None, columns={"note": note})
     kinds = _kinds(fit)
-    for kind in Kind:
+    for kind in TimeKind:
         low, high = _spread(
             np.concatenate([(fit.measured / one)[kinds == kind] for one in left_out])
         )

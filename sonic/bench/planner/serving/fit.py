@@ -14,10 +14,10 @@ import numpy as np
 
 from sonic.bench.planner.serving.runs import Run
 from sonic.core.census import Flags, Floats
-from sonic.planner.serving.engines import Overheads
+from sonic.planner.serving.engines import EngineOverheads
 
 FITTED_ENGINES = ("vllm", "sglang", "trtllm")
-_GUESS = Overheads(
+_GUESS = EngineOverheads(
     step_s=0.4e-3,
     sequence_s=10e-6,
     static_step_s=0.4e-3,
@@ -33,7 +33,7 @@ _GUESS = Overheads(
 )
 """The fit starts from these round figures."""
 _COUNT = len(astuple(_GUESS))
-_NAMES = [field.name for field in fields(Overheads)]
+_NAMES = [field.name for field in fields(EngineOverheads)]
 _POOL_PULLS = [20.0 if name.endswith("_slowdown") else 2.0 for name in _NAMES]
 """One over the variance that is expected of each logarithm, before any run is seen."""
 _OWN = {
@@ -77,7 +77,7 @@ class Fit:
         return np.array([getattr(run.setup, name) for run in self.runs])
 
     @cached_property
-    def overheads(self) -> dict[str, Overheads]:
+    def overheads(self) -> dict[str, EngineOverheads]:
         """The result on all the runs."""
         return _overheads_of(self._optimum.unknowns)
 
@@ -140,16 +140,18 @@ class _Expansion(NamedTuple):
         return self.errors + np.log(growth), slopes.reshape(len(growth), -1)
 
 
-def _overheads_of(unknowns: Floats) -> dict[str, Overheads]:
+def _overheads_of(unknowns: Floats) -> dict[str, EngineOverheads]:
     """Returns the overheads of each engine. Those of "other" are the pooled ones."""
     pooled, *differences = unknowns.reshape(-1, _COUNT)
     found = {}
     for name, difference in zip(
         ("other", *FITTED_ENGINES), (0 * pooled, *differences), strict=True
     ):
-        found[name] = Overheads(*(np.array(astuple(_GUESS)) * np.exp(pooled + difference)).tolist())
+        found[name] = EngineOverheads(
+            *(np.array(astuple(_GUESS)) * np.exp(pooled + difference)).tolist()
+        )
     return found
 
 
-def predict(runs: Sequence[Run], overheads: dict[str, Overheads]) -> Floats:
+def predict(runs: Sequence[Run], overheads: dict[str, EngineOverheads]) -> Floats:
     return np.array([seconds for run in runs for seconds in run.predicted(overheads[run.engine])])

@@ -11,7 +11,7 @@ from sonic.core.dtypes import DType
 from sonic.core.errors import SonicError
 from sonic.core.narrow import Narrow
 from sonic.planner.ir.workload import ModelWorkload, Workload
-from sonic.planner.serving.engines import ENGINES, POOLED, Engine, Overheads
+from sonic.planner.serving.engines import ENGINES, POOLED, Engine, EngineOverheads
 from sonic.planner.serving.load import Load, serve
 from sonic.planner.serving.replica import PipelineStage, ReplicaPricer
 from sonic.planner.serving.step import PricedPipeline
@@ -72,7 +72,7 @@ class Run:
     measured: tuple[tuple[str, float], ...]
     """Each metric with its seconds. A throughput is given as the seconds for each token."""
 
-    def predicted(self, overheads: Overheads) -> list[float]:
+    def predicted(self, overheads: EngineOverheads) -> list[float]:
         """Returns the prediction of each of `measured`."""
         load = self.load
         pipeline = replace(self.pipeline, overheads=overheads.under(static=load.static))
