@@ -7,7 +7,7 @@ when a graph is destroyed, but the driver does, through a user object that the g
 import ctypes
 import time
 from collections.abc import Iterable
-from ctypes import byref, c_int, c_uint64, c_void_p
+from ctypes import POINTER, byref, c_int, c_size_t, c_uint64, c_void_p
 from weakref import WeakValueDictionary
 
 import torch
@@ -58,20 +58,62 @@ def graph_in_capture(device: torch.device) -> CapturedGraph | None:
     """Gives the graph that the current stream of `device` is being captured into, if any."""
     if torch.version.hip is not None:
         return _by_capture.setdefault(0, CapturedGraph(None))
+    if (found := _capture_of(device)) is None:
+        return None
+    capture, handle = found
+    return _by_capture.get(capture) or _by_capture.setdefault(capture, CapturedGraph(handle.value))
+
+
+def _capture_of(
+    device: torch.device, last_nodes: object = None, count: object = None
+) -> tuple[int, c_void_p] | None:
+    """Gives the number and the graph of the current stream's capture, and can fill in its ends."""
     from cuda.bindings import driver
 
-    # The wrapper in cuda-bindings also asks for the capture's dependencies, which can fail.
+    # The wrapper in cuda-bindings always asks for the last nodes, which can fail.
     get_capture_info = entry_point("cuStreamGetCaptureInfo", 11030)
     stream = c_void_p(torch._C._cuda_getCurrentRawStream(device.index))
     state = c_int()
     capture = c_uint64()
-    handle = c_void_p()
-    status = get_capture_info(stream, byref(state), byref(capture), byref(handle), None, None)
+    graph = c_void_p()
+    status = get_capture_info(stream, byref(state), byref(capture), byref(graph), last_nodes, count)
     checked((status,), "asking about a capture")
-    if state.value != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
-        return None
-    known = _by_capture.get(capture.value)
-    return known or _by_capture.setdefault(capture.value, CapturedGraph(handle.value))
+    is_active = state.value == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
+    return (capture.value, graph) if is_active else None
+
+
+class TrailingRecord:
+    """Is a node of the graph in capture that records an event, and that no other node waits for.
+
+    A record in the stream itself would come between two kernels, and keep them from overlapping.
+    """
+
+    def __init__(self, event: torch.cuda.Event, device: torch.device) -> None:
+        self._event = event
+        self._device = device
+        self._node = c_void_p()
+        self._follows = c_void_p()
+
+    def follow_stream(self) -> None:
+        """Moves the node behind the kernel that has just been launched on the current stream."""
+        last_nodes = POINTER(c_void_p)()
+        count = c_size_t()
+        found = _capture_of(self._device, byref(last_nodes), byref(count))
+        assert found is not None
+        assert count.value == 1
+        _, graph = found
+
+        def edit(function: str, *arguments: object) -> None:
+            checked((entry_point(function, 11010)(*arguments),), "ordering a CUDA graph")
+
+        edge = byref(self._follows), byref(self._node), count
+        if self._node:
+            edit("cuGraphRemoveDependencies", graph, *edge)
+        else:
+            event = c_void_p(self._event.cuda_event)
+            edit("cuGraphAddEventRecordNode", byref(self._node), graph, None, c_size_t(0), event)
+        self._follows.value = last_nodes[0]
+        edit("cuGraphAddDependencies", graph, *edge)
 
 
 _waiting: dict[frozenset[CapturedGraph], list[object]] = {}

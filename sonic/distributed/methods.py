@@ -34,20 +34,15 @@ class Methods:
     """Those of `OCTAVES` at which the backend gathers a sum only after it is rounded."""
     may_share: bool = False
     """Whether the last plan built on the group's GPUs, and its ranks, allow symmetric memory."""
-    shares_in_graphs: bool = False
-    """Whether captured calls use it too. Nothing orders their replays, so the caller must."""
     buffers: PeerBuffers | None = None
     problem: str | None = None
     """Why the group has no symmetric memory, once that has been tried."""
     choices: dict[torch.dtype, Choices] = field(default_factory=dict)
 
     def buffers_on(self, device: torch.device) -> PeerBuffers | None:
-        """Returns the shared buffers, if tensors on this device may go through them now."""
+        """Returns the shared buffers, if tensors on this device may go through them."""
         buffers = self.buffers
-        if not (buffers and self.may_share and buffers.device == device):
-            return None
-        is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        return None if is_captured and not self.shares_in_graphs else buffers
+        return buffers if buffers and self.may_share and buffers.device == device else None
 
     def shot(self, op: Op, dtype: torch.dtype, nbytes: int) -> Shot | None:
         """Returns the kernel for a collective whose result has `dtype`, or None for the backend."""

@@ -126,7 +126,6 @@ def _settle(use: _Use, device: torch.device) -> None:
         methods.rounded_octaves = frozenset(OCTAVES).intersection(*octaves)
     if device.type == _SHARING_DEVICE:
         methods.may_share = setting is not Setting.NCCL and all(have_peer_to_peer)
-        methods.shares_in_graphs = setting is Setting.SYMMETRIC
         is_expected = setting is Setting.SYMMETRIC or any(are_priced_shared)
         for dtype in use.dtypes if methods.may_share else ():
             if dtype in _SHARED_DTYPES and dtype not in methods.choices and methods.problem is None:

@@ -8,6 +8,7 @@ Usage: symmetric_streams.py MEMBERS DTYPE
 
 import json
 import sys
+from functools import partial
 
 import torch
 
@@ -84,22 +85,53 @@ def wrong_results(group, dtype):
     return {"results": REPLAYS * len(cases) * members, "wrong": int(wrong)}
 
 
-def follows_other_stream(dtype):
-    """Tells whether a call waits for one that is still to read the inbox, on another stream."""
+def overtaken(dtype):
+    """Lists the ways of calling in which a call overwrites the inbox before another has read it."""
     [alone] = group_of(1, dtype)
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]
-    for _ in range(2):  # The first turn allocates, which may wait for the GPU.
+
+    def call(value):
+        # A graph must hold the others off until its last use, and not only its first.
+        alone.all_reduce(Shot.ONE_SHOT, alone.terms(4, 8).fill_(7), dtype)
+        terms = alone.terms(4, 8).fill_(value)
+        torch.cuda._sleep(0 if value else 50_000_000)
+        return alone.all_reduce(Shot.ONE_SHOT, terms, dtype)
+
+    def as_graph(work):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = work()
+        return lambda: graph.replay() or result
+
+    def in_turn(calls):
         found = []
-        for value, stream in enumerate(streams):
+        for stream in streams:
+            stream.wait_stream(torch.cuda.current_stream())
+        for one, stream in zip(calls, streams, strict=True):
             with torch.cuda.stream(stream):
-                terms = alone.terms(4, 8).fill_(value)
-                torch.cuda._sleep(0 if value else 50_000_000)
-                found.append(alone.all_reduce(Shot.ONE_SHOT, terms, dtype))
-        torch.cuda.synchronize()
-    return [one.mean().item() for one in found] == [0, 1]
+                found.append(one())
+        for stream in streams:
+            torch.cuda.current_stream().wait_stream(stream)
+        return torch.stack(found)
+
+    def is_right(run):
+        for _ in range(2):  # The first turn allocates, which may wait for the GPU.
+            found = run().mean((1, 2)).tolist()
+        return found == [0, 1]
+
+    eager = [partial(call, 0), partial(call, 1)]
+    rights = {"eager, eager": is_right(partial(in_turn, eager))}
+    graphs = list(map(as_graph, eager))
+    rights |= {
+        "graph, eager": is_right(partial(in_turn, [graphs[0], eager[1]])),
+        "eager, graph": is_right(partial(in_turn, [eager[0], graphs[1]])),
+        "graph, graph": is_right(partial(in_turn, graphs)),
+        "two streams of a graph": is_right(as_graph(partial(in_turn, eager))),
+    }
+    return [name for name, is_so in rights.items() if not is_so]
 
 
 if __name__ == "__main__":
     dtype = getattr(torch, sys.argv[2])
     found = wrong_results(group_of(int(sys.argv[1]), dtype), dtype)
-    print(json.dumps(found | {"follows_other_stream": follows_other_stream(dtype)}))
+    print(json.dumps(found | {"overtaken": overtaken(dtype)}))

@@ -142,16 +142,10 @@ def test_layers_on_the_cpu_keep_off_the_buffers_of_their_groups_gpus(seen):
     assert seen(GPU, 2, "moved", "collectives") == [["symmetric", "gloo"]] * 2
 
 
-def test_the_buffers_serve_their_own_device_and_captured_calls_only_if_asked(monkeypatch):
-    gpu = torch.device(GPU)
-    methods = Methods(None, may_share=True, buffers=mock.Mock(device=gpu))
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+def test_the_buffers_serve_only_their_own_device():
+    methods = Methods(None, may_share=True, buffers=mock.Mock(device=torch.device(GPU)))
     found = [methods.buffers_on(torch.device(name)) for name in (GPU, "cuda:1", "cpu")]
     assert found == [methods.buffers, None, None]
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    assert methods.buffers_on(gpu) is None
-    methods.shares_in_graphs = True
-    assert methods.buffers_on(gpu) is methods.buffers
 
 
 @pytest.mark.gpu
@@ -269,7 +263,7 @@ def test_members_that_race_in_graphs_get_the_sum_in_order_of_rank(members, dtype
     environment = os.environ | {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
     found = json.loads(subprocess.check_output(command, env=environment, timeout=120))
     assert found["results"] > 0
-    assert (found["wrong"], found["follows_other_stream"]) == (0, True)
+    assert (found["wrong"], found["overtaken"]) == (0, [])
 
 
 @pytest.mark.slow

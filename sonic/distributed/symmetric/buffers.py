@@ -10,9 +10,9 @@ from torch import Tensor
 
 from sonic.distributed.symmetric import geometry
 from sonic.distributed.symmetric.geometry import INBOX, MOST_PROGRAMS, TOTALS, VECTOR
+from sonic.distributed.symmetric.order import UseOrder
 from sonic.kernels.gemm.interface import new_matrix, on_device
 from sonic.kernels.jit.cuda import launch_directly, run_outside_capture
-from sonic.kernels.jit.graphs import graph_in_capture
 from sonic.kernels.jit.selfcheck import compiler_errors
 from sonic.planner.ir.steps import Op
 
@@ -80,7 +80,7 @@ class PeerBuffers:
         self._share = sum_share(len(buffers))
         self._kernels: dict[tuple[Shot, torch.dtype, int], _Kernel] = {}
         self._destinations: dict[tuple[int, int, int], Tensor] = {}
-        self._order = _StreamOrder(self.device)
+        self._order = UseOrder(self.device)
 
     @property
     def shots(self) -> list[Shot]:
@@ -164,38 +164,6 @@ class PeerBuffers:
 
     def _launch(self, kernel: Any, programs: int, *arguments: object) -> None:
         launch_directly(kernel, programs, self.device.index, *arguments)
-
-
-class _StreamOrder:
-    """Makes each use of the buffers follow the last, even if that was on another stream.
-
-    A capture cannot wait for anything outside it, so it keeps an order of its own.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._events = {False: torch.Event(device), True: torch.Event(device)}
-        self._last: dict[bool, tuple[object, int]] = {}
-        """The graph and the stream of the last use, in a capture and outside one."""
-
-    def wait(self) -> None:
-        if self._device.type == "cuda":
-            graph, stream = now = self._now()
-            is_captured = graph is not None
-            last_graph, last_stream = self._last.get(is_captured, now)
-            if last_graph is graph and last_stream != stream:
-                self._events[is_captured].wait(torch.accelerator.current_stream(self._device))
-
-    def record(self) -> None:
-        if self._device.type == "cuda":
-            graph, _ = now = self._now()
-            self._last[graph is not None] = now
-            self._events[graph is not None].record()
-
-    def _now(self) -> tuple[object, int]:
-        is_capturing = torch._C._cuda_isCurrentStreamCapturing()
-        graph = graph_in_capture(self._device) if is_capturing else None
-        return graph, torch._C._cuda_getCurrentRawStream(self._device.index)
 
 
 def sum_share(members: int) -> int:
