@@ -38,18 +38,27 @@ class Moments:
 
     def add(self, x: Tensor, original: Tensor | None, weights: Tensor | None) -> None:
         """Adds [tokens, in] inputs, beside the unchanged model's. A row of weight 0 is ignored."""
+        # Tensor cores multiply 16-bit values exactly and sum in fp32, ten times as fast as fp32.
+        is_unscaled = weights is None or weights.dtype is torch.bool
+        dtype = x.dtype if x.is_cuda and x.itemsize == 2 and is_unscaled else torch.float32
 
         def weighted(rows: Tensor) -> Tensor:
             if weights is None:
-                return rows.float()
+                return rows.to(dtype)
             # Padding may hold NaN, which a product with zero would keep.
-            return rows.float().where(weights[:, None] != 0, 0).mul_(weights[:, None])
+            return rows.to(dtype).where(weights[:, None] != 0, 0).mul_(weights[:, None])
+
+        def add_product(total: Tensor, rows: Tensor) -> None:
+            if dtype is total.dtype:
+                total.addmm_(rows.T, x)
+            else:
+                total += torch.mm(rows.T, x, out_dtype=total.dtype)
 
         x = weighted(x)
-        self.hessian.addmm_(x.T, x)
+        add_product(self.hessian, x)
         self.tokens += x.any(1).sum()
         if original is not None:
-            self.drift.addmm_((weighted(original) - x).T, x)
+            add_product(self.drift, weighted(original) - x)
 
 
 class Curvature:
