@@ -54,6 +54,7 @@ class Binary:
     """These are the names of the kernel's arguments in the driver's order, without their groups."""
     cubin: bytes
     ptx: str
+    """This is empty if Triton is set to store only binaries."""
     threads: int
     shared_bytes: int
 
@@ -143,7 +144,7 @@ def _compile(
         name=compiled.metadata.name,
         parameters=parameters,
         cubin=compiled.asm["cubin"],
-        ptx=compiled.asm["ptx"],
+        ptx=compiled.asm.get("ptx", ""),
         threads=compiled.metadata.num_warps * 32,
         shared_bytes=compiled.metadata.shared,
     )
