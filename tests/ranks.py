@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from sonic.api.run.worker import join
 from sonic.distributed.launcher import launch
@@ -33,3 +34,11 @@ def as_rank(limit_s):
     except BaseException:  # noqa: BLE001 (a normal exit could wait for the other ranks)
         sys.excepthook(*sys.exc_info())
         os._exit(1)
+
+
+def leave_together():
+    """Ends the process once all ranks are here. NCCL may still be sending after its own barrier."""
+    store = dist.group.WORLD.get_group_store()
+    store.set(f"done {dist.get_rank()}", "")
+    store.wait([f"done {rank}" for rank in range(dist.get_world_size())])
+    os._exit(0)

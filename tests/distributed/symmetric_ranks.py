@@ -27,7 +27,7 @@ from sonic.distributed.symmetric.buffers import PeerBuffers, Place, Shot
 from sonic.kernels.gemm.interface import torch_dtype
 from tests.nn.operands import error, mixed_weight, random
 from tests.planner.problems import plan_with
-from tests.ranks import as_rank
+from tests.ranks import as_rank, leave_together
 
 SHORT_WAIT_S = 0.3
 
@@ -329,9 +329,7 @@ def main(folder, device):
         for stage in stages:
             print(json.dumps([stage.__name__, stage(device, ranks)]), file=file, flush=True)
     # Nothing that needs the GPU can follow the last stage, and NCCL's end does.
-    dist.group.WORLD.get_group_store().set(f"done {rank}", "")
-    dist.group.WORLD.get_group_store().wait([f"done {other}" for other in range(ranks)])
-    os._exit(0)
+    leave_together()
 
 
 if __name__ == "__main__":

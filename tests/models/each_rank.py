@@ -14,7 +14,7 @@ import sonic
 from sonic.io.matrix_file import MatrixFile
 from tests.models.random_graphs import worst_errors
 from tests.models.zoo import IDS, error, forced, head_all_reduces, mlp, on_meta, same_state, tiny
-from tests.ranks import as_rank
+from tests.ranks import as_rank, leave_together
 
 KINDS = ("qwen2", "gpt2", "opt", "gpt_neox", "phi3", "llama", "qwen3", "gemma3_text")
 GREEDY = {"max_new_tokens": 6, "do_sample": False}
@@ -270,10 +270,9 @@ def main(folder, device):
     else:
         seen["copies"] = split("gpt2", device, 2, calls)
     (folder / f"seen-{rank}.json").write_text(json.dumps(seen))
-    dist.barrier()
+    leave_together()
 
 
 if __name__ == "__main__":
     with as_rank(limit_s=400) as job:
         main(*job)
-    os._exit(0)

@@ -1,7 +1,6 @@
 """What each of two ranks does to quantised models. It writes what it saw to a file."""
 
 import json
-import os
 
 import torch
 import torch.distributed as dist
@@ -10,7 +9,7 @@ import sonic
 from tests.models.each_rank import counting
 from tests.models.quantized.models import WIDE, bits_of, llama, logit_error, quantized
 from tests.models.zoo import IDS, head_all_reduces, on_meta, tiny
-from tests.ranks import as_rank
+from tests.ranks import as_rank, leave_together
 
 MODELS = {
     "int4": lambda: llama("int4"),
@@ -68,10 +67,9 @@ def main(folder, device):
         seen |= {form: from_checkpoint(folder / form, device) for form in CHECKPOINTS}
         seen["different"] = different_scales(device)
     (folder / f"seen-{dist.get_rank()}.json").write_text(json.dumps(seen))
-    dist.barrier()
+    leave_together()
 
 
 if __name__ == "__main__":
     with as_rank(limit_s=400) as job:
         main(*job)
-    os._exit(0)
