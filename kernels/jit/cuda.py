@@ -59,6 +59,11 @@ def architecture_of(device: torch.device) -> str | None:
     return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
 
 
+def has_dependent_launch(device: torch.device) -> bool:
+    """Says whether a kernel can start before the one ahead of it ends (PDL), as from Hopper on."""
+    return bool(architecture_of(device)) and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
 def launch_directly(kernel: Any, programs: int, device_index: int, *arguments: object) -> None:
     """Launches a kernel that Triton has compiled and run, with addresses in place of tensors.
 

@@ -11,7 +11,7 @@ from triton.language.extra import cuda
 
 from sonic.core.alignment import VECTOR
 from sonic.kernels.gemm.interface import KernelFailure
-from sonic.kernels.jit.cuda import launch_directly, run_outside_capture
+from sonic.kernels.jit.cuda import has_dependent_launch, launch_directly, run_outside_capture
 from sonic.kernels.jit.selfcheck import compiler_errors
 
 _SIZES = ["rows", "width", "ragged_stride", "vectors"]
@@ -38,8 +38,7 @@ class RowCopy:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device
         self._dtype = dtype
-        is_nvidia = torch.version.hip is None
-        self._overlaps = is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
+        self._overlaps = has_dependent_launch(device)
         self._compiled: dict[tuple[bool, _CopyBlock], Any] = {}
         for tile in (_WIDE, _NARROW, _TALL):
             run_outside_capture(device, partial(self._check, tile))

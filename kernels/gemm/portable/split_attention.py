@@ -4,16 +4,28 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import cuda
 
 from sonic.kernels.gemm.interface import on_device
+from sonic.kernels.jit.cuda import has_dependent_launch
 
 _KEYS = 64
 """A program takes so many keys at a time."""
-_PROGRAMS = 1024
+_PROGRAMS = 512
 """About so many programs keep enough loads in flight to fill a large GPU's bandwidth."""
 _MOST_SPLITS = 32
+_STAGES = 2
+"""With more blocks of keys in shared memory, fewer programs fit on an SM, and it is slower."""
 _LEAST_TILE = 16
 """Tensor cores take no side that is shorter."""
+
+
+@triton.jit
+def _follow_previous_kernel(OVERLAPS: tl.constexpr) -> None:
+    if OVERLAPS:
+        # With PDL, the next kernel is launched meanwhile, and a tuned one loads its weight.
+        cuda.gdc_launch_dependents()
+        cuda.gdc_wait()
 
 
 @triton.jit(do_not_specialize=["length", "splits", "seen_stride"])
@@ -36,8 +48,10 @@ def _attend_to_split(
     SIZE_TILE: tl.constexpr,
     VALUE_TILE: tl.constexpr,
     KEYS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """Writes the attention over one split's keys, and the logarithm of their total weight."""
+    _follow_previous_kernel(OVERLAPS)
     head = tl.program_id(0).to(tl.int64)
     split = tl.program_id(1)
     rows = tl.arange(0, QUERY_TILE)
@@ -50,8 +64,7 @@ def _attend_to_split(
     total = tl.zeros((QUERY_TILE,), tl.float32)
     sums = tl.zeros((QUERY_TILE, VALUE_TILE), tl.float32)
     # Splits take turns, so all have the same work wherever the hidden keys lie.
-    start = split * KEYS
-    while start < length:
+    for start in range(split * KEYS, length, splits * KEYS):
         slots = start + tl.arange(0, KEYS)
         is_seen = tl.load(seen + head // HEADS * seen_stride + slots, slots < length, 0) != 0
         at = (head * length + slots)[:, None]
@@ -65,7 +78,6 @@ def _attend_to_split(
         total = total * fading + tl.sum(weights, 1)
         sums = sums * fading[:, None] + tl.dot(weights.to(v.dtype), v)
         peak = new_peak
-        start += splits * KEYS
     # With no key seen, the peak is so low that this split counts for nothing.
     total = tl.where(total == 0, 1.0, total)
     own = queries * splits + split
@@ -83,7 +95,9 @@ def _sum_splits(
     VALUE_SIZE: tl.constexpr,
     VALUE_TILE: tl.constexpr,
     SPLIT_TILE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    _follow_previous_kernel(OVERLAPS)
     query = tl.program_id(0).to(tl.int64)
     is_split = tl.arange(0, SPLIT_TILE) < splits
     own = query * splits + tl.arange(0, SPLIT_TILE)
@@ -100,15 +114,17 @@ def attend(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: float
     """Computes what `decode_attention.reference` does. The cache's length compiles nothing."""
     batch, heads, queries, size = query.shape
     length, value_size = value.shape[2:]
-    splits = min(triton.cdiv(_PROGRAMS, batch * heads), triton.cdiv(length, _KEYS), _MOST_SPLITS)
+    splits = min(max(_PROGRAMS // (batch * heads), 1), triton.cdiv(length, _KEYS), _MOST_SPLITS)
     seen = seen if seen.stride(1) == 1 else seen.contiguous()
     result = query.new_empty(batch, heads, queries, value_size)
-    means = query.new_empty(batch, heads, queries, splits, value_size, dtype=torch.float32)
-    log_weights = means.new_empty(means.shape[:-1])
+    log_weights = query.new_empty(batch, heads, queries, splits, dtype=torch.float32)
+    means = result if splits == 1 else log_weights.new_empty(*log_weights.shape, value_size)
     query_tile, size_tile, value_tile = (
         max(triton.next_power_of_2(side), _LEAST_TILE) for side in (queries, size, value_size)
     )
-    values = {"VALUE_SIZE": value_size, "VALUE_TILE": value_tile}
+    overlaps = has_dependent_launch(query.device)
+    values = {"VALUE_SIZE": value_size, "VALUE_TILE": value_tile, "OVERLAPS": overlaps}
+    values |= {"launch_pdl": True} if overlaps else {}
     with on_device(query.device):
         _attend_to_split[batch * heads, splits](
             *(one.contiguous() for one in (query, key, value)),
@@ -125,9 +141,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: float
             QUERY_TILE=query_tile,
             SIZE_TILE=size_tile,
             KEYS=_KEYS,
+            num_stages=_STAGES,
             **values,
         )
-        _sum_splits[batch * heads * queries,](
-            result, means, log_weights, splits, SPLIT_TILE=_MOST_SPLITS, **values
-        )
+        if splits > 1:
+            _sum_splits[batch * heads * queries,](
+                result, means, log_weights, splits, SPLIT_TILE=_MOST_SPLITS, **values
+            )
     return result

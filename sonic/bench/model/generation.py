@@ -34,6 +34,8 @@ _SONIC = "sonic.generate"
 _PLAIN = "model.generate"
 _COMPILED = "model.generate, compiled"
 _REPEATS = 3
+_ENOUGH_S = 5.0
+"""A call is not repeated once it has been timed for so long."""
 _LARGEST_ERROR = 0.25
 """The most relative error in the logits after 32 blocks in bf16. A wrong weight gives about 1."""
 
@@ -195,7 +197,10 @@ def _llama(case: GenerationCase, device: torch.device) -> Any:
 
 
 def _median_seconds(call: Callable[[], Tensor]) -> float:
-    return statistics.median(timeit.repeat(lambda: call().cpu(), number=1, repeat=_REPEATS))
+    times: list[float] = []
+    while len(times) < _REPEATS and sum(times) < _ENOUGH_S:
+        times.append(timeit.timeit(lambda: call().cpu(), number=1))
+    return statistics.median(times)
 
 
 def _predicted(model: Any, case: GenerationCase, weights: str, batch: int) -> Serving:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sonic.core.errors import warn
+from sonic.kernels.jit.early_launch import start_dependents_early
 from sonic.models.experts.held import HeldExperts
 from sonic.models.generation.compiling import compiled
 from sonic.models.generation.static import StaticStep
@@ -166,7 +167,7 @@ def _on_capture_stream(device: torch.device) -> Iterator[None]:
 
 def _record(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """Returns a function that repeats the kernels of `work`, and holds no reference to it."""
-    graph = torch.cuda.CUDAGraph()
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
     # Other threads, such as NCCL's watchdog or a streamer's reader, may go on using the GPU.
     stream = torch.cuda.current_stream()
     # The collector may free another graph, which CUDA forbids during a capture.
@@ -178,6 +179,8 @@ def _record(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
     finally:
         if collects:
             gc.enable()
+    start_dependents_early(graph, stream.device)
+    graph.instantiate()
 
     def replay() -> Tensor:
         graph.replay()

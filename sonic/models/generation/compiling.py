@@ -45,7 +45,11 @@ def _lower(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     from torch._inductor import compile as inductor
 
     # A fused kernel then rounds wherever the separate ones would have.
-    return inductor(graph, list(inputs), {"emulate_precision_casts": True})
+    options: dict[str, Any] = {"emulate_precision_casts": True}
+    if any(isinstance(one, Tensor) and one.is_cuda for one in inputs):
+        # The rotary embeddings and the writes to the cache then share one launch.
+        options |= {"combo_kernels": True, "combo_kernel_allow_mixed_sizes": 2}
+    return inductor(graph, list(inputs), options)
 
 
 def _replace_attention(node: fx.Node) -> None:

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sonic.models.rewrite.launch import StackedLinear
 from sonic.models.rewrite.wrapping import class_of
+from sonic.nn.layers import WholeLayer
+from sonic.nn.product_module import ProductModule
 
 _PLAIN = {bool, int, float, str, type(None), torch.dtype, torch.device}
 _UNREAD = {*vars(nn.Module()), "generation_config"} - {"training", "_parameters", "_buffers"}
@@ -20,15 +23,27 @@ def fingerprint(model: nn.Module) -> list[object]:
     """Returns a value that differs after any change of the model that a graph would miss."""
     found: list[object] = [torch.backends.cuda.matmul.fp32_precision]
     configs = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        found += name, type(module), class_of(module).forward
-        for key, value in vars(module).items():
-            if key == "config":
-                configs[id(value)] = value
-            # torch's pruning computes such a tensor anew in each call.
-            elif key not in _UNREAD and f"{key}_orig" not in module._parameters:
-                found += key, _described(value)
+    modules: list[nn.Module | None] = [model]
+    for module in modules:
+        if module is None:
+            continue
+        found += type(module), class_of(module).forward, list(module._modules)
+        modules += module._modules.values()
+        if isinstance(module, ProductModule):
+            # A weight that is laid out anew gets a handle at an address that no other has had.
+            found.append(module._handle.data_ptr())
+        elif not isinstance(module, StackedLinear | WholeLayer):
+            for key, value in vars(module).items():
+                if key == "config":
+                    configs[id(value)] = value
+                elif key not in _UNREAD and not _is_pruned(module, key, value):
+                    found += key, _described(value)
     return found + [_described(getattr(config, "__dict__", config)) for config in configs.values()]
+
+
+def _is_pruned(module: nn.Module, key: str, value: object) -> bool:
+    """torch's pruning computes such a tensor anew in each call."""
+    return type(value) is Tensor and f"{key}_orig" in module._parameters
 
 
 def _described(value: Any) -> object:
