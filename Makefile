@@ -52,7 +52,7 @@ $(VENV)/tritons/%: | $(READY)
 # functions that it may lack, so failed calls are no error.
 MEMCHECK := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
 	--report-api-errors no \
-	$(addprefix --kernel-name kns=,_matmul _grouped _slots _matvec expand_tiles sample_ copy_runs round_tokens restride encode decode moments) --kernel-name kne=add \
+	$(addprefix --kernel-name kns=,_matmul _grouped _slots _matvec expand_tiles sample_ copy_runs round_tokens restride _split encode decode moments) --kernel-name kne=add \
 	$(BIN)/python -m pytest -m gpu
 
 memcheck: $(READY)
@@ -64,5 +64,6 @@ memcheck: $(READY)
 	$(MEMCHECK) tests/kernels/gemm/test_grouped_on_gpu.py -k "same_right_bits and (37 or 683)"
 	$(MEMCHECK) tests/kernels/gemm/test_rounding.py -k "any_mix or to_the_bit"
 	$(MEMCHECK) tests/kernels/gemm/test_values.py -k None
+	$(MEMCHECK) tests/kernels/test_decode_attention.py
 	$(MEMCHECK) tests/nn/test_padding.py -k "bit_for_bit or strides"
 	$(MEMCHECK) tests/codec/test_fused.py -k reference

@@ -27,6 +27,7 @@ from sonic.kernels.gemm.interface import (
     KernelFailure,
     Target,
     accumulator,
+    over_rows,
 )
 from sonic.kernels.gemm.reference import TorchKernel
 from sonic.kernels.gemm.split_k import SplitKKernel, has_long_rows
@@ -109,6 +110,16 @@ class Product(BoundWeight):
         except KernelFailure as failure:
             self._replace_kernel(failure)
         return self(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Multiplies an `x` of any rank. The result is not a view."""
+        repeat = getattr(self.kernel, "repeat", None)
+        if repeat is not None and self._permutation is None:
+            self._note_capture()
+            y: Tensor | None = repeat(x)
+            if y is not None:
+                return y
+        return over_rows(self, x)
 
     def write(self, x: Tensor, y: Tensor) -> bool:
         """Multiplies into a contiguous `y`, if the kernel can without a copy. Says if it did."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
@@ -18,7 +18,7 @@ from sonic.kernels.mosaic.tiled import Tiled
 
 _UNCHANGED = contextlib.nullcontext()
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
-_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 """Inductor's code allocates with this, which goes around PyTorch's dispatcher."""
 
 
@@ -187,9 +187,24 @@ def is_intercepted(x: Tensor) -> bool:
 def new_matrix(like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
     """Does as `like.new_empty` does, in a third of the time if it is on the current GPU."""
     if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
-        matrix: Tensor = _empty_on_current_gpu((rows, cols), (cols, 1), dtype)
+        matrix: Tensor = empty_on_current_gpu((rows, cols), (cols, 1), dtype)
         return matrix
     return like.new_empty(rows, cols, dtype=dtype)
+
+
+def over_rows(multiply: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Applies a product of matrices to `x` of any rank. The result is not a view.
+
+    Autograd refuses to change a view in place if an operator returned it, or if it was made in
+    another grad mode. Nothing else refers to a product's result, so it can be detached.
+    """
+    if x.ndim == 2:
+        y = multiply(x)
+        return y.detach() if y._is_view() else y
+    y = multiply(x.flatten(0, -2) if x.ndim > 2 else x[None])
+    if y._is_view() or not y.is_contiguous():
+        return y.view(*x.shape[:-1], y.shape[1]).detach()
+    return y.resize_(*x.shape[:-1], y.shape[1])
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:

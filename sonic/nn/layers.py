@@ -26,7 +26,13 @@ from sonic.distributed.methods import library_of, plain_below
 from sonic.distributed.parts import Parts
 from sonic.distributed.selection import shareable_steps
 from sonic.distributed.sums import multiply_and_sum
-from sonic.kernels.gemm.interface import accumulator, is_tracked, needs_dispatch, torch_dtype
+from sonic.kernels.gemm.interface import (
+    accumulator,
+    is_tracked,
+    needs_dispatch,
+    over_rows,
+    torch_dtype,
+)
 from sonic.nn import dtensors
 from sonic.nn import values as layer_values
 from sonic.nn.arrays import Array
@@ -37,7 +43,6 @@ from sonic.nn.op import (
     NO_WEIGHT_GRADIENTS,
     BackwardWarning,
     Mode,
-    over_rows,
     without_weight_gradient,
 )
 from sonic.nn.read_only import ReadOnly
@@ -446,7 +451,7 @@ class ShardedLayer(SteppedLayer):
             product = self._by_pe[pe].product
             if summed_over is not None:
                 return over_rows(partial(multiply_and_sum, summed_over, product), block)
-            y = over_rows(product, block)
+            y = product.forward(block)
             return y if y.dtype == x.dtype else y.to(x.dtype)
         own = self._by_pe.get(self.rank_group.pe) if self.rank_group else None
         direct = None if own is None else own.product

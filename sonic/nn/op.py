@@ -21,7 +21,7 @@ from sonic.distributed.linear_map import is_transformed, unchecked_apply
 from sonic.distributed.methods import methods_named
 from sonic.distributed.sums import multiply_and_sum
 from sonic.kernels.gemm.dispatch import Product
-from sonic.kernels.gemm.interface import accumulator, is_intercepted
+from sonic.kernels.gemm.interface import accumulator, is_intercepted, over_rows
 from sonic.kernels.jit.cuda import prepared
 
 NO_WEIGHT_GRADIENTS = (
@@ -103,30 +103,15 @@ def new_handle(binding: Binding) -> Tensor:
     return handle
 
 
-def over_rows(multiply: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Applies a product of matrices to `x` of any rank. The result is not a view.
-
-    Autograd refuses to change a view in place if an operator returned it, or if it was made in
-    another grad mode. Nothing else refers to a product's result, so it can be detached.
-    """
-    if x.ndim == 2:
-        y = multiply(x)
-        return y.detach() if y._is_view() else y
-    y = multiply(x.flatten(0, -2) if x.ndim > 2 else x[None])
-    if y._is_view() or not y.is_contiguous():
-        return y.view(*x.shape[:-1], y.shape[1]).detach()
-    return y.resize_(*x.shape[:-1], y.shape[1])
-
-
 def launch(x: Tensor, handle: Any, mode: Mode, dtype: torch.dtype | None = None) -> Tensor:
     """Multiplies where PyTorch need not follow, by the weight in `dtype` if that is given."""
     binding = handle.binding
-    product = binding.product
+    product: Product = binding.product
     transposed, with_bias, by_columns = mode
     if dtype is not None or not (transposed or with_bias):
         product = binding.twin(dtype or product.dtype, with_bias or transposed)
     if not by_columns:
-        return over_rows(product.transposed if transposed else product, x)
+        return over_rows(product.transposed, x) if transposed else product.forward(x)
     y: Tensor = product.transposed_matmul(x) if transposed else product.matmul(x)
     return y.detach() if y._is_view() else y
 
@@ -149,7 +134,8 @@ def _operator(transposed: bool, with_bias: bool) -> Callable[..., Tensor]:
 def linear(x: Tensor, handle: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     product = product_of(handle)
     _check_unchanged(x, product.in_features, product.dtype, product)
-    return over_rows(product, x)
+    y: Tensor = product.forward(x)
+    return y
 
 
 @torch.library.custom_op("sonic::linear_without_bias", mutates_args=())
@@ -158,7 +144,7 @@ def linear_without_bias(x: Tensor, handle: Tensor, width: int, dtype: torch.dtyp
     # The gradient of a shard's partial sums has their type, which may be wider.
     x = x.to(product.dtype) if x.dtype is accumulator(product.dtype) else x
     _check_unchanged(x, product.in_features, product.dtype, product)
-    return over_rows(_bindings[handle.data_ptr()].twin(product.dtype, False), x)
+    return _bindings[handle.data_ptr()].twin(product.dtype, False).forward(x)
 
 
 @torch.library.custom_op("sonic::linear_summed", mutates_args=())
@@ -247,7 +233,8 @@ class _EagerLinear(torch.autograd.Function):
         ctx.save_for_backward(handle)
         product = handle.binding.product
         ctx.called = handle, product, mode
-        return over_rows(product, x) if mode is FORWARD else launch(x, handle, mode)
+        y: Tensor = product.forward(x) if mode is FORWARD else launch(x, handle, mode)
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -12,7 +12,7 @@ from sonic.core.errors import SonicError
 from sonic.core.matmul import Storage
 from sonic.core.precision import Rounding
 from sonic.kernels.gemm.dispatch import Product
-from sonic.kernels.gemm.interface import is_intercepted, needs_dispatch
+from sonic.kernels.gemm.interface import is_intercepted, needs_dispatch, over_rows
 from sonic.kernels.mosaic.census import as_weight
 from sonic.kernels.mosaic.entries import Entries, as_matrix, entries_of
 from sonic.kernels.mosaic.mosaic import Mosaic, Weight, unpack
@@ -127,7 +127,7 @@ class ShardLinear(ProductModule[Product]):
             return op.multiply(x, self._handle, op.FORWARD, self.out_features, self.out_dtype)
         if x.requires_grad and torch.is_grad_enabled():
             return op.record(x, self._handles[-1], op.FORWARD)
-        return op.over_rows(self.product, x)
+        return self.product.forward(x)
 
     def summed(self, x: Tensor, group: str) -> Tensor:
         """Returns the sum of this product over a process group, as an operator with no gradient."""
@@ -159,7 +159,7 @@ class ShardLinear(ProductModule[Product]):
         """
         if needs_dispatch(y):
             return op.multiply(y, self._handle, op.TRANSPOSED, self.in_features, out_dtype)
-        return op.over_rows(functools.partial(self.product.transposed, out_dtype=out_dtype), y)
+        return over_rows(functools.partial(self.product.transposed, out_dtype=out_dtype), y)
 
     def update_values(self, values: Tensor) -> None:
         """Takes new values for the pattern, in CSR order. A pending backward pass then fails."""

@@ -24,8 +24,8 @@ def device(request):
 
 @pytest.fixture
 def launches(monkeypatch):
-    calls, multiply = [], Product.__call__
-    monkeypatch.setattr(Product, "__call__", lambda *given: calls.append(1) or multiply(*given))
+    calls, multiply = [], Product.forward
+    monkeypatch.setattr(Product, "forward", lambda *given: calls.append(1) or multiply(*given))
     return calls
 
 

@@ -24,6 +24,7 @@ from sonic.core.tiles import TILE, tiles_along
 from sonic.kernels.gemm.interface import (
     Buffers,
     Target,
+    empty_on_current_gpu,
     new_matrix,
     tile_layout,
     torch_dtype,
@@ -68,6 +69,27 @@ class _ScheduledLaunch:
     partial_bytes: int
     flag_bytes: int
 
+    def run(
+        self, y: Tensor, x: int, batch: int, cols: int, stride: int, token_scales: int, stream: int
+    ) -> None:
+        """Multiplies into `y` the matrix at address `x`, whose rows are `stride` apart."""
+        partials = 0
+        if self.partial_bytes:
+            # The allocator gives a workspace at each call, so streams and graphs never share one.
+            workspace = new_matrix(y, 1, self.partial_bytes + self.flag_bytes, torch.uint8)
+            partials = workspace.data_ptr()
+        self.prepared.run(
+            x=x,
+            x_cols=cols,
+            x_stride=stride,
+            batch=batch,
+            y=y.data_ptr(),
+            partials=partials,
+            flags=partials + self.partial_bytes,
+            token_scales=token_scales,
+            stream=stream,
+        )
+
 
 class TunedKernel:
     """Multiplies a weight without scattered tiles on the `hopper` or the `ampere` path."""
@@ -92,6 +114,8 @@ class TunedKernel:
         self._rows, self._cols = weight.census.shape
         self._padded_cols = padded_size(self._cols)
         self._device_index = target.device.index
+        is_regular = _are_aligned(0, self._cols, self._cols)
+        self._most_repeated_batch = min(_NEVER_EXPANDED * is_regular, self._least_rounded_batch - 1)
 
         is_quantised = weight.quantization is not None
         self.weight = lay_out(weight, target.device, compacts=TUNED[name].compacts)
@@ -144,6 +168,27 @@ class TunedKernel:
         sizes = self.launch_sizes(batch)
         for x_part, y_part in zip(x.split(sizes), y.split(sizes), strict=True):
             self._run(x_part, y_part, rounds)
+        return y
+
+    def repeat(self, x: Tensor) -> Tensor | None:
+        """Multiplies a contiguous `x` of any rank by a launch that is ready, or else gives None.
+
+        A decode step takes the host's time, of which reshaping `x` and `y` would be a fifth.
+        """
+        batch, shape, strides = _tokens_and_result(x.shape, self._rows)
+        launch = self._by_batch.get((batch, False, False, None))
+        if launch is None or batch > self._most_repeated_batch or not x.is_contiguous():
+            return None
+        index = self._device_index
+        address = x.data_ptr()
+        is_here = torch._C._cuda_getDevice() == index and is_in_primary_context(index)
+        if address % _COPY_ALIGNMENT or not is_here:
+            return None
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        if stream and green_sm_count(stream) is not None:
+            return None
+        y: Tensor = empty_on_current_gpu(shape, strides, self.target.out_dtype)
+        launch.run(y, address, batch, self._cols, self._cols, 0, stream)
         return y
 
     def transposed(self, y: Tensor, dtype: torch.dtype) -> Tensor:
@@ -281,22 +326,7 @@ class TunedKernel:
             launch = self._by_batch.get(key) or self._choose_launch(*key)
         else:
             launch = self._prepare_launch(choice, batch, transposed)
-        partials = 0
-        if launch.partial_bytes:
-            # The allocator gives a workspace at each call, so streams and graphs never share one.
-            workspace = new_matrix(x, 1, launch.partial_bytes + launch.flag_bytes, torch.uint8)
-            partials = workspace.data_ptr()
-        launch.prepared.run(
-            x=address,
-            x_cols=cols,
-            x_stride=stride,
-            batch=batch,
-            y=y.data_ptr(),
-            partials=partials,
-            flags=partials + launch.partial_bytes,
-            token_scales=token_scales,
-            stream=stream,
-        )
+        launch.run(y, address, batch, cols, stride, token_scales, stream)
         return y
 
     def _choose_launch(
@@ -350,6 +380,16 @@ class TunedKernel:
         if not is_captured:
             uploaded.record_stream(stream)
         return uploaded
+
+
+@functools.lru_cache(maxsize=256)
+def _tokens_and_result(
+    shape: torch.Size, rows: int
+) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """Counts the tokens of an `x` of this shape, and gives the shape and the strides of `y`."""
+    result = (*shape[:-1], rows)
+    strides = tuple(math.prod(result[axis + 1 :]) for axis in range(len(result)))
+    return math.prod(shape[:-1]), result, strides
 
 
 def store_vector(rows: int) -> int:

@@ -25,7 +25,6 @@ from sonic.models.introspection import NotInStateDict
 from sonic.models.rewrite.slices import LayerSlices
 from sonic.nn.devices import Devices
 from sonic.nn.layers import WholeLayer, linear_layer
-from sonic.nn.op import over_rows
 from sonic.nn.shard import ShardLinear, check_input
 from sonic.planner.ir.model_plan import stacked_rows
 
@@ -196,7 +195,7 @@ class StackedLinear(nn.Module):
             check_input(x, shard.in_features, shard.dtype, shard.device)
         except SonicError:
             return None
-        y = over_rows(shard.product, x)
+        y = shard.product.forward(x)
         if group is None or not is_shared:
             return y
         cuts = y.split_with_sizes(self._cuts, -1)

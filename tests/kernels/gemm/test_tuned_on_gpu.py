@@ -173,3 +173,16 @@ def test_a_search_is_stored_and_a_new_layer_follows_it(layer, weight, tmp_path, 
     fresh, x = ShardLinear(weight, device=CUDA), randn(100)
     assert_matches_float64(fresh(x), x, weight)
     assert [choice for choice, *_ in fresh.product.kernel._by_choice] == [choices[-1]]
+
+
+@pytest.mark.parametrize("tokens", [(), (1,), (3, 1), (2, 5, 4), (128,), (2, 100)])
+def test_a_repeated_call_gives_the_first_ones_bits_however_x_lies(layer, weight, tokens):
+    x = torch.randn(*tokens, 2048, device=CUDA, dtype=torch.float16)
+    first = layer(x)
+    assert_matches_float64(first.view(-1, 2048), x.view(-1, 2048), weight)
+    unaligned = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
+    strided = x.new_empty(*tokens, 4096)[..., :2048].copy_(x)
+    for again in map(layer, (x, unaligned, strided)):
+        assert torch.equal(again, first)
+        assert again.is_contiguous()
+        assert not again._is_view()
