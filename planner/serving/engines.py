@@ -59,6 +59,14 @@ class Engine:
     has_sonic_kernels: bool = False
     """Whether Sonic runs its collectives and dense weights. It always multiplies sparse ones."""
 
+    static_loop: EngineOverheads | None = None
+    """The overheads of the loop that runs its static batches, if that is not the engine itself."""
+
+    def overheads_under(self, *, static: bool) -> EngineOverheads:
+        if static and self.static_loop is not None:
+            return self.static_loop
+        return self.overheads.under(static=static)
+
     def rounding_of(self, narrow: Narrow | None) -> NarrowType | None:
         """Returns the type to which it rounds `x` for such a weight, unasked, on a PE that can."""
         if narrow is None or self.has_sonic_kernels:
@@ -86,8 +94,20 @@ POOLED = EngineOverheads(
     convoy_share=0.191,
 )
 """The overheads that suit all the measured engines best."""
-_SONIC = replace(POOLED, static_step_s=0.0, static_sequence_s=0.0)
-"""Sonic's own have not been measured. `sonic.generate` launches steps ahead, and hides the host."""
+_GENERATE = replace(
+    POOLED,
+    step_s=0.0,
+    sequence_s=0.0,
+    request_s=4e-3,
+    prompt_token_s=0.0,
+    eager_block_s=1.3e-3,
+    block_launches=2.4,
+    activation_passes=105.0,
+)
+"""`sonic.generate` launches steps ahead, which hides the host, and its prefill fuses nothing.
+
+These were fitted to `sonic bench model --only decode --quick` on an H100.
+"""
 _VLLM = replace(
     POOLED,
     step_s=0.288e-3,
@@ -107,7 +127,7 @@ _TRTLLM = replace(
 )
 
 ENGINES = {
-    "sonic": Engine("sonic", _SONIC, has_sonic_kernels=True),
+    "sonic": Engine("sonic", POOLED, has_sonic_kernels=True, static_loop=_GENERATE),
     "vllm": Engine("vllm", _VLLM),
     "sglang": Engine("sglang", _SGLANG),
     "trtllm": Engine("trtllm", _TRTLLM),

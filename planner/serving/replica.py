@@ -138,7 +138,7 @@ class ReplicaPricer:
     def pipeline(self, stages: Sequence[PipelineStage], load: Load, ep: int = 1) -> PricedPipeline:
         """Returns the model of a step of these stages."""
         distinct = self._stages(tuple(stages), ep)
-        overheads = self._engine.overheads.under(static=load.static)
+        overheads = self._engine.overheads_under(static=load.static)
         return PricedPipeline(distinct, len(stages), self._model.sizes, overheads)
 
     def replica(self, stages: Sequence[PipelineStage], load: Load, *, ep: int = 1) -> Estimate:
