@@ -20,7 +20,7 @@ from sonic.core.errors import SonicError
 from sonic.core.narrow import Narrow
 from sonic.core.precision import SMALLEST_GROUP, Scales
 
-Block = tuple[int | None, int | None]
+ScaleBlock = tuple[int | None, int | None]
 
 SYMMETRIC_ZERO_POINT = 8
 """An int4 weight without zero points has this one throughout, and so spans -8 to 7."""
@@ -40,7 +40,7 @@ class Quantization:
     type: NarrowType
     scales: Tensor
     """This is [blocks down, blocks across], finite, in fp16, bf16 or fp32."""
-    block: Block
+    block: ScaleBlock
     """These are the rows and columns of a block. None spans the whole axis."""
     zero_points: Tensor | None = None
     """For int4 alone, this has the stored integer, 0 to 15, that means zero in each block."""
@@ -126,7 +126,7 @@ class Quantization:
         """Gives the values of the codes at these places: a product in fp32, rounded to `dtype`."""
         return (self.unscaled(codes, rows, cols) * self.scales_at(rows, cols).float()).to(dtype)
 
-    def _restated(self, block: Block, rows: Ints, cols: Ints) -> "Quantization":
+    def _restated(self, block: ScaleBlock, rows: Ints, cols: Ints) -> "Quantization":
         """Gives the scales of these rows and columns, for blocks that each lie in one old block."""
         down, across = (
             torch.from_numpy((places[::size] if size else places[:1]).copy()).to(self.scales.device)
@@ -183,7 +183,7 @@ def _are_same(one: Quantization, other: Quantization) -> bool:
     return one.scheme == other.scheme and all(map(torch.equal, one.tensors, other.tensors))
 
 
-def grid_shape(shape: tuple[int, int], block: Block) -> tuple[int, int]:
+def grid_shape(shape: tuple[int, int], block: ScaleBlock) -> tuple[int, int]:
     """Counts the blocks down and across a weight."""
     down, across = (
         -(-length // size) if size else min(length, 1)

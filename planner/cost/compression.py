@@ -8,7 +8,7 @@ from sonic.core.dtypes import DType
 from sonic.planner.ir.steps import Op
 from sonic.planner.ir.usage import TensorName
 
-Choice = tuple[Op, TensorName, CompressionFormat | None]
+CompressionChoice = tuple[Op, TensorName, CompressionFormat | None]
 """A collective, the tensor that it sends, and the format that it is compressed to, if any."""
 
 _VIA = {
@@ -57,7 +57,7 @@ def expected_error(formats: Iterable[CompressionFormat | None], dtype: DType) ->
     return math.hypot(_ROUNDING[dtype], *errors)
 
 
-def is_within(choices: Iterable[Choice], dtype: DType, tolerance: float) -> bool:
+def is_within(choices: Iterable[CompressionChoice], dtype: DType, tolerance: float) -> bool:
     """Tells whether the relative L2 error of `y` is within the tolerance for every input.
 
     The first compressed step reads sums that are not yet rounded to `dtype`, and each rounds what

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from numpy.typing import ArrayLike
 
 from sonic.core.collective_compression import CompressionFormat
-from sonic.planner.cost.compression import Choice, formats_for, is_within
+from sonic.planner.cost.compression import CompressionChoice, formats_for, is_within
 from sonic.planner.cost.pricing import compressed_cost, exact_seconds, price, price_compressed
 from sonic.planner.ir.layout import Layout
 from sonic.planner.ir.lowering import MeshCollective
@@ -95,7 +95,7 @@ def least_seconds(
     return min((cost.seconds for cost in costs if cost.break_even_s < exact_s), default=exact_s)
 
 
-def _choices(moves: list[Move]) -> list[Choice]:
+def _choices(moves: list[Move]) -> list[CompressionChoice]:
     return [(move.op, move.tensor, move.format) for move in moves if isinstance(move, Collective)]
 
 

@@ -21,7 +21,8 @@ from sonic.nn.devices import DeviceLike, choose_devices, device_of_group
 from sonic.nn.dtensors import is_dtensor
 from sonic.nn.elementwise import ElementwiseLayer
 from sonic.nn.experts import ExpertsLayer
-from sonic.nn.layers import Layer, linear_layer
+from sonic.nn.layers import Layer
+from sonic.nn.sharded import linear_layer
 from sonic.nn.shared_values import compare_experts, compare_values
 from sonic.nn.slicing import Slicer
 from sonic.nn.trainable import TrainableLayer

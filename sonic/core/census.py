@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sonic.core.cost.formats import Codes, choose_formats, mosaic_clocks, plain_formats
+from sonic.core.cost.formats import FormatCodes, choose_formats, mosaic_clocks, plain_formats
 from sonic.core.dtypes import DType, ValueType
 from sonic.core.precision import Precision
 from sonic.core.sparsity import Sparsity
@@ -75,7 +75,7 @@ class Kinds(NamedTuple):
 
     nonzeros: Ints
     fits_two_four: Flags
-    formats: Codes
+    formats: FormatCodes
     tiles: Ints
     """The number of tiles in each group."""
 
@@ -87,7 +87,7 @@ class _Listing(NamedTuple):
     """The row-major index of each tile."""
     kinds: NDArray[Any]
     """Twice its nonzeros, and one more if it fits 2:4."""
-    codes: Codes
+    codes: FormatCodes
     """The format of each kind."""
 
 
@@ -104,7 +104,7 @@ class TileCensus:
     tile_cols: Ints
     nonzeros: Ints
     fits_two_four: Flags
-    formats: Codes
+    formats: FormatCodes
     """The `Format.code` in which each is stored."""
 
     @classmethod

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from sonic.kernels.gemm.interface import is_tracked
 
-Steps = Callable[[Tensor], Tensor | None]
+FeatureMap = Callable[[Tensor], Tensor | None]
 """Maps the last dimension of a plain tensor, or gives None if the result is on another rank."""
 
 
@@ -19,9 +19,9 @@ Steps = Callable[[Tensor], Tensor | None]
 class LinearMap:
     """Joins a map to its transpose. Each is the other's derivative, to any order."""
 
-    forward: Steps
-    transposed: Steps
-    without_bias: Steps | None = None
+    forward: FeatureMap
+    transposed: FeatureMap
+    without_bias: FeatureMap | None = None
     """This is the linear part of `forward`, if that adds a constant."""
     missing_width: int = 0
     """Zeros of so many features stand in for a result that is on another rank."""

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sonic.distributed.collectives import FeatureShards, Held, IndexOnDevices, needs_autograd_node
+from sonic.distributed.autograd import FeatureShards, needs_autograd_node
+from sonic.distributed.collectives import Held, IndexOnDevices
 from sonic.distributed.groups import RankGroup
 from sonic.kernels.gemm.interface import without_autocast
 from sonic.planner.ir.layout import Layout

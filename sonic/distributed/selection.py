@@ -22,7 +22,7 @@ from sonic.distributed.methods import (
 from sonic.distributed.rendezvous import named
 from sonic.distributed.symmetric.buffers import Shot
 from sonic.distributed.symmetric.memory import CHOOSING, SETTING, Absent, Unavailable, share_memory
-from sonic.distributed.symmetric.trial import Trial
+from sonic.distributed.symmetric.trial import MethodTrial
 from sonic.kernels.gemm.interface import torch_dtype
 from sonic.planner.cost.collectives.symmetric import SYMMETRIC_OPS
 from sonic.planner.cost.pricing import gathers_rounded, shares_memory
@@ -38,7 +38,7 @@ _MOST_ONE_SHOT_BYTES = 1 << 20
 """Without timing, a sum takes one shot while a rank loads at most so much from all the members."""
 
 
-class Setting(StrEnum):
+class CollectivesSetting(StrEnum):
     """Lists the values of `SONIC_COLLECTIVES`."""
 
     AUTO = "auto"
@@ -92,12 +92,12 @@ def shareable_steps(
                     yield step, Communicator(rank_group, pes)
 
 
-def checked_trial(ranks: Communicator, device: torch.device, dtype: torch.dtype) -> Trial:
+def checked_trial(ranks: Communicator, device: torch.device, dtype: torch.dtype) -> MethodTrial:
     """Returns a trial of kernels that have passed their check, or raises `Unavailable`."""
     methods = methods_of(ranks.group)
     if methods.buffers is None:
         methods.buffers = share_memory(methods.members, ranks.group, device)
-    trial = Trial(methods.members, methods.buffers, dtype)
+    trial = MethodTrial(methods.members, methods.buffers, dtype)
     trial.check()
     return trial
 
@@ -120,13 +120,13 @@ def _settle(use: _Use, device: torch.device) -> None:
     by_rank = exchange(methods.members, CHOOSING, [*own, use.is_priced_shared])
     settings, octaves, have_peer_to_peer, are_priced_shared = zip(*by_rank.values(), strict=True)
     compare(SETTING, dict(zip(by_rank, settings, strict=True)), "Give all the same value.")
-    setting = one_of(Setting, settings[0], SETTING)
+    setting = one_of(CollectivesSetting, settings[0], SETTING)
     # Ranks may have planned on different machines.
     if use.rounded_octaves is not None:
         methods.rounded_octaves = frozenset(OCTAVES).intersection(*octaves)
     if device.type == _SHARING_DEVICE:
-        methods.may_share = setting is not Setting.NCCL and all(have_peer_to_peer)
-        is_expected = setting is Setting.SYMMETRIC or any(are_priced_shared)
+        methods.may_share = setting is not CollectivesSetting.NCCL and all(have_peer_to_peer)
+        is_expected = setting is CollectivesSetting.SYMMETRIC or any(are_priced_shared)
         for dtype in use.dtypes if methods.may_share else ():
             if dtype in _SHARED_DTYPES and dtype not in methods.choices and methods.problem is None:
                 _try(use.ranks, device, dtype, setting, is_expected)
@@ -137,14 +137,14 @@ def _try(
     ranks: Communicator,
     device: torch.device,
     dtype: torch.dtype,
-    setting: Setting,
+    setting: CollectivesSetting,
     is_expected: bool,
 ) -> None:
     """Chooses the kernels for a type, and warns if a plan counted on some and there are none."""
     methods = methods_of(ranks.group)
     try:
         trial = checked_trial(ranks, device, dtype)
-        choices = _untimed(methods) if setting is Setting.SYMMETRIC else trial.choose()
+        choices = _untimed(methods) if setting is CollectivesSetting.SYMMETRIC else trial.choose()
     except Unavailable as problem:
         reason = methods.problem = str(problem)
         is_expected |= not isinstance(problem, Absent)

@@ -19,7 +19,7 @@ RoutedWork = Callable[[Tensor, Tensor], Tensor]
 """Gives a shard's results, from rows of its `x` and its own number for the expert of each."""
 
 
-class Route(NamedTuple):
+class TokenRoute(NamedTuple):
     """Says where the slots of one call go, as one rank sees it. A slot is a token's one expert."""
 
     slots: Tensor
@@ -57,7 +57,7 @@ class TokenExecutor:
             for is_backward, one in ((False, layout), (True, lower_backward(layout)))
         }
 
-    def route(self, experts: Tensor) -> Route:
+    def route(self, experts: Tensor) -> TokenRoute:
         """Tells each shard how many slots each of its experts will get. All ranks must call it."""
         device = experts.device
         if experts.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -79,7 +79,7 @@ class TokenExecutor:
         starts = [0, *sizes[: len(table)]]
         incoming = sizes[len(table) :] + [0] * (len(sent) - self._sources)
         numbers = torch.arange(own, device=device).repeat(self._sources)
-        return Route(
+        return TokenRoute(
             slots=columns.argsort(stable=True)[: starts[-2]],
             outgoing=[Span(starts[start], starts[stop]) for start, stop in self._cols],
             incoming=incoming,
@@ -87,7 +87,13 @@ class TokenExecutor:
         )
 
     def run(
-        self, x: Tensor, slots: int, route: Route, work: RoutedWork, *, is_backward: bool = False
+        self,
+        x: Tensor,
+        slots: int,
+        route: TokenRoute,
+        work: RoutedWork,
+        *,
+        is_backward: bool = False,
     ) -> Tensor:
         """Returns a row for each of this rank's `slots`. Each row of `x` serves as many of them."""
         reads, writes = (

@@ -10,13 +10,14 @@ from torch.nn import functional
 from sonic.core.errors import SonicError
 from sonic.core.formatting import counted
 from sonic.core.operations import Operation
-from sonic.distributed.collectives import NO_SECOND_DERIVATIVE, DeviceMap, Opaque, reshaped
+from sonic.distributed.autograd import NO_SECOND_DERIVATIVE, Opaque
+from sonic.distributed.collectives import DeviceMap, reshaped
 from sonic.distributed.groups import RankGroup
 from sonic.kernels.gemm.interface import is_tracked
 from sonic.nn import dtensors
 from sonic.nn.devices import Devices
-from sonic.nn.layers import SteppedLayer
 from sonic.nn.shard import check_input
+from sonic.nn.sharded import SteppedLayer
 from sonic.planner.ir.layout import Layout
 from sonic.planner.ir.usage import Data
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from sonic.core.errors import SonicError
-from sonic.distributed.collectives import FeatureShards, Opaque, reshaped
+from sonic.distributed.autograd import FeatureShards, Opaque
+from sonic.distributed.collectives import reshaped
 from sonic.distributed.executor import Executor, own_shards, stand_in
 from sonic.distributed.groups import RankGroup
-from sonic.distributed.token_exchange import Route, TokenExecutor
+from sonic.distributed.token_exchange import TokenExecutor, TokenRoute
 from sonic.kernels.gemm.interface import is_tracked, torch_dtype, without_autocast
 from sonic.kernels.mosaic.stacked import Stacked
 from sonic.nn import dtensors
@@ -60,7 +61,7 @@ class _Saved(NamedTuple):
     """Holds what the backward pass needs of a call."""
 
     experts: Tensor
-    route: Route | None
+    route: TokenRoute | None
     has_slots: bool
     """Whether `x` had a row for each slot, and not one for each token."""
     loads: int

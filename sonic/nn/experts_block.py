@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sonic.core.errors import SonicError
 from sonic.core.experts import Swiglu
-from sonic.distributed.collectives import Opaque, needs_autograd_node, with_summed_gradient
+from sonic.distributed.autograd import Opaque, needs_autograd_node, with_summed_gradient
 from sonic.distributed.executor import Executor, own_shards, stand_in
 from sonic.distributed.groups import Communicator, RankGroup
 from sonic.kernels.gemm.interface import accumulator, is_tracked, needs_dispatch

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from sonic.core.errors import SonicError
-from sonic.distributed.collectives import NO_SECOND_DERIVATIVE
+from sonic.distributed.autograd import NO_SECOND_DERIVATIVE
 from sonic.kernels.gemm.grouped.product import GroupedProduct
 from sonic.kernels.gemm.interface import accumulator
 from sonic.nn.op import is_differentiated_by_transform, product_of

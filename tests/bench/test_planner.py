@@ -11,7 +11,7 @@ from sonic.bench.planner import experts, kernels, predictions
 from sonic.bench.planner.predictions import PlannerCheck, PredictedSweep
 from sonic.bench.planner.ranges import range_checks
 from sonic.bench.planner.serving.checks import serving_checks
-from sonic.bench.planner.serving.fit import Fit, predict
+from sonic.bench.planner.serving.fit import OverheadsFit, predict
 from sonic.bench.planner.serving.operators import median_error
 from sonic.bench.planner.serving.runs import read_runs
 from sonic.bench.planner.suite import PlannerSuite
@@ -72,7 +72,7 @@ def test_the_shipped_engines_predict_public_runs_under_load(public_data):
     assert sum(unpriced.values()) < 20
     # SGLang's runs have requests of exactly one length, which stay in step as Sonic's do not.
     loaded = [run for run in runs if run.setup.load == "concurrency" and run.engine != "sglang"]
-    fit = Fit(loaded)
+    fit = OverheadsFit(loaded)
     predicted = predict(loaded, {name: engine.overheads for name, engine in ENGINES.items()})
     for metric, most in (("tpot", 0.08), ("ttft", 0.25)):
         own = fit.metrics == metric

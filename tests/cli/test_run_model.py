@@ -11,7 +11,7 @@ from sonic.distributed.launcher import launch
 from sonic.kernels.mosaic.stacked import dense_matrix
 from sonic.models.linears import find_linears
 from sonic.models.rewrite.slices import LayerSlices
-from sonic.nn.layers import ShardedLayer
+from sonic.nn.sharded import ShardedLayer
 from tests.models.experts.mixtures import matrices, mixture, quantized_checkpoint
 from tests.models.zoo import forced, mlp, tiny, tiny_config
 from tests.planner.models import LLAMA_70B, folder_with

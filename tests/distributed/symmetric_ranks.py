@@ -19,7 +19,7 @@ import torch.distributed._symmetric_memory as symmetric
 
 import sonic
 from sonic.api.peer_profile import profile_peers
-from sonic.distributed.collectives import FeatureShards
+from sonic.distributed.autograd import FeatureShards
 from sonic.distributed.groups import rank_group_of, whole_job
 from sonic.distributed.methods import SIZES, methods_of
 from sonic.distributed.symmetric import memory, trial

@@ -7,7 +7,7 @@ from functools import partial
 from sonic.bench.weights import TileMix
 from sonic.core.dtypes import DType
 
-WeightSource = tuple[int, int] | str
+CaseWeight = tuple[int, int] | str
 """The (out, in) shape of a random weight, or the name of a matrix that is nearly all zeros."""
 
 # These shapes are from the evaluation of STOICC, which runs mixed tiles on a fork of Triton.
@@ -31,7 +31,7 @@ MATRICES = (
 class KernelCase:
     """One weight and batch that are timed."""
 
-    shape: WeightSource
+    shape: CaseWeight
     dtype: DType
     mix: TileMix
     batch: int
@@ -58,7 +58,7 @@ class CaseGroup:
     """Every combination of some shapes, dtypes, mixes and batches, with their targets."""
 
     name: str
-    shapes: Sequence[WeightSource]
+    shapes: Sequence[CaseWeight]
     batches: Sequence[int]
     targets: Mapping[str, float | None]
     """The least speed-up that is wanted over each peer. One with None is shown batch by batch."""
@@ -104,7 +104,7 @@ def _gap(
     batches: Sequence[int],
     target: float,
     *,
-    shapes: Sequence[WeightSource] = ((16384, 8192),),
+    shapes: Sequence[CaseWeight] = ((16384, 8192),),
     on_h200: float | None = None,
     planned_batch: int | None = None,
 ) -> CaseGroup:

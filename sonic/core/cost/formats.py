@@ -12,7 +12,7 @@ from sonic.core.cost.paths import PATHS
 from sonic.core.precision import Precision
 from sonic.core.tiles import FULLEST_BITMAP, FULLEST_COMPACT, Format, laid_out_bitmap_bytes
 
-Codes = NDArray[np.uint8]
+FormatCodes = NDArray[np.uint8]
 
 _BATCH = 16
 _MEMORY_BYTES_PER_CLOCK = 3.35e12 * PATHS["hopper"].bandwidth_share / 132 / sm.H100_CLOCK_HZ
@@ -53,7 +53,7 @@ def tile_clocks(
 
 
 def mosaic_clocks(
-    codes: Codes, nonzeros: NDArray[np.int64], tiles: NDArray[np.int64], precision: Precision
+    codes: FormatCodes, nonzeros: NDArray[np.int64], tiles: NDArray[np.int64], precision: Precision
 ) -> float:
     """Returns the time of a mosaic, from the format, nonzeros and number of each kind of tile."""
     each = ((format, codes == format.code) for format in Format)
@@ -69,7 +69,7 @@ def reordering_clocks(shape: tuple[int, int], precision: Precision) -> float:
     return _SECOND_LAUNCH_CLOCKS + _PERMUTE_CLOCKS_PER_BYTE * nbytes
 
 
-def plain_formats(fits_two_four: NDArray[np.bool_]) -> Codes:
+def plain_formats(fits_two_four: NDArray[np.bool_]) -> FormatCodes:
     """Chooses between 2:4 and dense, the formats that tensor cores read as they are stored."""
     return np.where(fits_two_four, np.uint8(Format.TWO_FOUR.code), np.uint8(Format.DENSE.code))
 
@@ -80,7 +80,7 @@ def choose_formats(
     precision: Precision,
     shape: tuple[int, int],
     tiles: NDArray[np.float64],
-) -> Codes:
+) -> FormatCodes:
     """Returns a `Format.code` for each kind of non-empty tile. `tiles` counts each kind."""
     nonzeros, dtype = np.asarray(nonzeros), precision.weight
     options = {f: tile_clocks(f, nonzeros, precision, compacts=True) for f in Format}

@@ -42,7 +42,7 @@ class Sample(NamedTuple):
     seconds: float
 
 
-class Trial:
+class MethodTrial:
     """Runs each method on the same data. All ranks of the group must make the same calls."""
 
     def __init__(self, members: RankGroup, buffers: PeerBuffers, dtype: torch.dtype) -> None:

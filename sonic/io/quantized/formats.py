@@ -13,7 +13,7 @@ from sonic.io.checkpoint import LazyTensor, LazyTranspose, Slices, read, read_sh
 from sonic.io.quantized.config import cannot_hold
 from sonic.io.quantized.methods import Awq, Gptq, LayerScheme, QuantMethod
 from sonic.io.quantized.weight import EXPONENT_DTYPES, QuantizedWeight
-from sonic.kernels.mosaic.quantization import SCALE_DTYPES, Block, grid_shape
+from sonic.kernels.mosaic.quantization import SCALE_DTYPES, ScaleBlock, grid_shape
 
 SCALES = ("weight_scale", "weight_scale_inv", "scales")
 """The values are multiplied by each of these, even by the one that is called an inverse."""
@@ -27,7 +27,7 @@ PARTS = (*VALUES, *SCALES, *_ZERO_POINTS, *_GROUP_INDICES, *_FURTHER_FACTORS, "w
 _WORD_BITS = 32
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 """AWQ keeps the eight values of a word in these nibbles."""
-_WHOLE_AXES: tuple[Block, ...] = (None, None), (1, None)
+_WHOLE_AXES: tuple[ScaleBlock, ...] = (None, None), (1, None)
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,8 +15,8 @@ from sonic.io.quantized.config import cannot_hold
 from sonic.kernels.mosaic.quantization import (
     LARGEST_UNSCALED,
     SYMMETRIC_ZERO_POINT,
-    Block,
     Quantization,
+    ScaleBlock,
     grid_shape,
 )
 from sonic.kernels.mosaic.quantized import QuantizedTensor
@@ -44,7 +44,7 @@ class QuantizedWeight:
     shape: tuple[int, int]
     dtype: torch.dtype
     type: NarrowType
-    block: Block
+    block: ScaleBlock
     activations: NarrowType | None
     """The 8-bit type to which the checkpoint asks that `x` be rounded, if it does."""
     values: LazyTensor
@@ -175,7 +175,7 @@ def recovered(decoded: Tensor, quantization: Quantization) -> Tensor | None:
     return values if any(one.to(decoded.dtype).equal(decoded) for one in roundings) else None
 
 
-def _spread(grid: Tensor, block: Block, like: Tensor) -> Tensor:
+def _spread(grid: Tensor, block: ScaleBlock, like: Tensor) -> Tensor:
     """Repeats each entry of a grid over its block, so that it broadcasts against `like`."""
     for axis, size in enumerate(block):
         if size and size > 1 and grid.shape[axis] > 1:

@@ -19,7 +19,7 @@ _SAMPLED_ENTRIES = 1 << 16
 
 
 @dataclass(frozen=True)
-class Pattern:
+class ZeroPattern:
     """The zeros that one matrix must have."""
 
     allowed: Tensor
@@ -29,7 +29,7 @@ class Pattern:
     """Marks the tiles that get an N:M `sparsity`, if not all do."""
 
 
-def fit_pruned(objective: Objective, pattern: Pattern) -> Objective:
+def fit_pruned(objective: Objective, pattern: ZeroPattern) -> Objective:
     """Chooses the zeros, and returns the objective whose target is the best weight with those."""
     sparsity = pattern.sparsity
     allowed = pattern.allowed.float()

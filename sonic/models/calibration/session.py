@@ -38,9 +38,9 @@ from sonic.models.tracing.trace import (
     tensors_in,
 )
 
-Fit = Callable[[ChosenMatrix, Objective], Tensor]
+FitMatrix = Callable[[ChosenMatrix, Objective], Tensor]
 """Chooses and keeps a matrix's new values, and returns them as a plain [out, in] weight."""
-Stage = tuple[ChosenLayer, ...]
+Siblings = tuple[ChosenLayer, ...]
 """Layers that always read the same input, and so share a Hessian."""
 
 _MOST_NAMED = 4
@@ -136,7 +136,7 @@ class Session:
             self.progress(stage, number, len(self._batches))
             yield batch.without_cache(self.model).copy_to(device)
 
-    def fit(self, fit: Fit) -> None:
+    def fit(self, fit: FitMatrix) -> None:
         """Calls `fit` once for each chosen matrix."""
         stages = _stages(self.recordings)
         leaders = {stage[0] for stage in stages}
@@ -182,7 +182,7 @@ class Session:
             ) from error
         return recordings
 
-    def _moments(self, stage: Stage, samples: Iterator[_Sample]) -> Iterator[_Problem]:
+    def _moments(self, stage: Siblings, samples: Iterator[_Sample]) -> Iterator[_Problem]:
         leader = stage[0]
         if isinstance(leader, NamedExperts):
             yield from self._expert_moments(leader, samples)
@@ -266,7 +266,7 @@ class _Run:
             self._pending[layer].append(Parked.of(given.x))
 
 
-def _stages(recordings: Sequence[Recording]) -> list[Stage]:
+def _stages(recordings: Sequence[Recording]) -> list[Siblings]:
     """Groups the layers that are called, in the order of their first calls."""
     inputs: dict[ChosenLayer, list[object]] = defaultdict(list)
     for number, recording in enumerate(recordings):

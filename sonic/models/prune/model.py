@@ -12,7 +12,7 @@ from sonic.core.errors import SonicError, warn
 from sonic.core.sparsity import Sparsity, Structured, Unstructured, parse_sparsity
 from sonic.io.quantized.weight import as_given, as_held
 from sonic.kernels.mosaic.quantized import QuantizedTensor
-from sonic.models.calibration.constraints import Pattern, fit_codes, fit_pruned
+from sonic.models.calibration.constraints import ZeroPattern, fit_codes, fit_pruned
 from sonic.models.calibration.replay import Parked
 from sonic.models.calibration.session import calibrating, read_batches
 from sonic.models.calibration.solver import Objective
@@ -110,9 +110,9 @@ def _fitted(
     def fit(matrix: ChosenMatrix, objective: Objective) -> Tensor:
         weight = matrix.weight()
         if isinstance(wanted, TrainedMasks):
-            pattern = Pattern((weight != 0) & wanted.kept(matrix))
+            pattern = ZeroPattern((weight != 0) & wanted.kept(matrix))
         else:
-            pattern = Pattern(weight != 0, wanted, tiles.get(matrix))
+            pattern = ZeroPattern(weight != 0, wanted, tiles.get(matrix))
         objective = fit_pruned(objective, pattern)
         if held := matrix.codes():
             codes = fitted[matrix] = fit_codes(objective, *held)

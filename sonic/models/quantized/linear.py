@@ -10,7 +10,7 @@ from sonic.core.dtypes import NarrowType
 from sonic.core.errors import SonicError
 from sonic.core.narrow import Narrow
 from sonic.io.quantized.weight import as_given
-from sonic.kernels.mosaic.quantization import Block, Quantization
+from sonic.kernels.mosaic.quantization import Quantization, ScaleBlock
 from sonic.kernels.mosaic.quantized import DTYPES, QuantizedTensor
 from sonic.models.introspection import remove_pruning_hooks
 from sonic.models.quantized.state import SCALE_NAMES, scale_entries, weight_from
@@ -34,7 +34,7 @@ class QuantizedLinear(nn.Module):
     activations: NarrowType | None
     """The type to which its checkpoint lets `x` be rounded, once the layer is rewritten."""
     _type: NarrowType
-    _block: Block
+    _block: ScaleBlock
     _product_dtype: torch.dtype
     """The 16-bit type to which values are rounded. A cast to a wider type keeps them."""
     _like: Tensor

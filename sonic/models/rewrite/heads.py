@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from sonic.distributed.collectives import FeatureShards
+from sonic.distributed.autograd import FeatureShards
 from sonic.distributed.groups import RankGroup
 from sonic.kernels.gemm.interface import is_tracked
 from sonic.models.rewrite.layer import agree_to_read

@@ -14,7 +14,7 @@ from torch.nn.modules import module as every_module
 
 from sonic.core.errors import warn
 from sonic.distributed.agreement import Purpose, agree_on
-from sonic.distributed.collectives import with_summed_gradient
+from sonic.distributed.autograd import with_summed_gradient
 from sonic.distributed.groups import Communicator, RankGroup
 from sonic.kernels.gemm.interface import is_tracked
 from sonic.models.introspection import (

@@ -24,8 +24,9 @@ from sonic.kernels.mosaic.tiled import Chunk, Tiled, to_dense
 from sonic.models.introspection import NotInStateDict
 from sonic.models.rewrite.slices import LayerSlices
 from sonic.nn.devices import Devices
-from sonic.nn.layers import WholeLayer, linear_layer
+from sonic.nn.layers import WholeLayer
 from sonic.nn.shard import ShardLinear, check_input
+from sonic.nn.sharded import linear_layer
 from sonic.planner.ir.model_plan import stacked_rows
 
 _HOST = torch.device("cpu")
@@ -195,7 +196,7 @@ class StackedLinear(nn.Module):
             check_input(x, shard.in_features, shard.dtype, shard.device)
         except SonicError:
             return None
-        y = shard.product.forward(x)
+        y: Tensor = shard.product.forward(x)
         if group is None or not is_shared:
             return y
         cuts = y.split_with_sizes(self._cuts, -1)

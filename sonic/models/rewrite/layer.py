@@ -14,8 +14,9 @@ from sonic.core.dtypes import NarrowType
 from sonic.core.errors import SonicError, warn
 from sonic.core.precision import Rounding
 from sonic.distributed.agreement import Purpose, agree_on
+from sonic.distributed.autograd import FeatureShards
 from sonic.distributed.checksum import checksum
-from sonic.distributed.collectives import FeatureShards, broadcast
+from sonic.distributed.collectives import broadcast
 from sonic.distributed.groups import Communicator, RankGroup
 from sonic.io.quantized.weight import as_given
 from sonic.kernels.gemm.dead_channels import DeadColumns

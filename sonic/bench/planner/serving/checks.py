@@ -12,9 +12,9 @@ from sonic.api.plan import plan
 from sonic.bench.planner.predictions import PlannerCheck, csv_rows
 from sonic.bench.planner.ranges import held_checks
 from sonic.bench.planner.serving import operators
-from sonic.bench.planner.serving.fit import Fit, predict
+from sonic.bench.planner.serving.fit import OverheadsFit, predict
 from sonic.bench.planner.serving.operators import median_error
-from sonic.bench.planner.serving.runs import Run, Setup, read_runs
+from sonic.bench.planner.serving.runs import PublishedRun, Setup, read_runs
 from sonic.core.census import Flags, Floats
 from sonic.planner.ir.workload import Workload
 from sonic.planner.serving import linear
@@ -36,7 +36,7 @@ def serving_checks(data: Path) -> Iterator[PlannerCheck]:
     folder = data / "serving"
     yield from _speed_checks(folder / "models")
     runs, unpriced = read_runs(folder)
-    fit = Fit(runs)
+    fit = OverheadsFit(runs)
     for reason, count in unpriced.items():
         yield PlannerCheck(f"Measurements not priced, as {reason}", count, None, "number")
     left_out = {column: fit.left_out(column) for column in _NOUNS}
@@ -57,7 +57,7 @@ def serving_checks(data: Path) -> Iterator[PlannerCheck]:
 
 
 def _error_checks(
-    fit: Fit, predicted: Floats, how: str, *, has_targets: bool = False
+    fit: OverheadsFit, predicted: Floats, how: str, *, has_targets: bool = False
 ) -> Iterator[PlannerCheck]:
     loads, metrics = fit.column("load"), fit.metrics
     is_whole = metrics == "e2e_latency"
@@ -81,7 +81,9 @@ def _error_checks(
         )
 
 
-def _peer_checks(fit: Fit, predicted: Floats, how: str, folder: Path) -> Iterator[PlannerCheck]:
+def _peer_checks(
+    fit: OverheadsFit, predicted: Floats, how: str, folder: Path
+) -> Iterator[PlannerCheck]:
     """Yields Sonic's errors on the runs that aiconfigurator has predicted, beside its own."""
     shared = [name for name in Setup._fields if name != "load"]
     places = {
@@ -108,7 +110,7 @@ def _peer_checks(fit: Fit, predicted: Floats, how: str, folder: Path) -> Iterato
         yield PlannerCheck(name, median_error(ours, measured), None, columns={"note": note})
 
 
-def _choice_checks(fit: Fit, predicted: Floats, how: str) -> Iterator[PlannerCheck]:
+def _choice_checks(fit: OverheadsFit, predicted: Floats, how: str) -> Iterator[PlannerCheck]:
     """Yields how often the degrees predicted to be fastest are near the fastest measured."""
     for title, free in (("as many GPUs", _DEGREES), ("any number of GPUs", (*_DEGREES, "gpus"))):
         cases: dict[Setup, list[tuple[float, float]]] = defaultdict(list)
@@ -124,7 +126,7 @@ def _choice_checks(fit: Fit, predicted: Floats, how: str) -> Iterator[PlannerChe
         yield PlannerCheck(name, float(np.mean(near)), 0.9, at_least=True, columns=columns)
 
 
-def _request_times(fit: Fit, predicted: Floats) -> dict[Setup, tuple[float, float]]:
+def _request_times(fit: OverheadsFit, predicted: Floats) -> dict[Setup, tuple[float, float]]:
     """Gives each run's predicted and measured time, in proportion to one over its throughput."""
     entries: dict[Setup, dict[str, list[Floats]]] = defaultdict(lambda: defaultdict(list))
     pairs = np.stack([predicted, fit.measured], axis=1)
@@ -138,11 +140,11 @@ def _request_times(fit: Fit, predicted: Floats) -> dict[Setup, tuple[float, floa
     }
 
 
-def _kind(run: Run, metric: str) -> TimeKind:
+def _kind(run: PublishedRun, metric: str) -> TimeKind:
     return kind_of(run.pipeline.devices, static=run.load.static, is_ttft=metric == "ttft")
 
 
-def _kinds(fit: Fit) -> np.ndarray:
+def _kinds(fit: OverheadsFit) -> np.ndarray:
     return np.array([_kind(*pair) for pair in zip(fit.runs, fit.metrics, strict=True)])
 
 
@@ -151,7 +153,9 @@ def _spread(ratios: Floats) -> ErrorFactors:
     return ErrorFactors(min(low, 1 / _LEAST_FACTOR), max(high, _LEAST_FACTOR))
 
 
-def _range_checks(fit: Fit, predicted: Floats, column: str, how: str) -> Iterator[PlannerCheck]:
+def _range_checks(
+    fit: OverheadsFit, predicted: Floats, column: str, how: str
+) -> Iterator[PlannerCheck]:
     """Yields the share of measurements in ranges that the other models or GPUs alone have set."""
     ratios = fit.measured / predicted
     kinds, values = _kinds(fit), fit.column(column)
@@ -167,7 +171,7 @@ def _range_checks(fit: Fit, predicted: Floats, column: str, how: str) -> Iterato
         yield PlannerCheck(f"The same for {kind}", float(held[kinds == kind].mean()), None)
 
 
-def _constants(fit: Fit, left_out: list[Floats]) -> Iterator[PlannerCheck]:
+def _constants(fit: OverheadsFit, left_out: list[Floats]) -> Iterator[PlannerCheck]:
     """Yields what planner/serving should ship, and how far its figures are from that."""
     for name, overheads in fit.overheads.items():
         shipped = asdict(ENGINES[name].overheads if name in ENGINES else POOLED)

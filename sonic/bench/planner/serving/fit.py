@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sonic.bench.planner.serving.runs import Run
+from sonic.bench.planner.serving.runs import PublishedRun
 from sonic.core.census import Flags, Floats
 from sonic.planner.serving.engines import EngineOverheads
 
@@ -55,10 +55,10 @@ _LONGEST_MOVE = 0.4
 _NUDGE = 0.02
 
 
-class Fit:
+class OverheadsFit:
     """Holds an entry for each measurement of some runs, in order."""
 
-    def __init__(self, runs: Sequence[Run]) -> None:
+    def __init__(self, runs: Sequence[PublishedRun]) -> None:
         self._runs = runs
         self.runs = [run for run in runs for _ in run.measured]
         self.metrics = np.array([metric for run in runs for metric, _ in run.measured])
@@ -153,5 +153,5 @@ def _overheads_of(unknowns: Floats) -> dict[str, EngineOverheads]:
     return found
 
 
-def predict(runs: Sequence[Run], overheads: dict[str, EngineOverheads]) -> Floats:
+def predict(runs: Sequence[PublishedRun], overheads: dict[str, EngineOverheads]) -> Floats:
     return np.array([seconds for run in runs for seconds in run.predicted(overheads[run.engine])])

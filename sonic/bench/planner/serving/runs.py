@@ -61,7 +61,7 @@ class Setup(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class PublishedRun:
     """Holds a measured run, with all of its prediction that no fitted constant enters."""
 
     setup: Setup
@@ -86,7 +86,7 @@ class Run:
         return [seconds[metric] for metric, _ in self.measured]
 
 
-def read_runs(folder: Path) -> tuple[list[Run], Counter[str]]:
+def read_runs(folder: Path) -> tuple[list[PublishedRun], Counter[str]]:
     """Returns the runs that can be priced, and counts the other measurements by their reason."""
     metrics: dict[Setup, list[tuple[str, float]]] = {}
     for row in csv_rows(folder / "measured.csv"):
@@ -109,7 +109,9 @@ def machine_of(gpu: str) -> Machine:
     return Machine.load(_MACHINES[gpu])
 
 
-def _price(folder: Path, setup: Setup, measured: tuple[tuple[str, float], ...]) -> Run | str:
+def _price(
+    folder: Path, setup: Setup, measured: tuple[tuple[str, float], ...]
+) -> PublishedRun | str:
     """Prices a run, or says why it cannot be."""
     tp, pp, ep, dp = map(int, (setup.tp, setup.pp, setup.ep, setup.dp))
     if setup.gpu not in _MACHINES:
@@ -135,7 +137,9 @@ def _price(folder: Path, setup: Setup, measured: tuple[tuple[str, float], ...]) 
     if setup.load == "saturated":
         load = replace(load, users=min(max_users, _SATURATING_USERS * pp))
     running = min(load.users, max_users)
-    return Run(setup, engine.name, pricer.pipeline(stages, load, ep), load, running, measured)
+    return PublishedRun(
+        setup, engine.name, pricer.pipeline(stages, load, ep), load, running, measured
+    )
 
 
 @cache
