@@ -19,7 +19,7 @@ from sonic.kernels.gemm.interface import (
 )
 from sonic.kernels.gemm.math_mode import full_precision
 from sonic.kernels.gemm.padding import padded, stripped
-from sonic.kernels.gemm.summation import is_one_run, matmul_in_runs
+from sonic.kernels.gemm.summation import is_one_run, lacks_wide_sums, matmul_in_runs
 from sonic.kernels.mosaic.mosaic import collect
 from sonic.kernels.mosaic.tiled import Dequantized, Tiled, to_dense
 
@@ -195,7 +195,7 @@ def library_matmul(x: Tensor, weight: Tensor) -> Tensor:
 
 def matmul_into(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     """Writes `x @ weight + bias` in a type that the library has. The bias has that of `y`."""
-    if not is_one_run(len(weight), x.dtype):
+    if not is_one_run(len(weight), x.dtype) or lacks_wide_sums(x):
         sums = library_matmul(x, weight)
         y.copy_(sums if bias is None else sums.add_(bias))
         return

@@ -65,6 +65,8 @@ def matmul_in_runs(x: Tensor, y: Tensor, weight_dtype: torch.dtype) -> Tensor:
     device = x.device
     dtype = x.dtype
     with without_autocast(device), full_precision(device, dtype):
+        if lacks_wide_sums(x):
+            return matmul_in_runs(x.float(), y.float(), weight_dtype)
         if precision_of(dtype).uses_tensor_cores:
             return _on_tensor_cores(x, y)
         batch, terms = x.shape
@@ -73,6 +75,16 @@ def matmul_in_runs(x: Tensor, y: Tensor, weight_dtype: torch.dtype) -> Tensor:
         if is_wide_fp32 and terms > run and has_fast_fp64(device):
             return _in_fp64(x, y)
         return _in_runs(x, y, _even_run(terms, run))
+
+
+def lacks_wide_sums(operand: Tensor) -> bool:
+    """Says whether cuBLAS refuses fp32 results for such operands, as for bf16 before Ampere."""
+    return operand.dtype is torch.bfloat16 and _is_before_ampere(operand.device)
+
+
+@functools.cache
+def _is_before_ampere(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from sonic.core.errors import SonicError
+from sonic.kernels.gemm.summation import matmul_in_runs
 
 Projection = Callable[[Tensor], Tensor]
 """Returns the allowed matrix that is nearest to one whose columns are scaled."""
@@ -52,7 +53,7 @@ class Moments:
             if dtype is total.dtype:
                 total.addmm_(rows.T, x)
             else:
-                total += torch.mm(rows.T, x, out_dtype=total.dtype)
+                total += matmul_in_runs(rows.T, x, dtype)
 
         x = weighted(x)
         add_product(self.hessian, x)

@@ -7,6 +7,8 @@ import torch
 from torch.nn.utils import prune as torch_prune
 
 import sonic
+from sonic.kernels.gemm import summation
+from sonic.models.calibration.solver import Moments
 from sonic.models.quantized.linear import hold_quantized
 from tests.kernels.quantized import SCHEMES
 from tests.models.calibration.cases import correlated, fits, gain, linear, output_error
@@ -168,3 +170,16 @@ def test_a_gpu_fits_as_well_as_the_cpu(how):
         for device in ("cpu", "cuda")
     )
     assert output_error(on_gpu, dense, x) == pytest.approx(output_error(on_cpu, dense, x), rel=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("is_old", [False, True])
+def test_16_bit_inputs_give_the_hessian_of_fp64_on_any_gpu(dtype, is_old, monkeypatch):
+    monkeypatch.setattr(summation, "_is_before_ampere", lambda _: is_old)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    x = X.to("cuda", dtype)
+    moments = Moments(x.shape[1], x.device)
+    moments.add(x, None, None)
+    exact = x.double().T @ x.double()
+    assert (moments.hessian - exact).norm() < 1e-5 * exact.norm()
