@@ -75,12 +75,12 @@ def _checked_kernel(
 ) -> Callable[..., Tensor]:
     """Gives the kernel for heads of these sizes if it agrees with `reference`, and else that."""
 
-    def check() -> None:
+    def check(batch: int, keys: int) -> None:
         generator = torch.Generator().manual_seed(0)
-        shapes = (queries, size), (768, size), (768, value_size)
-        operands = [torch.randn(3, 2, *s, generator=generator, device="cpu") for s in shapes]
+        shapes = (queries, size), (keys, size), (keys, value_size)
+        operands = [torch.randn(batch, 2, *s, generator=generator, device="cpu") for s in shapes]
         query, key, value = (one.to(dtype) for one in operands)
-        seen = torch.rand(3, 768, generator=generator, device="cpu") < 0.5
+        seen = torch.rand(batch, keys, generator=generator, device="cpu") < 0.5
         seen[0, 70:] = False
         expected = reference(query.double(), key.double(), value.double(), seen, size**-0.5)
         query, key, value, seen = (one.to(device) for one in (query, key, value, seen))
@@ -93,7 +93,9 @@ def _checked_kernel(
     try:
         from sonic.kernels.gemm.portable.split_attention import attend
 
-        run_outside_capture(device, check)
+        # Few heads split their keys among programs. Of many, each has one, which loops.
+        for batch, keys in ((3, 768), (130, 200)):
+            run_outside_capture(device, functools.partial(check, batch, keys))
     except (ImportError, KernelFailure) as problem:
         warn(f"The kernel for decode attention cannot run: {problem}. Using PyTorch's.")
         return reference

@@ -6,7 +6,12 @@ import torch
 from sonic.kernels import decode_attention
 from tests.models.zoo import error
 
-SIZES = [(1, 1, 1, 1, 8, 8), (3, 2, 4, 200, 80, 48), (2, 1, 17, 2200, 128, 128)]
+SIZES = [
+    (1, 1, 1, 1, 8, 8),
+    (3, 2, 4, 200, 80, 48),
+    (2, 1, 17, 2200, 128, 128),
+    (33, 8, 4, 200, 32, 32),
+]
 """Sequences, key heads, queries of each, keys, and the sizes of a key and of a value."""
 
 
