@@ -51,14 +51,19 @@ class UseOrder:
         if (graph := self._graph()) is None:
             self._stream = self._current_stream()
             self._event.record()
+            if self._captures:
+                self._forget_destroyed_graphs()
         else:
             capture = self._captures[graph]
             capture.stream = self._current_stream()
             capture.event.record()
             capture.trailing.follow_stream()
 
-    def _begin(self, graph: CapturedGraph, stream: int) -> None:
+    def _forget_destroyed_graphs(self) -> None:
         self._captures = {one: own for one, own in self._captures.items() if one.exists()}
+
+    def _begin(self, graph: CapturedGraph, stream: int) -> None:
+        self._forget_destroyed_graphs()
         current = torch.cuda.current_stream(self._device)
         self._event.wait(current)
         self._captures[graph] = _Capture(TrailingRecord(self._event, self._device), stream)
