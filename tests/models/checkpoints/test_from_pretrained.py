@@ -42,7 +42,9 @@ def packed(model):
 @pytest.mark.parametrize(
     "name", [one if one in QUICK else pytest.param(one, marks=pytest.mark.slow) for one in MODELS]
 )
-def test_a_saved_model_comes_back_whole(name, tmp_path, device):
+def test_a_saved_model_comes_back_whole(name, tmp_path, device, monkeypatch):
+    # A trial may find so small a layer faster when it is dense.
+    monkeypatch.setenv("SONIC_TRIALS", "0")
     model = MODELS[name]()
     model.generation_config.max_new_tokens = 3
     sonic.save(model, tmp_path)
