@@ -11,7 +11,8 @@ endif
 
 # A file's tests stay in one process, since they share the ranks that they start, and conftest.py
 # puts the longest files first. Each process has one core, and its children reuse its bytecode.
-PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+# Huge pages spare large tensors most of their page faults.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= GLIBC_TUNABLES=glibc.malloc.hugetlb=1 \
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-all test-gpu lint memcheck

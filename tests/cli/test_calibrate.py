@@ -94,6 +94,7 @@ def test_with_no_log_this_computers_cpu_is_measured(tmp_path):
     assert device_accuracy(Machine.load(tmp_path / "here.yaml").pes[0]).calibrated
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_ranks_measure_their_link_and_one_reports(tmp_path):
     port = free_port()
     line = (

@@ -123,7 +123,14 @@ if os.environ["RANK"] == "1":
     wait_until(lambda: not is_running(Path("/proc", (tmp_path / "rank-1.log").read_text().strip())))
 
 
-@pytest.mark.parametrize("fault", ["Ctrl-C", "stalled rank", "stalled rank and killed parent"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "Ctrl-C",
+        pytest.param("stalled rank", marks=pytest.mark.slow),
+        "stalled rank and killed parent",
+    ],
+)
 def test_sonic_run_leaves_no_process_behind(tmp_path, fault):
     command = "-m sonic run --shape 2048x2048 --batch 4096 --shards 2 --ranks 2"
     variables = {"TMPDIR": str(tmp_path), "SONIC_TIMEOUT": "10", "CUDA_VISIBLE_DEVICES": ""}

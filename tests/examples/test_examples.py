@@ -65,6 +65,7 @@ def test_two_hosts_of_two_ranks_share_the_weight(shell):
     assert each_holds_its_share(shell(f"{second} & {first} && wait $!", RANKS="2"), 4)
 
 
+@pytest.mark.slow
 def test_the_slurm_script_joins_its_nodes_in_one_job(shell):
     job = {"SLURM_JOB_NODELIST": "node[1-2]", "SLURM_JOB_NUM_NODES": "2", "RANKS": "1"}
     assert each_holds_its_share(
@@ -85,6 +86,7 @@ def test_a_power_iteration_on_sharded_vectors_finds_the_eigenvalue(shell):
     assert iterate(shell) == (576, pytest.approx([4 + 4 * np.cos(np.pi / 25)] * 2, abs=1e-5))
 
 
+@pytest.mark.slow
 def test_a_power_iteration_on_pubmed_agrees_with_scipy(shell, public_data):
     path = public_data / "matrices" / "pubmed.mtx"
     matrix = mmread(path).tocsr()

@@ -57,7 +57,7 @@ def test_the_parts_of_a_gradient_are_summed_before_they_are_rounded(planner, dat
 @pytest.mark.parametrize(
     "compiled",
     [
-        pytest.param(["rows in chunks", "sparse columns"], id="sample"),
+        pytest.param(["rows in chunks"], id="sample"),
         pytest.param(list(with_torch.PLANS), id="all", marks=pytest.mark.slow),
     ],
 )

@@ -63,8 +63,10 @@ def test_the_entries_of_a_weight_are_its_nonzeros(convert):
     assert torch.equal(weight[entries.pattern.rows, entries.pattern.cols], entries.values)
 
 
-@pytest.mark.parametrize("batch", [1, 16])
-@pytest.mark.parametrize(("rows", "spacing"), [(4, 1), (2048, 2)], ids=["dense", "hubs"])
+@pytest.mark.parametrize(
+    ("rows", "spacing", "batch"),
+    [pytest.param(4, 1, 1, marks=pytest.mark.slow), (4, 1, 16), (2048, 2, 1), (2048, 2, 16)],
+)
 def test_rows_of_millions_of_entries_keep_the_bound_of_fp32(rows, spacing, batch):
     """Added one by one in fp32, they would be off by 2e-5."""
     rng, width = np.random.default_rng(0), 3_000_000
