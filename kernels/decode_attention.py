@@ -20,7 +20,7 @@ from sonic.kernels.jit.selfcheck import compiler_errors
 
 _LARGEST_HEAD = 256
 _MOST_QUERIES = 64
-"""At most so many query heads may share a key head."""
+"""At most so many query heads may share a key head, or half as many if they are over 128 wide."""
 
 
 def takes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> bool:
@@ -29,14 +29,15 @@ def takes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> bool:
         return False
     batch, heads, rows, size = query.shape
     key_heads = key.shape[1]
+    widest = max(size, value.shape[3])
     # transformers may give the query heads of one key head as rows.
     is_grouped = heads == key_heads or (rows == 1 and heads % key_heads == 0)
     return bool(
         is_grouped
-        and heads * rows <= _MOST_QUERIES * key_heads
+        and heads * rows * (1 if widest <= 128 else 2) <= _MOST_QUERIES * key_heads
         and key.shape[:3] == value.shape[:3]
         and len(key) == batch
-        and max(size, value.shape[3]) <= _LARGEST_HEAD
+        and widest <= _LARGEST_HEAD
         and query.dtype is key.dtype is value.dtype
         and query.dtype in (torch.float16, torch.bfloat16)
         and mask.dtype is torch.bool

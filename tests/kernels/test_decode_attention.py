@@ -50,3 +50,10 @@ def test_other_masks_and_types_are_left_to_pytorch():
     assert not decode_attention.takes(query, key, value, mask.half())
     assert not decode_attention.takes(query, key, value, mask.repeat(1, 1, 4, 1))
     assert not decode_attention.takes(query.float(), key.float(), value.float(), mask)
+
+
+@pytest.mark.parametrize(("queries", "size"), [(64, 128), (32, 256)])
+def test_more_queries_than_shared_memory_holds_are_left_to_pytorch(queries, size):
+    for count in (queries, queries + 1):
+        *tensors, seen = operands((1, 1, count, 8, size, size), torch.float16, "cpu")
+        assert decode_attention.takes(*tensors, seen[:, None, None]) == (count == queries)

@@ -114,7 +114,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: float
     """Computes what `decode_attention.reference` does. The cache's length compiles nothing."""
     batch, heads, queries, size = query.shape
     length, value_size = value.shape[2:]
-    splits = min(max(_PROGRAMS // (batch * heads), 1), triton.cdiv(length, _KEYS), _MOST_SPLITS)
+    overlaps = has_dependent_launch(query.device)
+    # A GPU before Hopper may have only 64 KiB of shared memory.
+    keys = _KEYS if overlaps or max(size, value_size) <= 128 else _KEYS // 2
+    splits = min(max(_PROGRAMS // (batch * heads), 1), triton.cdiv(length, keys), _MOST_SPLITS)
     seen = seen if seen.stride(1) == 1 else seen.contiguous()
     result = query.new_empty(batch, heads, queries, value_size)
     log_weights = query.new_empty(batch, heads, queries, splits, dtype=torch.float32)
@@ -122,7 +125,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: float
     query_tile, size_tile, value_tile = (
         max(triton.next_power_of_2(side), _LEAST_TILE) for side in (queries, size, value_size)
     )
-    overlaps = has_dependent_launch(query.device)
     values = {"VALUE_SIZE": value_size, "VALUE_TILE": value_tile, "OVERLAPS": overlaps}
     values |= {"launch_pdl": True} if overlaps else {}
     with on_device(query.device):
@@ -140,7 +142,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: float
             SIZE=size,
             QUERY_TILE=query_tile,
             SIZE_TILE=size_tile,
-            KEYS=_KEYS,
+            KEYS=keys,
             num_stages=_STAGES,
             **values,
         )

@@ -76,8 +76,9 @@ def multiply(kind, dtype, batch):
         for runs in ((1, None, None), (1, index, None), (8, None, index), (8, index, index)):
             RunCopy(Runs(x.view(-1, runs[0]), *runs[1:]))(x)
     elif kind == "attention":
-        size = {1: 80, 4: 128, 64: 256}[batch]
-        query, key = (torch.empty(1, 2, rows, size, dtype=dtype) for rows in (batch, 256))
+        # The last two are the largest that `decode_attention.takes`.
+        queries, size = {1: (1, 80), 4: (64, 128), 64: (32, 256)}[batch]
+        query, key = (torch.empty(1, 2, rows, size, dtype=dtype) for rows in (queries, 256))
         split_attention.attend(query, key, key, torch.ones(1, 256, dtype=torch.bool), 0.1)
     elif kind == "tiles":
         kernel = PortableKernel(packed_as(weight_of(["sdb"] * 3, dtype=dtype), "b"), target)
