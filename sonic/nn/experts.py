@@ -12,13 +12,14 @@ from sonic.distributed.collectives import reshaped
 from sonic.distributed.executor import Executor, own_shards, stand_in
 from sonic.distributed.groups import RankGroup
 from sonic.distributed.token_exchange import TokenExecutor, TokenRoute
-from sonic.kernels.gemm.interface import is_tracked, torch_dtype, without_autocast
+from sonic.kernels.gemm.interface import is_tracked, without_autocast
 from sonic.kernels.mosaic.stacked import Stacked
 from sonic.nn import dtensors
 from sonic.nn.devices import Devices
 from sonic.nn.experts_op import refuse_transforms
 from sonic.nn.experts_shard import OwnExperts, ShardExperts, check_routed
-from sonic.nn.layers import RELOADED, Layer
+from sonic.nn.layers import RELOADED
+from sonic.nn.sharded import SpreadLayer
 from sonic.nn.weights import rows_of
 from sonic.planner.ir.layout import Layout
 from sonic.planner.ir.lowering import lower_backward, with_all_tokens
@@ -67,14 +68,12 @@ class _Saved(NamedTuple):
     loads: int
 
 
-class ExpertsLayer(Layer):
+class ExpertsLayer(SpreadLayer):
     """Computes `x[t] @ weights[e].T + bias[e]` for each expert `e` of each token `t`.
 
     `experts` is [tokens, top_k], `x` is [tokens, in] or [tokens, top_k, in], and the result is
     [tokens, top_k, out]. A number out of range, such as -1, gives zeros.
     """
-
-    _like_x: Tensor
 
     def __init__(
         self,
@@ -85,10 +84,7 @@ class ExpertsLayer(Layer):
         bias: Tensor | None,
         kernel: str | None,
     ) -> None:
-        super().__init__(layout, rank_group, devices.emulated)
-        # A rank may hold no shard, and must still follow `.to()`.
-        like_x = torch.empty(0, dtype=torch_dtype(layout.dtype), device=devices.home)
-        self.register_buffer("_like_x", like_x, persistent=False)
+        super().__init__(layout, rank_group, devices)
         self._by_pe = {
             pe: _Part(
                 layout, n, devices.home if rank_group else devices.by_pe[pe], weights, bias, kernel
@@ -109,14 +105,6 @@ class ExpertsLayer(Layer):
             self._forward = Executor(self._steps, rank_group)
         elif self._by_pe and layout.moves:
             self._tokens = TokenExecutor(layout, rank_group)
-
-    @property
-    def device(self) -> torch.device:
-        return self._like_x.device
-
-    @property
-    def torch_dtype(self) -> torch.dtype:
-        return self._like_x.dtype
 
     @property
     def own_experts(self) -> list[int]:

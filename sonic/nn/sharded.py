@@ -37,23 +37,16 @@ from sonic.planner.ir.lowering import lower_backward
 from sonic.planner.ir.usage import Data
 
 
-class SteppedLayer(Layer):
-    """Hands a layout's steps to an executor. A subclass says what each shard computes."""
+class SpreadLayer(Layer):
+    """Keeps its device and its type apart from its shards, of which a rank may hold none."""
 
     _like_x: Tensor
 
-    def __init__(
-        self,
-        layout: Layout,
-        rank_group: RankGroup | None,
-        devices: Devices,
-        late_bias: Callable[[], Tensor | None] | None = None,
-    ) -> None:
+    def __init__(self, layout: Layout, rank_group: RankGroup | None, devices: Devices) -> None:
         super().__init__(layout, rank_group, devices.emulated)
-        # A rank may hold no shard, and must still follow `.to()`.
+        # As a buffer, it follows `.to()`.
         like_x = torch.empty(0, dtype=torch_dtype(layout.dtype), device=devices.home)
         self.register_buffer("_like_x", like_x, persistent=False)
-        self._forward = Executor(layout, rank_group, late_bias)
 
     @property
     def device(self) -> torch.device:
@@ -62,6 +55,20 @@ class SteppedLayer(Layer):
     @property
     def torch_dtype(self) -> torch.dtype:
         return self._like_x.dtype
+
+
+class SteppedLayer(SpreadLayer):
+    """Hands a layout's steps to an executor. A subclass says what each shard computes."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        rank_group: RankGroup | None,
+        devices: Devices,
+        late_bias: Callable[[], Tensor | None] | None = None,
+    ) -> None:
+        super().__init__(layout, rank_group, devices)
+        self._forward = Executor(layout, rank_group, late_bias)
 
     @cached_property
     def _backward(self) -> Executor:
