@@ -13,7 +13,7 @@ from sonic.core.errors import SonicError
 from sonic.distributed.parts import Parts
 from sonic.nn.arrays import Array, OperatorDType, as_tensor, promoted_product
 from sonic.nn.dtensors import is_dtensor
-from sonic.nn.op import FORWARD, TRANSPOSED, Mode
+from sonic.nn.op import FORWARD, TRANSPOSED, WITHOUT_BIAS, Mode
 
 if TYPE_CHECKING:
     from sonic.nn.layers import Layer
@@ -194,36 +194,38 @@ def _times(
             f"{'rows' if transposed else 'columns'} here. "
             f"Give an operand of shape {wanted} or ({width},){part}."
         )
+    mode = TRANSPOSED if transposed else FORWARD
+    if on_left and not transposed and layer.has_bias:
+        # This is `x @ layer.T`, and the transpose has no bias.
+        mode = WITHOUT_BIAS
     if isinstance(operand, np.ndarray):
         if values is not None:
             raise SonicError(
                 "matmul was given values and a numpy array. Give a tensor, or use update_values."
             )
-        multiply = partial(_times_promoted, layer, transposed, along_rows)
+        multiply = partial(_times_promoted, layer, mode, along_rows)
         return promoted_product(multiply, operand, layer.torch_dtype, layer.device)
     has_hooks = layer._forward_hooks or layer._forward_pre_hooks
-    is_hooked = has_hooks and not transposed and values is None
+    is_hooked = has_hooks and mode is FORWARD and values is None
     if len(shape) == 2 and not (along_rows or is_hooked or is_whole):
         # torch 2.11 cannot compile an index that is a bool.
         return layer.times(operand, _BY_COLUMNS[int(transposed)], values)
     rows = operand if along_rows else operand.mT
-    y = (
-        layer(rows)
-        if is_hooked
-        else layer.times(rows, TRANSPOSED if transposed else FORWARD, values)
-    )
+    y = layer(rows) if is_hooked else layer.times(rows, mode, values)
     # Autograd refuses to change a view in place if it was made in another grad mode.
     return y if along_rows or y is None else y.mT.clone(memory_format=torch.contiguous_format)
 
 
 def _times_promoted(
-    layer: "Layer", transposed: bool, along_rows: bool, x: Tensor, with_bias: bool
+    layer: "Layer", mode: Mode, along_rows: bool, x: Tensor, is_real_part: bool
 ) -> Tensor | None:
+    """Multiplies the real or the imaginary part of an array. Only the real part gets a bias."""
+    multiply = partial(
+        layer.multiply, transposed=mode.transposed, with_bias=mode.with_bias and is_real_part
+    )
     if along_rows or x.ndim == 2:
-        return layer.multiply(
-            x, transposed=transposed, with_bias=with_bias, by_columns=not along_rows
-        )
-    y = layer.multiply(x.mT, transposed=transposed, with_bias=with_bias)
+        return multiply(x, by_columns=not along_rows)
+    y = multiply(x.mT)
     return None if y is None else y.mT
 
 

@@ -47,10 +47,11 @@ def check_products(name, device):
             found = on_whole(operator)(X.numpy())
             assert type(found) is np.ndarray
             assert error(torch.from_numpy(found), exact) < 1e-12
-    Y = random(2, 5, 260, dtype=DOUBLE)
-    assert error(layer.T.gather(layer.T.scatter(Y.to(device)) @ layer), Y @ weight) < 1e-12
-    found = layer.T.gather(layer.T.scatter(Y.numpy()) @ layer)
-    assert error(torch.from_numpy(found), Y @ weight) < 1e-12
+        # An operand on the left never gets the bias.
+        Y = random(2, 5, len(matrix), dtype=DOUBLE)
+        for operand in (Y.to(device), Y.numpy()):
+            found = operator.T.gather(operator.T.scatter(operand) @ operator)
+            assert error(torch.as_tensor(found), Y @ matrix) < 1e-12
 
     # There are as many features as some rank has nodes, which that rank cannot tell apart.
     for part in {shard.y_part.length for shard in layer.plan.shards if shard.y_part}:

@@ -73,6 +73,18 @@ def test_a_second_derivative_in_16_bits_leaves_out_the_bias(name, device):
     assert error(torch.autograd.grad(first, v, u)[0], u.cpu().double() @ weight.double().T) < 1e-3
 
 
+@pytest.mark.parametrize("trainable", [False, True])
+def test_the_transpose_has_no_bias_on_the_right_of_x_even_under_a_hook(trainable, device):
+    weight, bias = scattered_weight(260, 300, torch.float32), random(260, dtype=torch.float32)
+    layer = sonic.build(PLANS["whole"](weight), weight, bias, device=device, trainable=trainable)
+    layer.register_forward_hook(lambda *_: None)
+    x = random(3, 300, dtype=torch.float32)
+    own = x.to(device).clone().requires_grad_()
+    y, exact = own @ layer.T, x.double() @ weight.double().T
+    assert error(y, exact) < 1e-5
+    assert error(torch.autograd.grad(y, own, y)[0], exact @ weight.double()) < 1e-5
+
+
 def test_nodes_by_features_stay_contiguous_in_both_passes(device):
     weight = scattered_weight(520, 650, torch.float32)
     layer = sonic.build(sonic.plan(weight, "dgx-h100", shards=1), weight, device=device)
