@@ -24,8 +24,8 @@ _REPLACEMENTS = {
 }
 """Joining files leaves marks inside, and may leave UTF-8's mark and no-break space in Latin-1.
 Converting a file twice doubles its carriage returns."""
-_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
-_FENCE = re.compile(r"^```.*", re.MULTILINE)
+_COLOUR = re.compile(rb"\x1b\[[\d;]*[A-Za-z]")
+_FENCE = re.compile(rb"^```.*", re.MULTILINE)
 _PROMPT = re.compile(
     r"(?:\(\S+\) )?(?:[$%>]|\S+[$#%]|\[.*\][$#]|\S+@\S+ \S+ [$%]|(?:PS |[A-Z]:\\).*>)"
     r" ?(?:[bz]*cat|type|Get-Content|sonic) .*"
@@ -44,28 +44,37 @@ def read_text(path: Path, *, kind: str, most_mib: int) -> str:
             size = len(content)
     if size > most_mib * MIB:
         raise SonicError(f"{path}: is over {most_mib:,} MiB, the limit for {kind}. Is it one?")
-    return decode(content, path)
+    return decode(bytes(content), path)
 
 
-def decode(content: bytes | bytearray, where: Path) -> str:
-    """Returns the text, in which every line keeps its number and ends in "\\n".
+def decode(content: bytes, where: Path) -> str:
+    """Returns the text that `plain_utf8` leaves of a file."""
+    return plain_utf8(content, where).decode()
+
+
+def plain_utf8(content: bytes, where: Path) -> bytes:
+    """Returns the text in UTF-8, where every line keeps its number and ends in "\\n".
 
     What a terminal or a web page adds is taken out: colours, no-break spaces, code fences, and the
-    command that printed the file.
+    command that printed the file. ASCII that needs no change is not copied.
     """
-    if content.isascii():
-        text = content.decode()
-    else:
+    if not content.isascii():
         matches = from_bytes(
             content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
         )
-        text = str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
-    if "\0" in text[:2]:
+        content = str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding))).encode()
+    if "\0" in _start(content)[:2]:
         raise SonicError(f"{where}: is not text, as it has NUL bytes. Save it as UTF-8.")
-    # Looking for one character is many times faster than for several, which shows in a large file.
+    # Looking for one byte is many times faster than for several, which shows in a large file.
     for old, new in _REPLACEMENTS.items():
-        text = text.replace(old, new) if old[0] in text else text
-    text = _COLOUR.sub("", text) if "\x1b" in text else text
-    text = _FENCE.sub("", text) if "`" in text else text
-    first = text[:_LONGEST_PROMPT].lstrip().partition("\n")[0]
-    return text.replace(first, "", 1) if _PROMPT.fullmatch(first) else text
+        if old.encode()[0] in content:
+            content = content.replace(old.encode(), new.encode())
+    content = _COLOUR.sub(b"", content) if b"\x1b" in content else content
+    content = _FENCE.sub(b"", content) if b"`" in content else content
+    first = _start(content).lstrip().partition("\n")[0]
+    return content.replace(first.encode(), b"", 1) if _PROMPT.fullmatch(first) else content
+
+
+def _start(content: bytes) -> str:
+    """Returns the first characters of UTF-8, each of which has up to four bytes."""
+    return content[: 4 * _LONGEST_PROMPT].decode(errors="ignore")[:_LONGEST_PROMPT]

@@ -6,17 +6,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sonic.core.errors import SonicError, warn
-from sonic.core.text import decode
-from sonic.io.matrix_market import BANNER, read_matrix_market
+from sonic.core.text import plain_utf8
+from sonic.io.matrix_market import BANNER, line_forms, read_matrix_market
 from sonic.io.sparse_files import coo_tensor, with_mirrors
 
 _MOST_NODES = 1 << 31
-_FIRST_EDGE = re.compile(r"""^[ \t"]*[-+.]?\d.*""", re.MULTILINE)
+_FIRST_EDGE = re.compile(rb"""^[ \t"]*[-+.]?\d.*""", re.MULTILINE)
 _EMPTY_CELLS = re.compile(r"[,;][ \t,;]{0,1000}$", re.MULTILINE)
 """Matches the empty cells with which a spreadsheet may end a line."""
+_PLAIN = rb"-?\d++(?:\.\d*+)?(?:[eE][-+]?\d++)?"
+_GAPS_TO_BREAKS = bytes.maketrans(b" \t,;", b"\n\n\n\n")
 _NOT_NAMES = re.compile(
     r"^[,;]|[\s,;]\d+\b|^\W*(to|target|dst|dest)\w*\W+(from|source|src)", re.IGNORECASE
 )
@@ -31,22 +34,21 @@ _FORM = (
 
 def read_edge_list(file: Path, content: bytes) -> Tensor:
     """Returns the fp64 adjacency matrix, which has an edge's weight at [source, target]."""
-    text = decode(content, file)
-    if BANNER.match(text[:200].lstrip().encode()):
+    text = plain_utf8(content, file)
+    if BANNER.match(text[:200].lstrip()):
         return read_matrix_market(file, content)
-    text = _EMPTY_CELLS.sub("", text)
     first = _FIRST_EDGE.search(text)
     if first is None:
         raise SonicError(f"{file}: has no line that starts with a number. {_FORM}")
-    header = text[: first.start()]
-    delimiter = next((mark for mark in ";," if mark in first[0].partition("#")[0]), None)
+    header = _without_empty_cells(text[: first.start()])
+    cells = _without_empty_cells(first[0]).partition("#")[0]
+    delimiter = next((mark for mark in ";," if mark in cells), None)
     # Comments and one line of names may come first. More text than that would be lost edges.
     titles = [line for line in map(str.strip, header.splitlines()) if line[:1] not in "#%"]
     try:
         if len(titles) > 1 or any(map(_NOT_NAMES.search, titles)):
             raise ValueError(f"it starts with {titles[0][:60]!r}")
-        body = io.StringIO(text[first.start() :])
-        table = np.loadtxt(body, delimiter=delimiter, quotechar='"', ndmin=2)
+        table = _table(text[first.start() :], delimiter)
     except ValueError as error:
         cause = str(error).partition("; use")[0].rstrip(".")
         raise SonicError(f"{file}: is not a list of edges ({cause}). {_FORM}") from error
@@ -68,3 +70,27 @@ def read_edge_list(file: Path, content: bytes) -> Tensor:
         remedy = "remove the comment that calls the graph undirected"
         rows, cols, values = with_mirrors(file, rows, cols, values, origin=0, remedy=remedy)
     return coo_tensor(file, (size, size), rows, cols, torch.from_numpy(values))
+
+
+def _table(body: bytes, delimiter: str | None) -> NDArray[np.float64]:
+    """Parses lines of numbers. numpy takes quotes and comments too, and says what is wrong.
+
+    scipy is several times as fast, and checks little. It gets lines of plain numbers, as a column.
+    """
+    from scipy.io import mmread
+
+    ended = body.rstrip(b"\n") + b"\n"
+    forms = line_forms(ended, 0)
+    gap = delimiter.encode() if delimiter else rb"[ \t]"
+    for width in (2, 3):
+        if not re.search(rb"\n(?!%b\n|\Z)" % gap.join([_PLAIN] * width), forms):
+            count = width * ended.count(b"\n")
+            banner = b"%%%%MatrixMarket matrix array real general\n%d 1\n" % count
+            column = mmread(io.BytesIO(banner + ended.translate(_GAPS_TO_BREAKS)))
+            return np.asarray(column).reshape(-1, width)
+    lines = io.StringIO(_without_empty_cells(body))
+    return np.loadtxt(lines, delimiter=delimiter, quotechar='"', ndmin=2)
+
+
+def _without_empty_cells(lines: bytes) -> str:
+    return _EMPTY_CELLS.sub("", lines.decode())

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import zipfile
 import zlib
 from collections import Counter
@@ -72,7 +73,7 @@ def check_checksums(file: Path, archive: zipfile.ZipFile) -> None:
 
 def read_decompressed(file: Path) -> bytes:
     """Returns a file's bytes, decompressed if they are gzip or bzip2, whatever its name says."""
-    content = bytearray()
+    content = io.BytesIO()
     with file.open("rb") as raw:
         magic = raw.peek(3)
         unpack = (
@@ -83,8 +84,8 @@ def read_decompressed(file: Path) -> bytes:
         try:
             with unpack(raw) as stream:
                 while piece := stream.read(MIB):
-                    content += piece
-                    check_growth(file, stored=raw.tell(), unpacked=len(content))
+                    content.write(piece)
+                    check_growth(file, stored=raw.tell(), unpacked=content.tell())
         except (OSError, EOFError, zlib.error) as error:
             raise SonicError(f"{file}: is damaged ({error}). Save or download it again.") from error
-    return bytes(content)
+    return content.getvalue()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sonic.core.errors import SonicError
-from sonic.core.text import MIB, decode
+from sonic.core.text import MIB, plain_utf8
 from sonic.io.sparse_files import coo_tensor, with_mirrors
 
 BANNER = re.compile(rb"%+ ?Matrix ?Market\b", re.IGNORECASE)
@@ -70,6 +70,9 @@ def read_matrix_market(file: Path, content: bytes) -> Tensor:
             return torch.zeros(info.rows, info.cols, dtype=torch.float64)
         if _LEADING_PLUS.search(forms):
             content = _LEADING_PLUS.sub(b"", content)
+        if info.layout != "array" and info.symmetry != "general":
+            # scipy would mirror even the entries whose images are listed.
+            content = content.replace(info.symmetry.encode(), b"general", 1)
         matrix: Any = mmread(io.BytesIO(content))
     except SonicError:
         raise
@@ -81,8 +84,7 @@ def read_matrix_market(file: Path, content: bytes) -> Tensor:
     values = _exact_floats(file, forms, matrix if info.layout == "array" else matrix.data)
     if info.layout == "array":
         return torch.from_numpy(np.ascontiguousarray(values))
-    # The entries as written come first. scipy's mirror images follow, even of those listed twice.
-    rows, cols, values = (one[: info.entries] for one in (matrix.row, matrix.col, values))
+    rows, cols = matrix.row, matrix.col
     if info.symmetry != "general":
         sign = -1 if info.symmetry == "skew-symmetric" else 1
         remedy = 'write "general" in the first line'
@@ -95,7 +97,7 @@ def _as_scipy_reads(file: Path, content: bytes) -> bytes:
 
     All other lines keep their numbers.
     """
-    content = decode(content, file).encode()
+    content = plain_utf8(content, file)
     offset = _entries_offset(content)
     header = _SIZES.sub(_with_plain_integers, content[:offset])
     stripped = header.lstrip()
@@ -104,7 +106,10 @@ def _as_scipy_reads(file: Path, content: bytes) -> bytes:
         words = [_SYNONYMS.get(word, word) for word in banner[start.end() :].lower().split()]
         banner = b" ".join([b"%%MatrixMarket", *words, *[b"general"] * (len(words) == 3)])
     breaks = b"\n" * (1 + header.count(b"\n", 0, len(header) - len(stripped)))
-    return b"".join([banner, breaks, rest, memoryview(content)[offset:], b"\n"])
+    header = banner + breaks + rest
+    if header == content[:offset] and content.endswith(b"\n"):
+        return content
+    return b"".join([header, memoryview(content)[offset:], b"\n"])
 
 
 def _check_sizes(file: Path, content: bytes, info: _Info) -> None:
@@ -173,10 +178,10 @@ def _checked_lines(file: Path, content: bytes, info: _Info) -> tuple[bytes, byte
         wanted = "one value" if info.layout == "array" else "a row, a column and a value"
     stray = re.compile(rb"\n(?![ \t]*+(?:" + rb"[ \t]++".join(cells) + rb"[ \t]*+)?\n|\Z).*")
     start = _entries_offset(content)
-    forms = _line_forms(content, start)
+    forms = line_forms(content, start)
     if stray.search(forms):
         content = content[:start] + stray.sub(_with_plain_integers, content[start:])
-        forms = _line_forms(content, start)
+        forms = line_forms(content, start)
     if stray.search(forms) and (found := stray.search(content, start)):
         at = found.start() + 1
         text = content[at : at + 60].partition(b"\n")[0].decode(errors="replace").strip()
@@ -187,7 +192,7 @@ def _checked_lines(file: Path, content: bytes, info: _Info) -> tuple[bytes, byte
     return content, forms
 
 
-def _line_forms(content: bytes, start: int) -> bytes:
+def line_forms(content: bytes, start: int) -> bytes:
     """Returns each distinct line from `start` on once, with every digit written as 0.
 
     Whether a line is valid does not depend on which digits it has. Millions of lines have a few

@@ -63,10 +63,11 @@ def with_mirrors(
     is_lone = rows != cols
     if (rows < cols).any() and (rows > cols).any():
         size = int(max(rows.max(), cols.max())) + 1
-        keys = np.r_[rows, cols].astype(np.int64) * size + np.r_[cols, rows]
-        places, index = np.unique(keys, return_inverse=True)
-        own, mirrored = np.split(index, 2)
-        sums = np.bincount(own, values, len(places))
+        pairs = np.minimum(rows, cols).astype(np.int64) * size + np.maximum(rows, cols)
+        # A pair of places has two slots, one for each side of the diagonal.
+        own = 2 * torch.from_numpy(pairs).unique(return_inverse=True)[1].numpy() + (rows > cols)
+        mirrored = own ^ 1
+        sums = np.bincount(own, values, 2 * len(own))
         is_listed = np.isin(mirrored, own)
         # A writer may have computed the two halves apart, and printed them to six digits.
         agrees = np.isclose(sums[mirrored], sign * sums[own], 1e-5, 0, equal_nan=True)
@@ -86,19 +87,49 @@ def coo_tensor(
     file: Path, shape: tuple[int, int], rows: NDArray[Any], cols: NDArray[Any], values: Tensor
 ) -> Tensor:
     """Builds a coalesced COO tensor, in which repeated entries are summed."""
-    indices = torch.from_numpy(np.array([rows, cols], dtype=np.int64))
-    is_whole = not (values.is_floating_point() or values.is_complex() or values.dtype is torch.bool)
-    # Whole numbers could wrap around in their own type, and torch cannot sum the unsigned ones.
-    terms = values.long() if is_whole else values
     try:
         with quietly():
-            listed = torch.sparse_coo_tensor(indices, terms, shape, check_invariants=True)
-            pattern, sums = sorted_entries(listed)
-            if is_whole and sums.to(values.dtype).long().equal(sums):
-                sums = sums.to(values.dtype)
-            places = torch.stack(pattern.tensors).long()
+            places, sums = _counted(shape, rows, cols, values) or _sorted(shape, rows, cols, values)
             return torch.sparse_coo_tensor(places, sums, shape, is_coalesced=True)
-    except RuntimeError as error:
+    except SonicError:
+        raise
+    except (RuntimeError, ValueError) as error:
         raise SonicError(
             f"{file}: is no sparse matrix of shape {shape} ({error}). Save it again."
         ) from error
+
+
+def _counted(
+    shape: tuple[int, int], rows: NDArray[Any], cols: NDArray[Any], values: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    """Orders fp64 entries by scipy's counting sort, which takes a third of the time of `_sorted`.
+
+    It declines if most rows are empty, since it takes memory for each. It also declines repeats,
+    which scipy sums in any order, so that a symmetric matrix could lose its symmetry.
+    """
+    from scipy.sparse import csr_array
+
+    if values.dtype is not torch.float64 or not 0 < shape[0] <= 4 * len(rows):
+        return None
+    matrix = csr_array((values.numpy(), (rows, cols)), shape).tocoo(copy=False)
+    if matrix.nnz < len(rows):
+        return None
+    return _places(matrix.row, matrix.col), torch.from_numpy(matrix.data)
+
+
+def _sorted(
+    shape: tuple[int, int], rows: NDArray[Any], cols: NDArray[Any], values: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Orders entries of any type, and sums repeats in the order of the file."""
+    is_whole = not (values.is_floating_point() or values.is_complex() or values.dtype is torch.bool)
+    # Whole numbers could wrap around in their own type, and torch cannot sum the unsigned ones.
+    terms = values.long() if is_whole else values
+    listed = torch.sparse_coo_tensor(_places(rows, cols), terms, shape, check_invariants=True)
+    pattern, sums = sorted_entries(listed)
+    if is_whole and sums.to(values.dtype).long().equal(sums):
+        sums = sums.to(values.dtype)
+    return torch.stack(pattern.tensors).long(), sums
+
+
+def _places(rows: NDArray[Any], cols: NDArray[Any]) -> Tensor:
+    return torch.from_numpy(np.array([rows, cols], dtype=np.int64))

@@ -91,6 +91,16 @@ def test_a_third_number_is_a_weight_and_that_is_said(load):
         assert load("1 0 2.5\n1 0 1\n", "web.edges").to_dense().tolist() == [[0, 0], [3.5, 0]]
 
 
+@pytest.mark.filterwarnings("ignore:.*as its weight")
+@pytest.mark.parametrize("gap", [" ", "\t", ",", ";"])
+def test_plain_edges_are_read_exactly_without_numpys_slow_parser(load, monkeypatch, gap):
+    monkeypatch.delattr(np, "loadtxt")
+    weights = [0.1, -2.5e-300, 1e22, 7.0, 2 / 3]
+    lines = (f"{row}{gap}{4 - row}{gap}{weight}" for row, weight in enumerate(weights))
+    matrix = load("# Weighted\n" + "\n".join(lines), "web.txt")
+    assert matrix.to_dense().flip(1).diag().tolist() == weights
+
+
 @pytest.mark.parametrize(
     "banner",
     [
@@ -117,6 +127,9 @@ def test_a_banner_may_have_the_words_that_programs_write(load, banner):
         ("web.rb", BOEING.replace("  1  3  3", "  1  3  2"), "pointers"),
         ("web.rb", BOEING.replace("\n 1 2\n", "\n 1 3\n"), "no sparse matrix"),
         ("web.txt", "0 1\n2\n", "not a list of edges"),
+        ("web.txt", "0 1\n2\n3 4 5\n", "not a list of edges"),
+        ("web.txt", "0 1 2\n2 1 1,5\n", "not a list of edges"),
+        ("web.txt", "0 1 2\n2 1 1.5.2\n", "not a list of edges"),
         ("web.txt", "ann 1\n1 2\n", "ann 1"),
         ("web.csv", ",source,target\n0,5,6\n", "starts with"),
         ("web.csv", "target,source\n5,6\n", "starts with"),

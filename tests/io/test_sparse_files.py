@@ -124,6 +124,24 @@ def test_a_symmetric_file_that_lists_both_halves_is_not_doubled(load, text, expe
     assert load(f"%%MatrixMarket matrix coordinate {text}").to_dense().tolist() == expected
 
 
+def test_repeats_are_summed_in_the_files_order_so_a_symmetric_matrix_stays_so(load):
+    generator = np.random.default_rng(0)
+    cols, rows = np.sort(generator.integers(8, size=(2, 500)), axis=0)
+    values = generator.standard_normal(500)
+    lines = map("{} {} {}\n".format, rows + 1, cols + 1, values)
+    matrix = load("%%MatrixMarket matrix coordinate real symmetric\n8 8 500\n" + "".join(lines))
+    lower = np.bincount(8 * rows + cols, values, 64).reshape(8, 8)
+    assert matrix.to_dense().tolist() == (lower + np.tril(lower, -1).T).tolist()
+
+
+@pytest.mark.parametrize("height", [3, 2**40])
+def test_entries_are_sorted_and_empty_rows_take_no_memory(load, height):
+    header = f"%%MatrixMarket matrix coordinate real general\n{height} 3 3\n"
+    matrix = load(f"{header}{height} 1 4\n1 3 0\n1 2 6\n")
+    assert matrix.indices().tolist() == [[0, 0, height - 1], [1, 2, 0]]
+    assert matrix.values().tolist() == [6, 0, 4]
+
+
 def test_halves_that_disagree_are_refused(load):
     with pytest.raises(SonicError, match=r"\(2, 1\) and \(1, 2\) disagree"):
         load("%%MatrixMarket matrix coordinate real symmetric\n2 2 2\n1 2 5\n2 1 6")
