@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sonic.models.calibration.padding import Padding
-from sonic.models.calibration.taps import LayerInput, Taps
+from sonic.models.calibration.taps import LayerInput, Taps, ignore
 from sonic.models.choosing import ChosenLayer
 from sonic.models.experts.finding import is_llama4
 from sonic.models.tracing.trace import ExampleInputs, has_scratch_state, tensors_in
@@ -166,6 +166,7 @@ def record(
         is_block = is_whole or count <= BLOCK_LAYERS
         vars(module)["forward"] = recorder.wrapped(forward, is_block, count > 0)
     yield from (recorder.record(model, batch) for batch in batches)
+    taps.on_input = ignore
     for module, forward in forwards.items():
         vars(module)["forward"] = forward
 
@@ -281,31 +282,34 @@ def _sizes(result: object) -> list[Tensor]:
     return [tensor.float().norm() for tensor in _floats_in(result)]
 
 
-def _copied(value: Any, leaves: tuple[type, ...], change: Callable[[Any], Any]) -> Any:
+def _copied(
+    item: Any,
+    leaves: tuple[type, ...],
+    change: Callable[[Any], Any],
+    copies: dict[int, Any] | None = None,
+) -> Any:
     """Copies containers and plain objects, such as a KV cache, and changes the leaves in them."""
-    copies: dict[int, Any] = {}
-
-    def visit(item: Any) -> Any:
-        if id(item) in copies:
-            return copies[id(item)]
-        if isinstance(item, leaves):
-            return copies.setdefault(id(item), change(item))
-        if isinstance(item, tuple):
-            items = map(visit, item)
-            return type(item)(*items) if hasattr(item, "_fields") else type(item)(items)
-        has_attributes = hasattr(item, "__dict__") and not (
-            callable(item) or isinstance(item, Tensor | Enum | ModuleType)
-        )
-        if not (has_attributes or isinstance(item, list | dict)):
-            return item
-        new = copies[id(item)] = copy.copy(item)
-        if isinstance(item, list):
-            new[:] = map(visit, item)
-        elif isinstance(item, dict):
-            for key, one in item.items():
-                new[key] = visit(one)
-        if has_attributes and new is not item:
-            vars(new).update({name: visit(one) for name, one in vars(item).items()})
-        return new
-
-    return visit(value)
+    copies = {} if copies is None else copies
+    # A closure that called itself would be a cycle, and keep each copy until a garbage collection.
+    visit = functools.partial(_copied, leaves=leaves, change=change, copies=copies)
+    if id(item) in copies:
+        return copies[id(item)]
+    if isinstance(item, leaves):
+        return copies.setdefault(id(item), change(item))
+    if isinstance(item, tuple):
+        items = map(visit, item)
+        return type(item)(*items) if hasattr(item, "_fields") else type(item)(items)
+    has_attributes = hasattr(item, "__dict__") and not (
+        callable(item) or isinstance(item, Tensor | Enum | ModuleType)
+    )
+    if not (has_attributes or isinstance(item, list | dict)):
+        return item
+    new = copies[id(item)] = copy.copy(item)
+    if isinstance(item, list):
+        new[:] = map(visit, item)
+    elif isinstance(item, dict):
+        for key, one in item.items():
+            new[key] = visit(one)
+    if has_attributes and new is not item:
+        vars(new).update({name: visit(one) for name, one in vars(item).items()})
+    return new

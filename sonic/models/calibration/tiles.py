@@ -100,7 +100,9 @@ def _measure(session: Session) -> dict[ChosenMatrix, _Sensitivity]:
         with torch.enable_grad():
             outputs, gradients = _probes(batch.call(session.model), recording)
         try:
-            torch.autograd.grad(outputs, anchor, gradients)
+            # Autograd's own thread has no CUDA context yet, and cuBLAS would warn of that.
+            with torch.autograd.set_multithreading_enabled(False):
+                torch.autograd.grad(outputs, anchor, gradients)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

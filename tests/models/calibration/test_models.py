@@ -1,7 +1,10 @@
 """Calibration is right for models of any structure, and for batches of any form."""
 
 import copy
+import gc
 import warnings
+import weakref
+from collections import Counter
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import sonic
-from sonic.models.calibration import replay, session, solver
+from sonic.models.calibration import replay, session, solver, tiles
 from sonic.models.linears import find_linears
 from sonic.models.prune import model as pruning
 from tests.models.calibration.cases import (
@@ -93,10 +96,47 @@ def test_a_layer_makes_up_for_the_layers_before_it(monkeypatch):
 
 def test_each_block_runs_a_few_times_however_deep_the_model_is():
     model = deep(count=20)
-    calls = []
-    model[0].down.register_forward_hook(lambda *_: calls.append(1))
+    calls = Counter()
+    for block in model:
+        block.down.register_forward_hook(lambda layer, *_: calls.update([layer]))
     sonic.prune_(model, "2:4", calibration=[X])
-    assert len(calls) <= 7
+    assert len(calls) == 20
+    assert max(calls.values()) <= 7
+
+
+def test_only_the_weights_and_inputs_of_the_block_in_hand_are_kept(monkeypatch):
+    fetched, held = [], []
+    fetch, moments = replay.Parked.fetch, session.Session._moments
+
+    def watched_fetch(self):
+        fetched.append(weakref.ref(tensor := fetch(self)))
+        return tensor
+
+    def watched_moments(self, *args):
+        held.append((len(self.taps.weights), sum(one() is not None for one in fetched)))
+        return moments(self, *args)
+
+    monkeypatch.setattr(replay.Parked, "fetch", watched_fetch)
+    monkeypatch.setattr(session.Session, "_moments", watched_moments)
+    gc.disable()
+    try:
+        sonic.prune_(deep(count=20), "2:4", calibration=X.split(256))
+    finally:
+        gc.enable()
+    assert len(held) == 40
+    assert max(tried for tried, _ in held) == 2
+    assert max(inputs for _, inputs in held) == 0
+
+
+def test_padding_has_no_say_in_the_choice_of_tiles(small_blocks, monkeypatch):
+    losses = []
+    least_share = tiles.least_share
+    monkeypatch.setattr(
+        tiles, "least_share", lambda own, share: losses.append(own) or least_share(own, share)
+    )
+    for filler in (0, 33):
+        pruned(family("llama"), [padded("llama", 0, filler)], "2:4@50%")
+    assert error(*losses) < 1e-5
 
 
 def test_layers_that_read_one_input_share_a_hessian(monkeypatch):
