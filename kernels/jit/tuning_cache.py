@@ -66,7 +66,7 @@ def remember(key: str, choice: Choice) -> None:
 
 def recall(key: str, choices: Sequence[Choice]) -> Choice:
     """Gives the one of `choices` that was stored under this key, or else the first."""
-    wanted = _read(key, "choice", lambda stored: stored)
+    wanted = _read(key, "choice", _fields_in_use)
     return next((choice for choice in choices if _record(choice) == wanted), choices[0])
 
 
@@ -121,9 +121,20 @@ def _read(key: str, name: str, parse: Callable[[Any], T]) -> T | None:
         return None
 
 
-def _record(choice: Choice) -> dict[str, object]:
-    """Gives a choice as it is stored, without the fields that do not apply to it."""
-    return asdict(choice, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
+def _record(choice: Choice) -> object:
+    """Gives a choice as it is stored."""
+    return _fields_in_use(asdict(choice))
+
+
+def _fields_in_use(record: object) -> object:
+    """Drops the fields that are None or False, which are not the same ones in every release."""
+    if not isinstance(record, dict):
+        return record
+    return {
+        name: _fields_in_use(value)
+        for name, value in record.items()
+        if value is not None and value is not False
+    }
 
 
 def _path(key: str) -> Path:

@@ -14,7 +14,7 @@ from sonic.core.matmul import Matmul
 from sonic.core.precision import Precision
 from sonic.core.tiles import Format
 from sonic.kernels.gemm.tuned import heuristics
-from sonic.kernels.gemm.tuned.configs import CONFIGS, configs_for
+from sonic.kernels.gemm.tuned.configs import CONFIGS, Config, configs_for
 from sonic.kernels.gemm.tuned.scheduler import PUBLISH
 from sonic.kernels.gemm.tuned.steps import walk
 from sonic.kernels.jit import tuning_cache
@@ -186,6 +186,18 @@ def test_a_remembered_choice_wins_over_the_heuristics(tmp_path, monkeypatch):
     assert tuning_cache.recall("key", choices[:3]) == choices[0]
     with tuning_cache.ignored():
         assert tuning_cache.recall("key", choices) == choices[0]
+
+
+def test_a_choice_that_the_first_release_stored_is_followed(tmp_path, monkeypatch):
+    monkeypatch.setenv("SONIC_CACHE", str(tmp_path))
+    (tmp_path / "tuning").mkdir()
+    (tmp_path / "tuning" / "key.json").write_text(
+        '{"version": 1, "choice": {"config": {"path": "hopper", "batch_tile": 64, "band": 2, '
+        '"stages": 4, "bitmaps": false}, "programs": 32, "cluster": 1, "pieces": 1}}'
+    )
+    choices = ranked(np.full((32, 32), SPARSE), 128)
+    stored = heuristics.Choice(Config("hopper", batch_tile=64, band=2, stages=4), programs=32)
+    assert tuning_cache.recall("key", choices) == stored != choices[0]
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"version": 2, "choice": {}}', '{"version": 1}'])
