@@ -220,13 +220,17 @@ def _from_scipy(matrix: Any) -> Tensor:
 def coo(indices: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
     """Builds a torch COO tensor from indices that are known to be sound."""
     with quietly():
-        return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
+        return torch.sparse_coo_tensor(
+            indices, values, shape, check_invariants=False, device=values.device
+        )
 
 
 def csr(starts: Tensor, cols: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
     """Builds a torch CSR tensor from indices that are known to be sound."""
     with quietly():
-        return torch.sparse_csr_tensor(starts, cols, values, shape, check_invariants=False)
+        return torch.sparse_csr_tensor(
+            starts, cols, values, shape, check_invariants=False, device=values.device
+        )
 
 
 @contextlib.contextmanager

@@ -93,7 +93,7 @@ def _contents(mosaic: Mosaic) -> tuple[Header, Arrays]:
     # The census of scattered tiles can be larger than their entries, and follows from them.
     listed = mosaic.census.among(~mosaic.census.stored_as(Format.SCATTERED)).arrays()
     listed |= dict(zip(_ORDERS, mosaic.orders or (), strict=False))
-    arrays = {name: torch.tensor(array) for name, array in listed.items()}
+    arrays = {name: torch.tensor(array, device="cpu") for name, array in listed.items()}
     for format in Format:
         for name, array in mosaic.packed(format).arrays.items():
             arrays[_key(format, name)] = array.cpu()

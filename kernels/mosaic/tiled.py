@@ -190,7 +190,7 @@ def list_tiles(
     Each stack comes with its tiles' index in the census of `weight`.
     """
     places = [np.zeros((2, 0), dtype=np.int64)]
-    values = [torch.zeros(0, dtype=weight.dtype)]
+    values = [torch.zeros(0, dtype=weight.dtype, device="cpu")]
     for index, stack in tiles:
         corners = TILE * np.array([weight.census.tile_rows[index], weight.census.tile_cols[index]])
         tile, *inside = (as_words(stack) if marks_zeros else stack).nonzero().T

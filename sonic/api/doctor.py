@@ -333,4 +333,4 @@ def _codec_checks(device: torch.device) -> list[Diagnostic]:
 
 
 def _noise(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), device="cpu")

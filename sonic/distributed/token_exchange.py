@@ -47,7 +47,9 @@ class TokenExecutor:
         self._splits_width = layout.mesh.tp_rows > 1
         count = operator.experts.count
         # Numbers out of range sort last, and go nowhere.
-        columns = torch.tensor([*operator.experts_in(Span(0, count)), count]).argsort()
+        columns = torch.tensor(
+            [*operator.experts_in(Span(0, count)), count], device="cpu"
+        ).argsort()
         self._columns = IndexOnDevices(columns)
         self._features = {
             is_backward: [

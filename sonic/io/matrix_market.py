@@ -67,7 +67,7 @@ def read_matrix_market(file: Path, content: bytes) -> Tensor:
         content, forms = _checked_lines(file, content, info)
         _check_count(content, info)
         if not info.rows * info.cols:
-            return torch.zeros(info.rows, info.cols, dtype=torch.float64)
+            return torch.zeros(info.rows, info.cols, dtype=torch.float64, device="cpu")
         if _LEADING_PLUS.search(forms):
             content = _LEADING_PLUS.sub(b"", content)
         if info.layout != "array" and info.symmetry != "general":

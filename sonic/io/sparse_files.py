@@ -41,7 +41,7 @@ def read_smtx(file: Path, content: bytes) -> Tensor:
         raise SonicError(f"{file}: {fault}. {form}")
     warn(f"{file}: an .smtx file has no values, so every nonzero is 1.")
     rows = np.repeat(np.arange(height), lengths)
-    matrix = coo_tensor(file, (height, width), rows, cols, torch.ones(count))
+    matrix = coo_tensor(file, (height, width), rows, cols, torch.ones(count, device="cpu"))
     matrix.values().fill_(1)
     return matrix
 
@@ -90,7 +90,7 @@ def coo_tensor(
     try:
         with quietly():
             places, sums = _counted(shape, rows, cols, values) or _sorted(shape, rows, cols, values)
-            return torch.sparse_coo_tensor(places, sums, shape, is_coalesced=True)
+            return torch.sparse_coo_tensor(places, sums, shape, is_coalesced=True, device="cpu")
     except SonicError:
         raise
     except (RuntimeError, ValueError) as error:
@@ -124,7 +124,9 @@ def _sorted(
     is_whole = not (values.is_floating_point() or values.is_complex() or values.dtype is torch.bool)
     # Whole numbers could wrap around in their own type, and torch cannot sum the unsigned ones.
     terms = values.long() if is_whole else values
-    listed = torch.sparse_coo_tensor(_places(rows, cols), terms, shape, check_invariants=True)
+    listed = torch.sparse_coo_tensor(
+        _places(rows, cols), terms, shape, check_invariants=True, device="cpu"
+    )
     pattern, sums = sorted_entries(listed)
     if is_whole and sums.to(values.dtype).long().equal(sums):
         sums = sums.to(values.dtype)

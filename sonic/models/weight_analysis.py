@@ -55,7 +55,7 @@ class WeightAnalysis:
         analysis = cls({linear.name: linear for linear in linears}, weights, device, {}, {}, {}, [])
         for number, linear in enumerate(linears):
             saved = weights.saved(linear)
-            none_dead = torch.zeros(linear.shape[1], dtype=torch.bool)
+            none_dead = torch.zeros(linear.shape[1], dtype=torch.bool, device="cpu")
             analysis.dead_inputs[linear.name] = none_dead if saved is None else saved.dead_inputs
             if stats_store is not None and not stats_store.is_own_share(number):
                 continue

@@ -59,7 +59,7 @@ class WeightStats:
         listed = self.census.arrays()
         if self.reordered:
             listed |= {_REORDERED + name: array for name, array in self.reordered.arrays().items()}
-        counted = {name: torch.tensor(array) for name, array in listed.items()}
+        counted = {name: torch.tensor(array, device="cpu") for name, array in listed.items()}
         return counted | {"zero_rows": self.zero_rows, "zero_cols": self.zero_cols}
 
     def applied_to(self, layer: Node) -> Node:

@@ -65,7 +65,7 @@ class OwnExperts(nn.Module):
         if operator.order is not None:
             # The last entry serves every number that is out of range.
             table = torch.full((operator.experts.count + 1,), -1, dtype=torch.int32, device=device)
-            table[list(self.experts)] = torch.arange(len(self.experts)).to(table)
+            table[list(self.experts)] = torch.arange(len(self.experts), device=device).to(table)
             # The name of this entry keeps out the state dict of a shard with other experts.
             self.register_buffer(digest(self.experts).replace("digest ", "plan_"), torch.empty(0))
         self.register_buffer("_table", table, persistent=False)

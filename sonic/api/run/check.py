@@ -41,7 +41,7 @@ def rows_to_check(batch: int) -> int:
 
 def random_x(shape: tuple[int, int], *, seed: int) -> Tensor:
     """Draws an input on the host, so that every rank has the same."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
 
 
 def rounded_already(x: Tensor, layout: Layout) -> Tensor:

@@ -102,7 +102,7 @@ def routed_operands(
 ) -> tuple[Tensor, Tensor]:
     """Draws `x` and each token's experts, as popular as the plan has them, alike on every rank."""
     sizes = operator.experts
-    popularity = torch.tensor(chances(operator.routing, sizes.count, sizes.top_k))
+    popularity = torch.tensor(chances(operator.routing, sizes.count, sizes.top_k), device="cpu")
     generator = torch.Generator().manual_seed(tokens)
     experts = popularity.expand(tokens, -1).multinomial(sizes.top_k, generator=generator)
     x = random_x((tokens, sizes.hidden), seed=tokens)

@@ -248,7 +248,8 @@ def _rewritten(layer: RewrittenLinear, weight: Tensor) -> BuiltLayer:
     length = len(weight) // stacked
     is_real = place < length
     rows = (run * length + place)[is_real]
-    own = weight if rows.equal(torch.arange(len(weight))) else weight[rows.to(weight.device)]
+    is_whole = rows.equal(torch.arange(len(weight), device=rows.device))
+    own = weight if is_whole else weight[rows.to(weight.device)]
     return BuiltLayer(slices.name, layer, layer.kernel, own, width, cols, is_real.to(layer.device))
 
 

@@ -147,7 +147,7 @@ def _dense_layer(linear: NamedLinear) -> LayerToSave:
     """Describes a layer that was not rewritten. A plain weight is saved with the other tensors."""
     quantized = linear.quantized
     weight = linear.weight() if quantized is None else quantized.quantized()
-    none_dead = torch.zeros(linear.shape[1], dtype=torch.bool)
+    none_dead = torch.zeros(linear.shape[1], dtype=torch.bool, device="cpu")
     saved = SavedLayer(linear.name, linear.transposed, analyse_weight(weight), none_dead)
     if quantized is None:
         return LayerToSave(saved, weight.dtype)
@@ -162,7 +162,7 @@ def _rewritten_layer(
     slices = layer.slices
     weight = weight.to(layer.device)
     stats = analyse_weight(weight)
-    none_dead = torch.zeros(weight.shape[1], dtype=torch.bool)
+    none_dead = torch.zeros(weight.shape[1], dtype=torch.bool, device="cpu")
     dead = none_dead if layer.dead_channels is None else layer.dead_channels.dead_inputs
     saved = SavedLayer(name, slices.transposed, stats, dead)
     tensors = {} if bias is None else {"bias": bias}

@@ -28,8 +28,8 @@ class DeadChannels:
     cols: Tensor | None = None
 
     def restored(self, kept: Tensor) -> Tensor:
-        rows = torch.arange(self.shape[0]) if self.rows is None else self.rows
-        cols = torch.arange(self.shape[1]) if self.cols is None else self.cols
+        rows = torch.arange(self.shape[0], device="cpu") if self.rows is None else self.rows
+        cols = torch.arange(self.shape[1], device="cpu") if self.cols is None else self.cols
         whole = kept.new_zeros(self.shape)
         whole[rows[:, None], cols] = kept
         whole[:, self.dead_inputs] = self.lost.to(kept.dtype)

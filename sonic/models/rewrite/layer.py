@@ -102,7 +102,7 @@ class RewrittenLinear(nn.Module):
             heights = [piece.shape[0] for piece in sharding.pieces]
             self._output_shards = FeatureShards.of_widths(slices.rank_group, heights)
         self._hold("_bias", bias, device)
-        self._hold("_like", torch.empty(0, dtype=launch.dtype), device)
+        self._hold("_like", torch.empty(0, dtype=launch.dtype, device="cpu"), device)
         self._hold("_order", slices.row_order(), device)
         self._keep(dead_channels)
         self._was_read = False

@@ -83,9 +83,9 @@ class LayerSlices:
             return None
         height = self.sharding.shape[0]
         rows = indices([span for piece in self.sharding.pieces for span in piece.rows])
-        if rows.equal(torch.arange(height)):
+        if rows.equal(torch.arange(height, device=rows.device)):
             return None
-        return rows.new_empty(height).scatter_(0, rows, torch.arange(len(rows)))
+        return rows.new_empty(height).scatter_(0, rows, torch.arange(len(rows), device=rows.device))
 
     def assembled(self, parts: Sequence[tuple[Piece, Tensor]]) -> Tensor:
         """Returns the whole weight as it was given, from pieces that cover it."""

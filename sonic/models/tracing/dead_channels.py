@@ -143,7 +143,7 @@ def _known_zeros(marks: Tensor | bool, value: object, is_constant: bool) -> Know
         return None
     if marks is False:
         return KnownZeros.nothing(value.shape, is_constant=is_constant)
-    return KnownZeros(torch.as_tensor(marks).expand(value.shape), is_constant)
+    return KnownZeros(torch.as_tensor(marks, device="cpu").expand(value.shape), is_constant)
 
 
 def _zeros_of(tensor: Tensor | None) -> Tensor | None:
