@@ -13,10 +13,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from sonic.core.dtypes import DType
-from sonic.core.errors import warn
 from sonic.kernels.gemm.interface import KernelFailure
 from sonic.kernels.jit.cuda import run_outside_capture
-from sonic.kernels.jit.selfcheck import compiler_errors
+from sonic.kernels.jit.selfcheck import compiler_errors, optional_kernel
 
 _LARGEST_HEAD = 256
 _MOST_QUERIES = 64
@@ -66,7 +65,7 @@ decode_attention.register_fake(
 
 
 def reference(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: float) -> Tensor:
-    """Takes the queries of each key head as rows, and `seen` as [batch, keys]."""
+    """Attends with PyTorch. Each key head has its queries as rows, and `seen` is [batch, keys]."""
     return scaled_dot_product_attention(query, key, value, seen[:, None, None], scale=scale)
 
 
@@ -74,9 +73,9 @@ def reference(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: fl
 def _checked_kernel(
     device: torch.device, dtype: torch.dtype, queries: int, size: int, value_size: int
 ) -> Callable[..., Tensor]:
-    """Gives the kernel for heads of these sizes if it agrees with `reference`, and else that."""
+    """Gives the kernel for heads of these sizes, or `reference` if it fails its check."""
 
-    def check(batch: int, keys: int) -> None:
+    def check(attend: Callable[..., Tensor], batch: int, keys: int) -> None:
         generator = torch.Generator().manual_seed(0)
         shapes = (queries, size), (keys, size), (keys, value_size)
         operands = [torch.randn(batch, 2, *s, generator=generator, device="cpu") for s in shapes]
@@ -91,13 +90,12 @@ def _checked_kernel(
         if not (found.cpu().double() - expected).norm() <= bound:
             raise KernelFailure("disagreed with the reference")
 
-    try:
+    def load() -> Callable[..., Tensor]:
         from sonic.kernels.gemm.portable.split_attention import attend
 
-        # Few heads split their keys among programs. Of many, each has one, which loops.
+        # With few heads, several programs share a head's keys. With many, one takes them all.
         for batch, keys in ((3, 768), (130, 200)):
-            run_outside_capture(device, functools.partial(check, batch, keys))
-    except (ImportError, KernelFailure) as problem:
-        warn(f"The kernel for decode attention cannot run: {problem}. Using PyTorch's.")
-        return reference
-    return attend
+            run_outside_capture(device, functools.partial(check, attend, batch, keys))
+        return attend
+
+    return optional_kernel("decode attention", load) or reference

@@ -26,4 +26,5 @@ def as_words(values: Tensor) -> Tensor:
 
 
 def has_marks(values: Tensor) -> bool:
+    """Says whether any of the values is -0.0."""
     return bool((values.signbit() & (values == 0)).any())

@@ -1,12 +1,14 @@
 """What a single and a grouped product share: falling back, and the CUDA graphs that hold them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
 from typing import Self
 
 import torch
 
-from sonic.core.errors import SonicError, warn
-from sonic.kernels.gemm.interface import Buffers, KernelFailure, Target
+from sonic.core.errors import SonicError, suggest, warn
+from sonic.core.precision import Precision
+from sonic.kernels.gemm.interface import Buffered, Buffers, KernelFailure, Target
 from sonic.kernels.jit.graphs import CapturedGraph, graph_in_capture, keep_alive
 
 _reported: set[str] = set()
@@ -16,6 +18,7 @@ _reported: set[str] = set()
 class BoundWeight(ABC):
     """Keeps a weight on a device, laid out for the first of its code paths that works."""
 
+    precision: Precision
     _paths: tuple[str, ...]
 
     def __init__(self, target: Target, forced: str | None) -> None:
@@ -59,9 +62,27 @@ class BoundWeight(ABC):
         if self._on_gpu:
             torch.cuda.synchronize(self.target.device)
 
+    def _wait_for_layout(self) -> None:
+        """Waits until the weight is written, as any stream may read it, and early under PDL."""
+        if self._on_gpu:
+            torch.cuda.current_stream(self.target.device).synchronize()
+
     @abstractmethod
+    def _parts(self) -> Sequence[Buffered]:
+        """Lists everything that a CUDA graph may have captured a launch of."""
+
     def _buffers(self) -> Buffers:
         """Lists every tensor that a captured launch may read."""
+        return sum((part.buffers for part in self._parts()), Buffers()).with_bias(self.target.bias)
+
+    def _layout(self) -> list[Hashable]:
+        """Lists what two weights must share for one's buffers to be copied over the other's."""
+        return [
+            tuple((type(part), part.layout) for part in self._parts()),
+            tuple((one.shape, one.dtype, one.device) for one in self._buffers()),
+            self.target.bias is None,
+            self.precision,
+        ]
 
     def _copy_buffers(self, source: Self) -> None:
         """Takes the values of a weight that has the same layout."""
@@ -82,3 +103,10 @@ class BoundWeight(ABC):
         if problem not in _reported:
             _reported.add(problem)
             warn(f"{problem}. Using the {self._paths[0]} kernel, which is slower.")
+
+
+def forced_path(forced: str, offered: Sequence[str], what: str) -> tuple[str]:
+    """Gives the only path to try, or refuses one that is not `offered` to run `what`."""
+    if forced not in offered:
+        raise SonicError(f'kernel "{forced}" does not run {what}. {suggest(str(forced), offered)}')
+    return (forced,)

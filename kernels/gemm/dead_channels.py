@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from sonic.core.errors import warn
-from sonic.kernels.gemm.interface import KernelFailure
 from sonic.kernels.jit.cuda import run_outside_capture
+from sonic.kernels.jit.selfcheck import optional_kernel
 
 AddIf = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
 """This is the signature of `add_if` in `portable/conditional.py`."""
@@ -43,7 +43,7 @@ class DeadColumns:
         self._has_warned = False
 
     def add_if_revived(self, y: Tensor, x: Tensor, *, may_allocate: bool) -> None:
-        """Adds their product to a contiguous `y`, unless all their inputs in `x` are zero."""
+        """Adds the columns' product to a contiguous `y`, unless their inputs are all zero."""
         placed = self._place(x.device, y.dtype)
         inputs = x.index_select(-1, placed.cols)
         if not x.is_cuda:
@@ -64,7 +64,7 @@ class DeadColumns:
         add_if(y.view(-1, y.shape[-1]), flat, weight, flat.any(), placed.was_revived)
 
     def product(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """Computes their share of the result by operators that autograd and tracers can follow."""
+        """Computes the columns' product by operators that autograd and tracers can follow."""
         if torch.compiler.is_compiling() or not x.is_cuda or type(x) is not Tensor:
             cols = self._cols.to(x.device)
             weight = self._values.to(x.device, dtype)
@@ -122,11 +122,11 @@ def _checked_kernel(device: torch.device, dtype: torch.dtype) -> AddIf | None:
     """Gives the conditional kernel, or None if PyTorch must always multiply the columns."""
     if dtype is torch.float64:
         return None
-    try:
+
+    def load() -> AddIf:
         from sonic.kernels.gemm.portable.conditional import add_if, check
 
         run_outside_capture(device, lambda: check(device, dtype))
-    except (ImportError, KernelFailure) as problem:
-        warn(f"the kernel for dead columns is not available: {problem}. They are multiplied.")
-        return None
-    return add_if
+        return add_if
+
+    return optional_kernel("dead-channel", load)

@@ -236,7 +236,10 @@ class PaddedKernel:
         return y if self._height == self._rows else stripped(y, self._rows)
 
     def matmul(self, columns: Tensor) -> Tensor | None:
-        """Needs no copy, since neither side of the weight is the length of a row of `columns`."""
+        """Computes `weight @ columns`, or gives None if one call cannot.
+
+        Nothing is padded, since neither side of the weight is the length of a row of `columns`.
+        """
         return self._kernel.matmul(columns, self.weight) if columns.is_contiguous() else None
 
     def transposed(self, y: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,19 +10,18 @@ import torch
 from torch import Tensor
 
 from sonic.core.cost.paths import mosaic_paths
-from sonic.core.errors import SonicError, suggest, warn
+from sonic.core.errors import SonicError, warn
 from sonic.core.matmul import Storage
 from sonic.core.pattern import Orders, places
 from sonic.core.precision import Precision
 from sonic.core.tiles import Format
 from sonic.kernels.formats.scattered import Scattered
-from sonic.kernels.gemm.bound import BoundWeight
+from sonic.kernels.gemm.bound import BoundWeight, forced_path
 from sonic.kernels.gemm.csr import CsrSpmm
 from sonic.kernels.gemm.dense import DenseKernel, DequantizedKernel, PaddedKernel
 from sonic.kernels.gemm.hybrid import HybridKernel, Spmm, WithoutScatter
 from sonic.kernels.gemm.interface import (
     Buffered,
-    Buffers,
     Kernel,
     KernelFailure,
     Target,
@@ -34,6 +33,7 @@ from sonic.kernels.gemm.split_k import SplitKKernel, has_long_rows
 from sonic.kernels.gemm.summation import has_fast_fp64, is_one_run
 from sonic.kernels.gemm.values import ValueGradient, ValueWriter, stored_entries
 from sonic.kernels.jit.cuda import architecture_of, prepared, run_outside_capture
+from sonic.kernels.jit.selfcheck import import_errors, optional_kernel, warn_of_missing_kernel
 from sonic.kernels.mosaic.entries import Entries, entries_of
 from sonic.kernels.mosaic.mosaic import (
     Mosaic,
@@ -50,6 +50,8 @@ from sonic.kernels.mosaic.tiled import Tiled, is_mostly_subnormal
 _CPU = torch.device("cpu")
 _FEW_FP64_OUTPUTS = 1280
 """With more outputs, each of cuBLAS's runs in fp64 is long enough to lose little."""
+_LONG_ROW = "long-row"
+"""Warnings give this name to the kernel for long dense rows in fp32 and fp64."""
 
 
 class Product(BoundWeight):
@@ -93,9 +95,7 @@ class Product(BoundWeight):
         self._captured_writers: list[list[ValueWriter]] = []
         self._value_gradient: ValueGradient | None = None
         self.kernel = self._first_that_works(stored)
-        if self._on_gpu:
-            # From here on the weight may be read from any stream, and ahead of its turn.
-            torch.cuda.current_stream(target.device).synchronize()
+        self._wait_for_layout()
 
     def __call__(self, x: Tensor) -> Tensor:
         self._note_capture()
@@ -299,20 +299,11 @@ class Product(BoundWeight):
         return other.marks_zeros and np.array_equal(own, its)
 
     def _parts(self) -> list[Buffered]:
-        """Lists everything that a CUDA graph may have captured a launch of."""
         kernels = [self.kernel, *self._retired]
         return [*kernels, *filter(None, map(_gradient_spmm, kernels))]
 
-    def _buffers(self) -> Buffers:
-        return sum((part.buffers for part in self._parts()), Buffers()).with_bias(self.target.bias)
-
-    def _layout(self) -> tuple[list[Hashable], ...]:
-        return (
-            [(type(part), part.layout) for part in self._parts()],
-            [(one.shape, one.dtype, one.device) for one in self._buffers()],
-            [self.target.bias is None, self.precision],
-            [order.tobytes() for order in self._orders or ()],
-        )
+    def _layout(self) -> list[Hashable]:
+        return [*super()._layout(), *(order.tobytes() for order in self._orders or ())]
 
     def _replace_kernel(self, failure: KernelFailure) -> None:
         if self.is_written_by_graph:
@@ -321,7 +312,7 @@ class Product(BoundWeight):
                 'Build the layer with kernel="portable", and capture the graph again.'
             ) from failure
         if isinstance(self.kernel, DenseKernel):
-            _warn_of_plain_kernel(failure)
+            warn_of_missing_kernel(_LONG_ROW, failure)
             self._dense = DenseKernel
         else:
             self._step_down(failure)
@@ -376,12 +367,7 @@ def _paths(
     offered = offered_paths(device, precision)
     if forced is None:
         return ("dense",) if storage.is_dense else offered[:-1]
-    if forced not in offered:
-        raise SonicError(
-            f'kernel "{forced}" does not run {precision.weight} on {device}. '
-            + suggest(str(forced), offered)
-        )
-    return (forced,)
+    return forced_path(forced, offered, f"{precision.weight} on {device}")
 
 
 def _suits_plain_kernel(weight: Weight, device: torch.device) -> bool:
@@ -394,22 +380,17 @@ def _suits_plain_kernel(weight: Weight, device: torch.device) -> bool:
 
 
 def _plain_kernel(weight: Tiled | Tensor, target: Target) -> Kernel:
-    try:
+    def load() -> Kernel:
         from sonic.kernels.gemm.portable.plain import PlainKernel
 
         return PlainKernel.checked(weight, target)
-    except (ImportError, KernelFailure) as failure:
-        _warn_of_plain_kernel(failure)
-        return DenseKernel(weight, target)
 
-
-def _warn_of_plain_kernel(failure: Exception) -> None:
-    warn(f"The kernel for long dense rows cannot run: {failure}. Using cuBLAS, which is slower.")
+    return optional_kernel(_LONG_ROW, load) or DenseKernel(weight, target)
 
 
 def _mosaic_kernel(path: str, weight: Tiled, target: Target) -> Kernel:
     """Builds the kernel for a mosaic's tiles, joined to an SpMM if it has scattered ones."""
-    try:
+    with import_errors():
         if not weight.census.has(Format.SCATTERED):
             return _tile_kernel(path, weight, target)
         others = WithoutScatter(weight)
@@ -419,8 +400,6 @@ def _mosaic_kernel(path: str, weight: Tiled, target: Target) -> Kernel:
         spmm_name = "torch" if path == "torch" else "portable"
         name = tiles.name if tiles else spmm_name
         return HybridKernel(name, weight, target, tiles, partial(_spmm, path))
-    except ImportError as error:
-        raise KernelFailure(f"needs Triton 3.6 or later ({error})") from error
 
 
 def _tile_kernel(path: str, weight: Tiled, target: Target) -> Kernel:

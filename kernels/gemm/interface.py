@@ -185,7 +185,7 @@ def is_intercepted(x: Tensor) -> bool:
 
 
 def new_matrix(like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
-    """Does as `like.new_empty` does, in a third of the time if it is on the current GPU."""
+    """Allocates a matrix where `like` is. On the current GPU, `new_empty` takes thrice as long."""
     if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
         matrix: Tensor = empty_on_current_gpu((rows, cols), (cols, 1), dtype)
         return matrix

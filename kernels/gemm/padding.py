@@ -6,16 +6,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sonic.core.errors import warn
-from sonic.kernels.gemm.interface import KernelFailure, needs_dispatch
+from sonic.kernels.gemm.interface import needs_dispatch
+from sonic.kernels.jit.selfcheck import optional_kernel
 
-Copy = Callable[[Tensor, Tensor, bool], None]
+_Restride = Callable[[Tensor, Tensor, bool], None]
 """This copies from a ragged matrix to a padded one if its flag is set, and else the other way."""
 
 
 def padded(x: Tensor, width: int) -> Tensor:
     """Copies `x` with zeros after its last dimension, up to a regular `width`."""
-    if x.ndim > 2 and is_plain(x):
+    if x.ndim > 2 and _allows_launch(x):
         # Heads are often a transposed view, whose rows lie evenly once taken in memory's order.
         order = [*sorted(range(x.ndim - 1), key=x.stride, reverse=True), x.ndim - 1]
         inner = x.permute(order)
@@ -44,7 +44,7 @@ def stripped(y: Tensor, width: int) -> Tensor:
 def joined(left: Tensor, right: Tensor) -> Tensor:
     """Appends a few columns to a fresh, contiguous matrix of a regular width, like `torch.cat`."""
     copy = _copy_for(left)
-    if copy is None or not is_plain(right):
+    if copy is None or not _allows_launch(right):
         return torch.cat([left, right], 1)
     rows, width = left.shape
     both = left.new_empty(rows, width + right.shape[1])
@@ -53,26 +53,22 @@ def joined(left: Tensor, right: Tensor) -> Tensor:
     return both
 
 
-def is_plain(x: Tensor) -> bool:
-    """Says whether `x` is on a GPU, and nothing that follows operations would miss a launch."""
+def _allows_launch(x: Tensor) -> bool:
+    """Says whether `x` is on a GPU, and neither autograd nor a tracer must see its use."""
     return x.is_cuda and not needs_dispatch(x)
 
 
-def _copy_for(matrix: Tensor) -> Copy | None:
+def _copy_for(matrix: Tensor) -> _Restride | None:
     """Gives the kernel that can copy this matrix, or None if PyTorch must."""
-    is_suited = is_plain(matrix) and matrix.numel() and matrix.stride(1) == 1
+    is_suited = _allows_launch(matrix) and matrix.numel() and matrix.stride(1) == 1
     return _checked_copy(matrix.device, matrix.dtype) if is_suited else None
 
 
 @functools.cache
-def _checked_copy(device: torch.device, dtype: torch.dtype) -> Copy | None:
-    try:
+def _checked_copy(device: torch.device, dtype: torch.dtype) -> _Restride | None:
+    def load() -> _Restride:
         from sonic.kernels.gemm.portable.padding import RowCopy
 
         return RowCopy(device, dtype)
-    except ImportError as error:
-        problem = f"needs Triton 3.6 or later ({error})"
-    except KernelFailure as failure:
-        problem = str(failure)
-    warn(f"the padding kernel {problem}. Using PyTorch's copies, which are slower.")
-    return None
+
+    return optional_kernel("padding", load)

@@ -20,10 +20,10 @@ from sonic.kernels.gemm.interface import accumulator, without_autocast
 from sonic.kernels.gemm.summation import LONGEST_RUN, TENSOR_CORE_RUN, matmul_in_runs
 from sonic.kernels.mosaic.entries import csr
 
-Sample = Callable[[Tensor, Tensor, Tensor], None]
-"""This takes `x` and `y`, with any strides, and writes some entries of a result."""
-MakeSample = Callable[[Pattern, Ints | None, torch.dtype, torch.device], Sample]
-"""This takes entries in CSR order, and their places in the result unless they fill it."""
+Sampler = Callable[[Tensor, Tensor, Tensor], None]
+"""A sampler takes `x` and `y`, with any strides, and writes some entries of a result."""
+MakeSampler = Callable[[Pattern, Ints | None, torch.dtype, torch.device], Sampler]
+"""A sampler is made from entries in CSR order, and their places in any larger result."""
 
 _FULL_ON_TENSOR_CORES = 256
 _FULL = 1536
@@ -38,8 +38,8 @@ _GATHERED_AT_ONCE = 1 << 24
 class Samplers(NamedTuple):
     """Names one code path's ways to sample full tiles, and single entries."""
 
-    tiles: MakeSample
-    entries: MakeSample
+    tiles: MakeSampler
+    entries: MakeSampler
 
 
 class Sddmm:
@@ -57,7 +57,7 @@ class Sddmm:
         self._run = _LONGEST_SUM.get(dtype, TENSOR_CORE_RUN)
         has_tensor_cores = dtype.itemsize == 2 and samplers is not TORCH_SAMPLERS
         is_full = census.nonzeros >= (_FULL_ON_TENSOR_CORES if has_tensor_cores else _FULL)
-        self._samples: list[Sample] = []
+        self._samples: list[Sampler] = []
         if is_full.any() and not is_full.all():
             full = (census.tile_rows * tiles_along(pattern.shape[1]) + census.tile_cols)[is_full]
             in_full = np.isin(pattern.tiles(), full)
@@ -124,12 +124,12 @@ class _TorchEntries:
         self._shape = pattern.shape
         rows = pattern.rows
         if device.type == "cpu":
+            # PyTorch's sampled product takes CSR, which has the start of each row.
             rows = np.append(0, np.bincount(rows, minlength=pattern.shape[0]).cumsum())
         index = index_dtype(*pattern.shape, len(pattern.cols))
         self._rows, self._cols = (
             torch.tensor(a, dtype=index, device=device) for a in (rows, pattern.cols)
         )
-        """On a CPU, these are the starts of the rows and the columns, as CSR has them."""
 
     def __call__(self, x: Tensor, y: Tensor, result: Tensor) -> None:
         x, y = (one.T.to(accumulator(one.dtype)).contiguous() for one in (x, y))

@@ -13,6 +13,7 @@ from torch import Tensor
 from sonic.core.precision import FP32_RUN
 from sonic.kernels.gemm.interface import precision_of, without_autocast
 from sonic.kernels.gemm.math_mode import full_precision
+from sonic.kernels.jit.cuda import capability_of
 
 LONGEST_RUN = {
     torch.float16: 4096,
@@ -26,7 +27,7 @@ LONGEST_TENSOR_CORE_SUM = {torch.float16: 1 << 16, torch.bfloat16: 1 << 18}
 """Tensor cores may add so many columns in one accumulator, which truncates and does not round."""
 
 LONGEST_NARROW_SUM = 1 << 16
-"""The same for a quantised weight, whose 8-bit products may be summed in an int32."""
+"""One accumulator may add so many columns of a quantised weight, since it may be an int32."""
 
 TENSOR_CORE_RUN = 1 << 14
 """A longer sum on tensor cores is cut into runs of so many columns."""
@@ -84,11 +85,12 @@ def lacks_wide_sums(operand: Tensor) -> bool:
 
 @functools.cache
 def _is_before_ampere(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    return 0 < capability_of(device) < 80
 
 
 @functools.cache
 def has_fast_fp64(device: torch.device) -> bool:
+    """Says whether the device is a GPU that multiplies fp64 as fast as fp32."""
     return device.type == "cuda" and bool(_FAST_FP64.search(torch.cuda.get_device_name(device)))
 
 

@@ -14,7 +14,7 @@ from sonic.kernels.formats.scattered import index_dtype
 from sonic.kernels.formats.zeros import as_words, marked
 from sonic.kernels.gemm.interface import Buffered
 
-Copy = Callable[[Tensor], object]
+ValueCopy = Callable[[Tensor], object]
 """This writes some of a contiguous vector of values into one buffer."""
 
 RUN = 8
@@ -57,7 +57,7 @@ class Runs:
 def labels(numbers: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
     """Yields the numbers a digit at a time, as ordinary values of alternating signs.
 
-    There are at least two digits, so a word of a buffer is a value just if they differ in it.
+    There are at least two digits, so a buffer holds a value exactly where their layouts differ.
     """
     bits = _digit_bits(dtype)
     words = as_words(torch.empty(0, dtype=dtype, device="cpu")).dtype
@@ -132,7 +132,8 @@ def _in_runs(buffer: Tensor, places: Tensor, sources: Tensor) -> list[Runs]:
 
 def _runs(buffer: Tensor, places: Tensor, sources: Tensor) -> Runs:
     """Leaves out whichever indices only count up. The places ascend."""
-    count, length = len(places), buffer.shape[1]
+    count = len(places)
+    length = buffer.shape[1]
     index = index_dtype(len(buffer), int(sources.max()))
     is_in_order = sources.equal(torch.arange(0, count * length, length, device=sources.device))
     if int(places[-1]) == count - 1:

@@ -3,9 +3,9 @@
 Values come in the order of the weight's CSR in the caller's numbering, whatever the storage.
 """
 
-import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from importlib import import_module
 from types import ModuleType
 
 import numpy as np
@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 
 from sonic.core.census import Ints
-from sonic.core.errors import warn
 from sonic.core.pattern import Orders, Pattern, places
 from sonic.core.tiles import Format
 from sonic.kernels.gemm.hybrid import HybridKernel
 from sonic.kernels.gemm.interface import Buffered, Kernel, precision_of
 from sonic.kernels.gemm.sddmm import TORCH_SAMPLERS, Sddmm, on_device
-from sonic.kernels.gemm.value_map import Copy, find_runs, labels
-from sonic.kernels.jit.selfcheck import passes
+from sonic.kernels.gemm.value_map import ValueCopy, find_runs, labels
+from sonic.kernels.jit.selfcheck import optional_kernel, passes
 from sonic.kernels.mosaic.entries import Entries, entries_of
 from sonic.kernels.mosaic.tiled import Tiled
 
@@ -37,13 +36,13 @@ class ValueWriter:
         device: torch.device,
         uses_triton: bool,
     ) -> None:
-        """`lay_out` makes another kernel like this one, and `entries` are those that it stores."""
+        """Maps the `entries` that `kernel` stores. `lay_out` makes another kernel like it."""
         numbers = torch.from_numpy(_csr_numbers(entries.pattern, orders))
         entries = replace(entries, given=entries.census)
         labelled = [lay_out(replace(entries, values=one)) for one in labels(numbers, entries.dtype)]
         module = _checked("copy_values", "value copy", entries.dtype, device, uses_triton)
 
-        def copies(part: Buffered, others: Sequence[Buffered]) -> list[Copy]:
+        def copies(part: Buffered, others: Sequence[Buffered]) -> list[ValueCopy]:
             return [
                 module.RunCopy(runs) if module and runs.buffer.dtype is entries.dtype else runs.copy
                 for runs in find_runs(part, others, entries.dtype)
@@ -119,11 +118,7 @@ def _checked(
     """Gives a module of portable kernels, unless PyTorch must do their work."""
     if not uses_triton:
         return None
-    try:
-        found = importlib.import_module(f"sonic.kernels.gemm.portable.{module}")
-    except ImportError as error:
-        warn(f"the {name} kernel needs Triton 3.6 or later ({error}). Doing without it.")
-        return None
-    return (
-        found if passes(name, found.check, (Format.DENSE,), precision_of(dtype), device) else None
-    )
+    found = optional_kernel(name, lambda: import_module(f"sonic.kernels.gemm.portable.{module}"))
+    if found and passes(name, found.check, (Format.DENSE,), precision_of(dtype), device):
+        return found
+    return None

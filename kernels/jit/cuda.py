@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from sonic.core.device import compute_capability
+
 T = TypeVar("T")
 
 
@@ -59,9 +61,14 @@ def architecture_of(device: torch.device) -> str | None:
     return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
 
 
+def capability_of(device: torch.device) -> int:
+    """Gives a device's compute capability, such as 90, or 0 if it is not an NVIDIA GPU."""
+    return compute_capability(architecture_of(device))
+
+
 def has_dependent_launch(device: torch.device) -> bool:
     """Says whether a kernel can start before the one ahead of it ends (PDL), as from Hopper on."""
-    return bool(architecture_of(device)) and torch.cuda.get_device_capability(device) >= (9, 0)
+    return capability_of(device) >= 90
 
 
 def launch_directly(kernel: Any, programs: int, device_index: int, *arguments: object) -> None:

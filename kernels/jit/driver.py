@@ -15,7 +15,7 @@ from cuda.bindings import driver
 
 from sonic.kernels.gemm.interface import KernelFailure
 from sonic.kernels.jit.compiler import Binary
-from sonic.kernels.jit.cuda import checked, entry_point
+from sonic.kernels.jit.cuda import capability_of, checked, entry_point
 
 _SET_AT_EACH_LAUNCH = {"x", "x_stride", "x_map", "batch", "y", "partials", "flags", "token_scales"}
 _SET_AT_EACH_LAUNCH |= {"experts", "index_words", "sorted", "slots_per_row"}
@@ -59,8 +59,7 @@ class LoadedKernel:
 
 def load(compile: Callable[[int], Binary], device: torch.device) -> LoadedKernel:
     """Compiles for a device's capability and loads the result, or raises `KernelFailure`."""
-    major, minor = torch.cuda.get_device_capability(device)
-    binary = compile(10 * major + minor)
+    binary = compile(capability_of(device))
     try:
         return LoadedKernel(binary, device)
     except RuntimeError as error:

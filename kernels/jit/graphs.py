@@ -67,7 +67,10 @@ def graph_in_capture(device: torch.device) -> CapturedGraph | None:
 def _capture_of(
     device: torch.device, last_nodes: object = None, count: object = None
 ) -> tuple[int, c_void_p] | None:
-    """Gives the number and the graph of the current stream's capture, and can fill in its ends."""
+    """Gives the number and the graph of the current stream's capture, if it has one.
+
+    It also fills in any `last_nodes` and their `count`, on which the next launch would depend.
+    """
     from cuda.bindings import driver
 
     # The wrapper in cuda-bindings always asks for the last nodes, which can fail.
@@ -83,7 +86,7 @@ def _capture_of(
 
 
 class TrailingRecord:
-    """Is a node of the graph in capture that records an event, and that no other node waits for.
+    """Records an event in the graph in capture, from a node that no other node waits for.
 
     A record in the stream itself would come between two kernels, and keep them from overlapping.
     """

@@ -75,8 +75,8 @@ class Probe:
             chance = torch.rand(TILE, TILE // 4, 4, generator=generator, device="cpu")
             if kind in "bc":
                 groups = torch.rand(TILE, TILE // 4, 1, generator=generator, device="cpu")
-                is_crowded = groups < (0.05 if kind == "b" else 0.01)
-                kept = (chance < torch.where(is_crowded, 0.9, 0.04)).flatten(1)
+                is_full_group = groups < (0.05 if kind == "b" else 0.01)
+                kept = (chance < torch.where(is_full_group, 0.9, 0.04)).flatten(1)
             elif kind == "r":
                 kept = torch.arange(TILE, device="cpu")[:, None] < 4
             else:
@@ -143,7 +143,8 @@ def _in_formats(weight: Tensor, formats: Collection[Format]) -> Inspected:
 
 def _quantized(small: Tensor, precision: Precision, generator: torch.Generator) -> QuantizedTensor:
     """Draws a weight with the zeros of `small`, whose scales are 1, 1/2 or 1/4 by block."""
-    scheme, type = precision.scales, NarrowType(precision.weight)
+    scheme = precision.scales
+    type = NarrowType(precision.weight)
     assert scheme is not None
     rows, cols = small.shape
 
@@ -211,16 +212,36 @@ def passes(
 ) -> bool:
     """Checks, at its first use, a kernel that a path can do without. It warns if that fails."""
 
-    def run() -> None:
+    def run() -> bool:
         with compiler_errors():
             check(Probe(precision, device, 1, ragged_rows=101, formats=formats))
+        return True
 
+    return bool(optional_kernel(name, lambda: run_outside_capture(device, run)))
+
+
+def optional_kernel(name: str, load: Callable[[], T]) -> T | None:
+    """Gives the kernel that `load` imports and checks, or warns and gives None if that fails."""
     try:
-        run_outside_capture(device, run)
+        with import_errors():
+            return load()
     except KernelFailure as failure:
-        warn(f"the {name} kernel {failure}. Doing without it, which is slower.")
-        return False
-    return True
+        warn_of_missing_kernel(name, failure)
+        return None
+
+
+def warn_of_missing_kernel(name: str, failure: KernelFailure) -> None:
+    """Tells the user that slower code does the work of a kernel that failed."""
+    warn(f"the {name} kernel {failure}. Doing without it, which is slower.")
+
+
+@contextlib.contextmanager
+def import_errors() -> Iterator[None]:
+    """Turns the failure to import a module of Triton kernels into a `KernelFailure`."""
+    try:
+        yield
+    except ImportError as error:
+        raise KernelFailure(f"needs Triton 3.6 or later ({error})") from error
 
 
 @contextlib.contextmanager

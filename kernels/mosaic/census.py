@@ -1,6 +1,7 @@
 """Finds, from the values alone, which tiles of a weight are empty and which formats fit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -92,3 +93,13 @@ def count_nonzeros(
     nonzeros, fits = torch.cat(found, dim=1).cpu().numpy()
     filled = np.flatnonzero(nonzeros)
     return filled, nonzeros[filled], fits[filled] > 0
+
+
+def stacked_census(
+    censuses: Sequence[TileCensus], tops: Sequence[int], shape: tuple[int, int]
+) -> TileCensus:
+    """Joins the censuses of weights that start at these rows of tiles, in a weight of `shape`."""
+    placed = zip(censuses, tops, strict=True)
+    each = [replace(one, tile_rows=one.tile_rows + top).arrays() for one, top in placed]
+    arrays = {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+    return TileCensus(shape, **arrays)

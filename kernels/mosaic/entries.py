@@ -84,7 +84,8 @@ class Entries:
             tiles.view(-1)[spots[own].to(device) - first * TILE**2] = values[own].to(device)
             words = FORMATS[format].pack(as_words(tiles))
             yield Chunk(format, kept[index], Packed(words.pattern, words.values.view(self.dtype)))
-            first, start = first + len(index), own.stop
+            first += len(index)
+            start = own.stop
 
     def scattered(self, device: torch.device) -> Scattered:
         if not self.census.has(Format.SCATTERED):
@@ -131,7 +132,7 @@ class Entries:
         return Entries(pattern, values, self.device)
 
     def _tile_numbers(self) -> tuple[Tensor, Tensor]:
-        """Gives the number of each entry's tile among those not scattered, and whether it is so."""
+        """Numbers each entry's tile among those not scattered, and flags the entries in those."""
         census = self.census.among(self.census.unscattered)
         tiles = tile_places(self.shape, *tensors_of(self.pattern))
         listed = census.tile_rows * tiles_along(self.shape[1]) + census.tile_cols

@@ -19,7 +19,7 @@ from sonic.core.tiles import RAGGED, TILE, Format, tiles_along
 from sonic.kernels.formats import FORMATS
 from sonic.kernels.formats.interface import IndexArrays, Packed, allocate
 from sonic.kernels.formats.scattered import Scattered, index_dtype
-from sonic.kernels.mosaic.census import take_census
+from sonic.kernels.mosaic.census import stacked_census, take_census
 from sonic.kernels.mosaic.entries import Entries, as_matrix, entries_of, is_nearly_empty
 from sonic.kernels.mosaic.quantization import (
     Quantization,
@@ -114,7 +114,7 @@ class Mosaic:
         return cast(Mosaic, read_mosaic(path))
 
     def chunks(self, device: torch.device) -> Iterator[Chunk]:
-        cursor = _Cursor(self)
+        cursor = _TileCursor(self)
         for format, index in chunk_ranges(self.census, device):
             packed = cursor.take(format, index).map(lambda array: array.to(device))
             if _has_nibbles(self.quantization):
@@ -176,7 +176,8 @@ def stored_form(
     if isinstance(weight, Mosaic):
         if _has_storage(weight, storage):
             return weight, copy.deepcopy(weight.orders)
-        mosaic, weight = weight, plain(weight, weight.orders)
+        mosaic = weight
+        weight = plain(mosaic, mosaic.orders)
         if storage is Storage.EXPANDED and mosaic.orders is None and isinstance(weight, Tensor):
             return with_census(weight, mosaic.census.expanded()), None
     if storage is Storage.DENSE:
@@ -225,7 +226,7 @@ def plain(weight: Tiled, orders: Orders | None) -> Tensor | Entries:
 
 
 def unpack(weight: Tiled, orders: Orders | None) -> Tensor | Entries | QuantizedTensor:
-    """Does as `plain` does, but leaves a quantised weight its codes and scales."""
+    """Unpacks onto the host like `plain`, but a quantised weight keeps its codes and scales."""
     if weight.quantization is None:
         return plain(weight, orders)
     return QuantizedTensor.from_tiles(weight, torch.device("cpu"))
@@ -249,7 +250,7 @@ def collect(weight: Tiled, device: torch.device) -> Mosaic:
     for format in FORMATS:
         packed[format] = allocate_tiles(format, census, weight.dtype, quantization, device)
     mosaic = replace(Mosaic.of(census, packed, None, quantization), marks_zeros=marks_zeros(weight))
-    cursor = _Cursor(mosaic)
+    cursor = _TileCursor(mosaic)
     for chunk in weight.chunks(device):
         arrays = chunk.packed.arrays
         if _has_nibbles(quantization):
@@ -284,8 +285,7 @@ def stack(mosaics: Sequence[Mosaic]) -> Mosaic:
     tops = np.cumsum([0, *(tiles_along(one.shape[0]) for one in mosaics[:-1])]).tolist()
     placed = list(zip(mosaics, tops, strict=True))
     shape = tops[-1] * TILE + mosaics[-1].shape[0], mosaics[0].shape[1]
-    each = [replace(m.census, tile_rows=m.census.tile_rows + top).arrays() for m, top in placed]
-    census = TileCensus(shape, **{n: np.concatenate([own[n] for own in each]) for n in each[0]})
+    census = stacked_census([one.census for one in mosaics], tops, shape)
 
     def joined(format: Format) -> dict[str, Tensor]:
         parts = [one.packed(format).arrays for one in mosaics]
@@ -306,7 +306,7 @@ def stack(mosaics: Sequence[Mosaic]) -> Mosaic:
     return Mosaic.of(census, {Format.SCATTERED: entries.packed, **tiles}, None, quantization)
 
 
-class _Cursor:
+class _TileCursor:
     """Walks through each format's arrays in a mosaic, a chunk at a time."""
 
     def __init__(self, mosaic: Mosaic) -> None:

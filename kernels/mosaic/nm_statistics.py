@@ -24,7 +24,7 @@ class NMStatistics:
 
     most: dict[int, int]
     """For each width of group, this is the most nonzeros that any such group has."""
-    crowded: Ints
+    violations: Ints
     """For each tile that is not 2:4, this counts its groups of four with over two nonzeros."""
     surplus: int
     """So many nonzeros would have to go for the whole weight to be 2:4."""
@@ -46,7 +46,7 @@ def _of_tensor(weight: Tensor) -> NMStatistics:
     most = dict.fromkeys(_WIDTHS, 0)
     surplus = 0
     first = None
-    crowded = [np.zeros(0, dtype=np.int64)]
+    violations = [np.zeros(0, dtype=np.int64)]
     across = tiles_along(weight.shape[1])
     for start, tiles in slabs(weight, weight.device):
         counts = fours = (tiles != 0).unflatten(2, (-1, 4)).sum(3, dtype=torch.int8)
@@ -54,12 +54,12 @@ def _of_tensor(weight: Tensor) -> NMStatistics:
             most[width] = max(most[width], int(counts.max()))
             counts = counts[..., ::2] + counts[..., 1::2]
         surplus += int((fours - 2).clamp(min=0).sum())
-        crowded.append((fours > 2).sum((1, 2)).cpu().numpy())
+        violations.append((fours > 2).sum((1, 2)).cpu().numpy())
         if first is None and surplus:
             by_row = (fours > 2).unflatten(0, (-1, across)).transpose(1, 2).flatten()
             row, group = divmod(int(by_row.byte().argmax()), across * TILE // 4)
             first = start // across * TILE + row, 4 * group
-    each = np.concatenate(crowded)
+    each = np.concatenate(violations)
     return NMStatistics(most, each[each > 0], surplus, first)
 
 
@@ -70,6 +70,6 @@ def _of_pattern(pattern: Pattern) -> NMStatistics:
     most = {width: int(counts.max(initial=0)) for width, (_, counts) in found.items()}
     groups, counts = found[4]
     rows, cols = np.divmod(4 * groups[counts > 2], padded)
-    crowded = np.unique(rows // TILE * padded + cols // TILE, return_counts=True)[1]
+    violations = np.unique(rows // TILE * padded + cols // TILE, return_counts=True)[1]
     first = (int(rows[0]), int(cols[0])) if len(rows) else None
-    return NMStatistics(most, crowded, int((counts[counts > 2] - 2).sum()), first)
+    return NMStatistics(most, violations, int((counts[counts > 2] - 2).sum()), first)

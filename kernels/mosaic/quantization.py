@@ -220,4 +220,5 @@ def pack_nibbles(codes: Tensor) -> Tensor:
 
 
 def unpack_nibbles(pairs: Tensor) -> Tensor:
+    """Gives each int4 code a byte of its own, which doubles the last axis."""
     return torch.stack((pairs & 15, pairs >> 4 & 15), dim=-1).flatten(-2)

@@ -33,6 +33,8 @@ _PROPAGATION_ROUNDS = 2
 
 @dataclass(frozen=True, eq=False)
 class Reordering:
+    """Holds orders of a weight's rows and columns, and the tiles that they give."""
+
     orders: Orders
     census: TileCensus
     """This is the census of the reordered weight."""

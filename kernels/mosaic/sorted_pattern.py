@@ -38,10 +38,10 @@ class SortedPattern(Pattern):
         tiles = tile_places(self.shape, rows, cols)
         # Three entries in one group of four columns rule out 2:4, and here they are neighbours.
         groups = cols >> 2
-        crowded = tiles[2:][(groups[2:] == groups[:-2]) & (rows[2:] == rows[:-2])]
+        overfull = tiles[2:][(groups[2:] == groups[:-2]) & (rows[2:] == rows[:-2])]
         places, nonzeros = _sorted(tiles).unique_consecutive(return_counts=True)
         kinds = (2 * nonzeros + 1).int()
-        lacking = torch.searchsorted(places, crowded)
+        lacking = torch.searchsorted(places, overfull)
         kinds[lacking] = kinds[lacking] & ~1
         narrow = kinds.to(torch.uint16).cpu().numpy()
         counts = kinds.bincount().cpu().numpy()
@@ -76,7 +76,8 @@ def sorted_entries(weight: Tensor) -> tuple[SortedPattern, Tensor]:
         is_first[1:] = keys[1:] != keys[:-1]
         values = values[order]
         if not is_first.all():
-            keys, values = keys[is_first], _summed(values, is_first)
+            keys = keys[is_first]
+            values = _summed(values, is_first)
         places = torch.stack([keys // shape[1], keys % shape[1]])
     rows, cols = places.to(index_dtype(*shape), memory_format=torch.contiguous_format, copy=True)
     return SortedPattern(shape, rows, cols), values

@@ -150,7 +150,7 @@ class WeightInspection:
             "calibrated": self.calibrated,
             "irregular": self.irregularity.to_dict() if self.irregularity else None,
             "missed_two_four": {
-                "groups": int(statistics.crowded.sum()),
+                "groups": int(statistics.violations.sum()),
                 "surplus_nonzeros": statistics.surplus,
                 "first": first and list(first),
                 "fits_transposed": self.transposed_is_two_four,
@@ -207,15 +207,15 @@ class WeightInspection:
         if self.is_reordered:
             yield "In its own order:"
         yield (
-            f"{counted(len(statistics.crowded), 'tile')} missed 2:4, through "
-            f"{counted(int(statistics.crowded.sum()), 'group')} of four with over two nonzeros. "
+            f"{counted(len(statistics.violations), 'tile')} missed 2:4, through "
+            f"{counted(int(statistics.violations.sum()), 'group')} of four with over two nonzeros. "
             f"The first is in row {row}, columns {col} to {col + 3}."
         )
         yield (
             f"To be 2:4 throughout, it would lose {counted(statistics.surplus, 'nonzero')} "
             f"({100 * statistics.surplus / self.nonzeros:.3g}%)."
         )
-        near = int((statistics.crowded <= _NEAR_MISS_GROUPS).sum())
+        near = int((statistics.violations <= _NEAR_MISS_GROUPS).sum())
         if near:
             yield f"{counted(near, 'tile')} missed by {_NEAR_MISS_GROUPS} groups or fewer."
         if self.transposed_is_two_four:

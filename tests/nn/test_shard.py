@@ -168,7 +168,7 @@ def test_the_kernel_for_long_dense_rows_gives_way_to_the_library_if_it_fails_lat
     monkeypatch.setattr(dispatch, "_plain_kernel", Flaky)
     weight, x = torch.randn(40, 300), torch.randn(3, 300)
     layer = ShardLinear(weight, device=CPU, storage=Storage.DENSE)
-    with pytest.warns(sonic.SonicWarning, match="long dense rows cannot run"):
+    with pytest.warns(sonic.SonicWarning, match="long-row kernel does not compile"):
         torch.testing.assert_close(layer(x), x @ weight.T, atol=1e-4, rtol=0)
 
 

@@ -29,7 +29,7 @@ from sonic.kernels.mosaic.tiled import is_mostly_subnormal
 
 _FORMATS = (Format.TWO_FOUR, Format.DENSE)
 _NARROW_AND_WIDE = (40, 250)
-"""So many slots give a probe each of the batch tiles of the kernel in plain Triton."""
+"""With so many slots, a probe takes the narrow and the wide batch tile of `blocks.py`."""
 _tuned: dict[tuple[GroupedVariant, torch.device, bool], LoadedKernel | KernelFailure] = {}
 _portable: dict[tuple[Precision, torch.device], KernelFailure | None] = {}
 

@@ -52,10 +52,7 @@ def config_for(
     if precision.scales is None:
         config = replace(config, only_dense=Format.TWO_FOUR not in formats)
     else:
-        dense = Format.DENSE in formats
-        nbytes = (Format.DENSE if dense else Format.TWO_FOUR).tile_bytes(precision.weight)
-        slot_kib = -(-(nbytes + precision.scales.tile_bytes) // 1024)
-        config = replace(config, narrow=NarrowStage(slot_kib, dense, rounded=False))
+        config = replace(config, narrow=NarrowStage.of(precision, dense=Format.DENSE in formats))
     in_flight = round(_BYTES_IN_FLIGHT / (shape.band * config.slot_bytes))
     wanted = max(in_flight, 6 if shape.batch_tile >= 64 else 4)
     # The `ampere` kernel reads the table as many steps past its end as it has stages.

@@ -42,7 +42,7 @@ def ranked(
     kernel = TUNED[path]
     shapes = routed.routed_shapes(kernel, precision)
     configs = [config_for(path, shape, expert.tiles.keys(), precision) for shape in shapes]
-    fitting = np.array([gpu.shared_bytes_per_sm // ((arena_kib(c) + 1) << 10) for c in configs])
+    fitting = np.array([gpu.programs_per_sm(arena_kib(config)) for config in configs])
     programs = gpu.sm_count * fitting.clip(1, kernel.programs_per_sm)[:, None]
 
     load = ExpertLoad(*(np.reshape(amount, 1) for amount in load))
@@ -58,7 +58,8 @@ def ranked(
     loading = memory * left / units.number
     cut, fixup = routed.last_wave(units, left, programs)
     gains = sm.overlapped(cut, loading) + fixup < sm.overlapped(units.steps, loading)
-    most_split, shares = (gains * left).max(1, initial=0), routed.least_share(units).ravel()
+    most_split = (gains * left).max(1, initial=0)
+    shares = routed.least_share(units).ravel()
     return [
         GroupedChoice(
             configs[n],

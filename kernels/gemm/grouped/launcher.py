@@ -23,7 +23,7 @@ from sonic.kernels.gemm.grouped.stack import Stack
 from sonic.kernels.gemm.interface import Buffers, Target, new_matrix, tile_layout
 from sonic.kernels.gemm.padding import padded
 from sonic.kernels.gemm.tuned.code_panels import lay_out
-from sonic.kernels.gemm.tuned.configs import OPERAND_BYTES
+from sonic.kernels.gemm.tuned.configs import FLAG_BYTES, OPERAND_BYTES
 from sonic.kernels.gemm.tuned.steps import walk
 from sonic.kernels.gemm.tuned.transposed import panel_reader
 from sonic.kernels.jit.contexts import (
@@ -38,8 +38,6 @@ from sonic.kernels.jit.driver import LoadedKernel, PreparedLaunch
 from sonic.kernels.jit.selfcheck import compiler_errors
 from sonic.kernels.mosaic.tiled import Tiled
 
-_FLAG_BYTES = 8
-
 
 @dataclass(frozen=True, eq=False)
 class _Walk:
@@ -53,7 +51,7 @@ class _Walk:
 
 
 @dataclass(frozen=True, eq=False)
-class _Launch:
+class _GroupedLaunch:
     """Holds a launch and the size of its stream-K workspace."""
 
     prepared: PreparedLaunch
@@ -73,9 +71,9 @@ class TunedGrouped:
         bins: int,
         share: float = 1.0,
     ) -> None:
-        """`load_kernel` also takes whether the slots come sorted, and gives a kernel of `bins`.
+        """Lays the stack out, and expects about this `share` of the slots to be in range.
 
-        About this `share` of the slots is in range.
+        `load_kernel` takes a choice and whether the slots come sorted. Its kernels have `bins`.
         """
         self._share = share
         self.name = name
@@ -92,13 +90,14 @@ class TunedGrouped:
         self._bias = stack.stacked_bias(target)
         self.tensors = tuple(self.weight.arguments.values())
         self.buffers = Buffers(values=self.tensors, bias=(self._bias,))
-        rows, whole = np.array([self._rows]), stack.census.whole()
+        rows = np.array([self._rows])
+        whole = stack.census.whole()
         self._mean_expert = whole.mapped(rows, whole.cols, lambda n: n.ravel() / self._count)
         self._walks = {band: self._walk(band) for band in ((1, 2) if name == "hopper" else (1,))}
         self._sort = SlotSorter(self._count, bins, target.device, overlaps=name == "hopper")
         reader = panel_reader(self.weight)
         self._blocks = RoutedBlocks(self._outline, stack.census, reader, self._bias, terms=TILE)
-        self._by_batch: dict[tuple[tuple[int, ...], int | None], _Launch] = {}
+        self._by_batch: dict[tuple[tuple[int, ...], int | None], _GroupedLaunch] = {}
 
     @property
     def layout(self) -> Hashable:
@@ -171,7 +170,7 @@ class TunedGrouped:
         steps = {band: walk.most_steps for band, walk in self._walks.items()}
         return heuristics.ranked(self.name, self._mean_expert, self._precision, steps, load, gpu)
 
-    def launch_for(self, routing: tuple[int, ...], sm_count: int | None = None) -> _Launch:
+    def launch_for(self, routing: tuple[int, ...], sm_count: int | None = None) -> _GroupedLaunch:
         """Gives [tokens, top_k] the launch of its size class, which is chosen and checked once."""
         tokens, top_k = routing
         # There are eight classes to each doubling. Slots that a program sorts keep to their own.
@@ -185,7 +184,7 @@ class TunedGrouped:
             self._by_batch[(size, top_k), sm_count] = launch
         return self._by_batch.setdefault((routing, sm_count), launch)
 
-    def _prepare_launch(self, choice: GroupedChoice, slots: int) -> _Launch:
+    def _prepare_launch(self, choice: GroupedChoice, slots: int) -> _GroupedLaunch:
         config = choice.config
         steps = self._walks[config.band]
         experts = self._count
@@ -217,7 +216,7 @@ class TunedGrouped:
         )
         pieces = programs * config.band if choice.most_split and rounds == 1 else 0
         piece_bytes = config.batch_tile * TILE * self._precision.accumulator.nbytes
-        return _Launch(prepared, pieces * piece_bytes, pieces * _FLAG_BYTES)
+        return _GroupedLaunch(prepared, pieces * piece_bytes, pieces * FLAG_BYTES)
 
     def _walk(self, band: int) -> _Walk:
         weight = self.weight

@@ -35,7 +35,8 @@ class PortableGrouped:
         self._outline = source._outline
 
     def expert(self, number: int) -> Tiled:
-        member, whole = self._outline.members[number], self._whole.weight
+        member = self._outline.members[number]
+        whole = self._whole.weight
         packed = {}
         for format in Format:
             start = np.count_nonzero(whole.census.formats[: member.tiles.start] == format.code)

@@ -15,7 +15,6 @@ from sonic.kernels.mosaic.mosaic import with_census
 from sonic.kernels.mosaic.quantized import QuantizedTensor
 
 _TOP_K = 3
-Multiply = Callable[[Tensor, Tensor], Tensor]
 
 
 class GroupedProbe:
@@ -41,9 +40,13 @@ class GroupedProbe:
         self._bias = self._integers(-9, 10, len(cuts), rows)
         self.target = replace(probe.target, bias=self._bias.to(device, accumulator(whole.dtype)))
 
-    def verify(self, multiply: Multiply, slots: int, *, transposed: bool = False) -> None:
+    def verify(
+        self, multiply: Callable[[Tensor, Tensor], Tensor], slots: int, *, transposed: bool = False
+    ) -> None:
         """Raises `KernelFailure` unless a kernel is exact on a routing of about so many slots."""
-        count, dtype, device = len(self._weights), self.stack.dtype, self.target.device
+        count = len(self._weights)
+        dtype = self.stack.dtype
+        device = self.target.device
         tokens = -(-slots // _TOP_K)
         experts = self._integers(-1, count + 1, tokens, _TOP_K)
         experts[::2, 0] = 0

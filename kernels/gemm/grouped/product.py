@@ -7,14 +7,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from sonic.core.errors import SonicError, suggest, warn
-from sonic.kernels.gemm.bound import BoundWeight
+from sonic.kernels.gemm.bound import BoundWeight, forced_path
 from sonic.kernels.gemm.dispatch import offered_paths
 from sonic.kernels.gemm.grouped.interface import GroupedKernel
 from sonic.kernels.gemm.grouped.reference import TorchGrouped, transposed_by_torch
 from sonic.kernels.gemm.grouped.stack import Stack, tiled_experts
-from sonic.kernels.gemm.interface import Buffers, KernelFailure, Target, accumulator
+from sonic.kernels.gemm.interface import KernelFailure, Target, accumulator
 from sonic.kernels.jit.cuda import run_outside_capture
+from sonic.kernels.jit.selfcheck import import_errors, warn_of_missing_kernel
 from sonic.kernels.mosaic.mosaic import Mosaic, Weight, collect
 from sonic.kernels.mosaic.quantized import QuantizedTensor
 from sonic.kernels.mosaic.tiled import Tiled, to_dense
@@ -47,23 +47,16 @@ class GroupedProduct(BoundWeight):
         self.out_features, self.in_features = tiled[0].census.shape
         self.precision = target.precision(self.dtype, tiled[0].quantization)
         self._share = share
-        has_work = self.out_features and self.in_features
         self._paths = offered_paths(target.device, self.precision)[:-1]
         if forced is not None:
-            if forced not in self._paths:
-                raise SonicError(
-                    f'kernel "{forced}" does not run experts of {self.precision.weight} on '
-                    f"{target.device}. {suggest(str(forced), self._paths)}"
-                )
-            self._paths = (forced,)
-        if not has_work:
+            what = f"experts of {self.precision.weight} on {target.device}"
+            self._paths = forced_path(forced, self._paths, what)
+        if not (self.out_features and self.in_features):
             self._paths = ("torch",)
         self._gradient_failed = False
         self._retired: list[GroupedKernel] = []
         self.kernel = self._first_that_works(tiled)
-        if self._on_gpu:
-            # From here on the weights may be read from any stream, and ahead of their turn.
-            torch.cuda.current_stream(target.device).synchronize()
+        self._wait_for_layout()
 
     def __call__(self, x: Tensor, experts: Tensor) -> Tensor:
         """Takes `x` of [tokens, in] or [tokens, top_k, in] to [tokens, top_k, out].
@@ -95,7 +88,7 @@ class GroupedProduct(BoundWeight):
             if self._has_gradient():
                 return self.kernel.transposed(*operands).view(shape)
         except KernelFailure as failure:
-            warn(f"the grouped gradient kernel {failure}. Doing without it, which is slower.")
+            warn_of_missing_kernel("grouped gradient", failure)
             self._gradient_failed = True
         return transposed_by_torch(self._tiled(), *operands).view(shape)
 
@@ -141,16 +134,11 @@ class GroupedProduct(BoundWeight):
         inside = experts.clamp(0, self.experts - 1)
         return y.copy_(self.target.bias[inside].where((inside == experts)[..., None], 0))
 
-    def _buffers(self) -> Buffers:
-        each = (kernel.buffers for kernel in (self.kernel, *self._retired))
-        return sum(each, Buffers()).with_bias(self.target.bias)
+    def _parts(self) -> list[GroupedKernel]:
+        return [self.kernel, *self._retired]
 
-    def _layout(self) -> tuple[list[Hashable], ...]:
-        return (
-            [(type(kernel), kernel.layout) for kernel in (self.kernel, *self._retired)],
-            [(one.shape, one.dtype, one.device) for one in self._buffers()],
-            [self.target.bias is None, self.precision, self.out_features, self.in_features],
-        )
+    def _layout(self) -> list[Hashable]:
+        return [*super()._layout(), self.out_features, self.in_features]
 
     def _replace_kernel(self, failure: KernelFailure) -> None:
         self._step_down(failure)
@@ -172,10 +160,8 @@ def _grouped_kernel(
 ) -> GroupedKernel:
     if path == "torch":
         return TorchGrouped(experts, target)
-    try:
+    with import_errors():
         from sonic.kernels.gemm.grouped.checked import checked_portable, checked_tuned
-    except ImportError as error:
-        raise KernelFailure(f"needs Triton 3.6 or later ({error})") from error
     stack = Stack(experts, target.device)
     if path == "portable":
         return checked_portable(stack, target)

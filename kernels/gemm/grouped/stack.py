@@ -11,6 +11,7 @@ from sonic.core.census import TileCensus
 from sonic.core.tiles import RAGGED, TILE
 from sonic.kernels.formats.scattered import Scattered
 from sonic.kernels.gemm.interface import Target, accumulator
+from sonic.kernels.mosaic.census import stacked_census
 from sonic.kernels.mosaic.mosaic import Mosaic, Weight, inspect, plain, with_census
 from sonic.kernels.mosaic.quantization import Quantization, joined_scales
 from sonic.kernels.mosaic.quantized import QuantizedTensor
@@ -21,7 +22,7 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
-class Member:
+class StackedExpert:
     """Holds all that the host keeps of one expert in a stack."""
 
     census: TileCensus
@@ -34,7 +35,7 @@ class Member:
 class Outline:
     """Holds all that the host keeps of a stack, once its tiles have been laid out."""
 
-    members: tuple[Member, ...]
+    members: tuple[StackedExpert, ...]
     shape: tuple[int, int]
     """This is [out, in] of one expert."""
     height: int
@@ -54,13 +55,9 @@ class Stack:
         rows, cols = self.expert_shape = experts[0].census.shape
         self.height = -(-rows // (2 * TILE)) * 2 * TILE
         """Each expert takes so many rows, which make whole bands of two rows of tiles."""
-        down = self.height // TILE
-        each = [
-            replace(one.census, tile_rows=one.census.tile_rows + number * down).arrays()
-            for number, one in enumerate(experts)
-        ]
-        arrays = {name: np.concatenate([own[name] for own in each]) for name in each[0]}
-        self.census = TileCensus(((len(experts) + 1) * self.height, cols), **arrays)
+        tops = [number * self.height // TILE for number in range(len(experts))]
+        shape = ((len(experts) + 1) * self.height, cols)
+        self.census = stacked_census([one.census for one in experts], tops, shape)
         scales = [
             (one.quantization.to(device), (self.height, cols))
             for one in (*experts, experts[-1])
@@ -69,9 +66,10 @@ class Stack:
         self.quantization = joined_scales(scales, 0) if scales else None
 
     def outline(self) -> Outline:
+        """Gives what the host keeps of the stack, which refers to none of its tiles."""
         stops = np.cumsum([len(one.census.formats) for one in self.experts]).tolist()
         members = tuple(
-            Member(
+            StackedExpert(
                 one.census,
                 one.quantization and one.quantization.to(_CPU, copy=True),
                 slice(stop - len(one.census.formats), stop),

@@ -33,8 +33,8 @@ _LEAST_HOT_ENTRIES = 1 << 23
 _HAVE_ROOM_FOR_HOT_COLUMNS = ("sm_90", "sm_100", "sm_103")
 
 
-class _Multiply(Protocol):
-    """Launches one of the kernels."""
+class _SpmmKernel(Protocol):
+    """Launches one of the kernels for scattered entries."""
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -63,8 +63,8 @@ class PortableSpmm:
             and self._fits_int32
             and architecture_of(self._device) in _HAVE_ROOM_FOR_HOT_COLUMNS
         )
-        self._kernels: dict[str, _Multiply] = {}
-        self._by_batch: dict[int, _Multiply] = {}
+        self._kernels: dict[str, _SpmmKernel] = {}
+        self._by_batch: dict[int, _SpmmKernel] = {}
         self.buffers = Buffers(pattern=(self._cols,), values=(self._values,))
 
     @property
@@ -102,7 +102,7 @@ class PortableSpmm:
         multiply(columns, result.T if transposed else result, base)
         return result
 
-    def _choose(self, batch: int) -> _Multiply:
+    def _choose(self, batch: int) -> _SpmmKernel:
         name = "vector" if batch == 1 else "sliced" if self._gains_by_slices(batch) else "slots"
         if name not in self._kernels:
             self._kernels.setdefault(name, prepared(self._device, partial(self._make, name)))
@@ -131,7 +131,7 @@ class PortableSpmm:
             return slice_steps(self._lengths)
         return None
 
-    def _make(self, name: str) -> _Multiply:
+    def _make(self, name: str) -> _SpmmKernel:
         entries = self._lengths, self._cols, self._values
         width = self._shape[1]
         kind = (Format.SCATTERED,), self._precision, self._device

@@ -11,7 +11,8 @@ take 128. The third and fourth nonzeros of a group are surplus entries, which ar
 | 128 a round | For each warp and q: two surplus values, then their rows and columns |
 | 128 a line | Runs of pairs of values, which go down the banks as in `stripes.py` |
 
-Zero words are filling, so a stored zero is written as -0.0. Tiles are given as for stripes.
+Zero words are padding, so a stored zero is written as -0.0. Tiles are given as [n, TILE, TILE]
+16-bit `words`, and the flags of those that are stored.
 """
 
 import functools
@@ -24,8 +25,8 @@ from torch import Tensor
 from sonic.core.tiles import COMPACT_HEADER_BYTES, TILE
 from sonic.kernels.formats import bitmap, two_four
 from sonic.kernels.formats.interface import Packed
-from sonic.kernels.gemm.tuned.configs import LINE_BYTES, POSITION_BYTES
-from sonic.kernels.gemm.tuned.stripes import BANKS, LINE_WORDS, stack, thread_order
+from sonic.kernels.gemm.tuned.configs import LINE_BYTES, LINE_WORDS, POSITION_BYTES
+from sonic.kernels.gemm.tuned.stripes import BANKS, stack, thread_order
 
 MOST_ROUNDS = 3
 """A warp multiplies its surplus entries eight at a time, in at most so many rounds."""
@@ -37,15 +38,15 @@ _HEADER_WORDS = COMPACT_HEADER_BYTES // 2
 _NEGATIVE_ZERO = -(1 << 15)
 
 
-class Sizes(NamedTuple):
+class CompactSizes(NamedTuple):
     """Names what each tile would take as a compact one."""
 
     lines: Tensor
     rounds: Tensor
 
 
-def count_lines(is_stored: Tensor) -> Sizes:
-    """Sizes tiles, also those with too many surplus entries to be laid out."""
+def count_lines(is_stored: Tensor) -> CompactSizes:
+    """Measures tiles, also those with too many surplus entries to be laid out."""
     _, _, sizes = _place_runs(is_stored)
     return sizes
 
@@ -77,7 +78,7 @@ def lay_out(words: Tensor, is_stored: Tensor, lines: int) -> Tensor:
 
 
 def read(laid: Tensor) -> tuple[Tensor, Tensor]:
-    """Undoes `lay_out`."""
+    """Gives the words and the flags from which `lay_out` made these tiles."""
     device = laid.device
     bits = bitmap.unpack_bits(laid[:, _FLAGS_AT:_OFFSETS_AT].view(torch.uint8))
     flags = bits.view(-1, TILE, 4, 8).transpose(2, 3).flatten(2)
@@ -98,7 +99,7 @@ def read(laid: Tensor) -> tuple[Tensor, Tensor]:
     return words, words != 0
 
 
-def _place_runs(is_stored: Tensor) -> tuple[Tensor, Tensor, Sizes]:
+def _place_runs(is_stored: Tensor) -> tuple[Tensor, Tensor, CompactSizes]:
     """Gives each thread's [32] flags and its offset, and the tiles' sizes."""
     counts = is_stored.unflatten(2, (-1, 4)).sum(3, dtype=torch.int8)
     surplus = (counts - 2).clamp_(min=0).view(len(counts), _WARPS, -1).sum(2)
@@ -108,7 +109,7 @@ def _place_runs(is_stored: Tensor) -> tuple[Tensor, Tensor, Sizes]:
     tops, banks, height = stack(flags.sum(2).view(-1, _WARPS, BANKS))
     first_line = COMPACT_HEADER_BYTES // LINE_BYTES + rounds
     offsets = (first_line[:, None, None] + tops) * LINE_BYTES + 4 * banks + warp_rounds[..., None]
-    return flags, offsets.flatten(1), Sizes(first_line + height, rounds)
+    return flags, offsets.flatten(1), CompactSizes(first_line + height, rounds)
 
 
 def _pair_places(laid: Tensor, flags: Tensor) -> Tensor:

@@ -20,6 +20,8 @@ from sonic.kernels.gemm.tuned.steps import READ_AHEAD
 
 LINE_BYTES = 128
 """Sizes and offsets in the panels are counted in lines of so many bytes."""
+LINE_WORDS = LINE_BYTES // 2
+"""A line has so many 16-bit words."""
 PANEL_BYTES = 8192
 """A panel is 128 rows of 32 values."""
 SPARSE_HALF_BYTES = PANEL_BYTES + 1024
@@ -33,6 +35,8 @@ PTX_TYPES = {DType.FP16: "f16", DType.BF16: "bf16", NarrowType.FP8: "e4m3", Narr
 """These are the types that the kernels' MMA instructions take, with their names in PTX."""
 OPERAND_BYTES = 2
 """The size of a value of `x`, unless it is rounded."""
+FLAG_BYTES = 8
+"""Each slot of the stream-K workspace has a flag of this size."""
 
 MOST_SPARE_LINES = 6
 """A striped tile may take so many more lines than its values fill."""
@@ -62,6 +66,12 @@ class NarrowStage:
     """This says whether `x` has been rounded to 8 bits."""
     shares_sm: bool = False
     """This says whether two programs of the Hopper kernel run on each SM."""
+
+    @classmethod
+    def of(cls, precision: Precision, *, dense: bool) -> "NarrowStage":
+        """Gives the stage for 2:4 tiles of this precision, and with `dense` for dense ones too."""
+        largest = code_tile_bytes(Format.DENSE if dense else Format.TWO_FOUR, precision)
+        return cls(-(-largest // 1024), dense, bool(precision.rounded))
 
 
 @dataclass(frozen=True)
@@ -274,17 +284,23 @@ def configs_for(
     if precision.scales is None:
         has_bitmaps = census.has(Format.BITMAP)
         return _bitmap_configs(path, census, bytes_in_flight) if has_bitmaps else CONFIGS[path]
-    formats = [f for f in (Format.TWO_FOUR, Format.DENSE) if census.has(f)] or [Format.TWO_FOUR]
-    sizes = [f.tile_bytes(precision.weight) + precision.scales.tile_bytes for f in formats]
-    stage = NarrowStage(-(-max(sizes) // 1024), Format.DENSE in formats, bool(precision.rounded))
+    stage = NarrowStage.of(precision, dense=census.has(Format.DENSE))
+    only_dense = stage.dense and not census.has(Format.TWO_FOUR)
+    smallest = code_tile_bytes(Format.DENSE if only_dense else Format.TWO_FOUR, precision)
     configs = []
     for batch_tile, band in _NARROW_SHAPES[path]:
         shares_sm = path == "hopper" and bool(shares_an_sm(batch_tile, precision))
         if (shares_sm and band > 1) or (precision.rounded and batch_tile < 16):
             continue
         config = Config(path, batch_tile, band, 1, narrow=replace(stage, shares_sm=shares_sm))
-        configs.append(replace(config, stages=_stages(config, bytes_in_flight / min(sizes))))
+        configs.append(replace(config, stages=_stages(config, bytes_in_flight / smallest)))
     return tuple(configs)
+
+
+def code_tile_bytes(format: Format, precision: Precision) -> int:
+    """Gives the size of a laid-out tile of a quantised weight, with its scales."""
+    assert precision.scales is not None
+    return format.tile_bytes(precision.weight) + precision.scales.tile_bytes
 
 
 def most_bitmap_bytes(nonzeros: Ints, compacts: bool) -> Ints:

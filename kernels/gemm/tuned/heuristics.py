@@ -40,12 +40,16 @@ class Gpu:
     sm_count: int
     shared_bytes_per_sm: int
     dram_bytes_per_s: float
-    """It is 0 if the driver gives no memory clock, and then L2 alone limits the loads."""
+    """The memory's bandwidth, or 0 if the driver gives no clock. Then L2 alone limits the loads."""
 
     @property
     def bytes_in_flight(self) -> float:
         """The bytes that each SM must have on their way to keep memory busy. More read slower."""
         return self.dram_bytes_per_s * _LOADED_LATENCY_S / self.sm_count
+
+    def programs_per_sm(self, arena_kib: int) -> int:
+        """Counts the programs of this size that fit on an SM. The system takes 1 KiB for each."""
+        return self.shared_bytes_per_sm // ((arena_kib + 1) * 1024)
 
     def memory_clocks(self, nbytes: float) -> float:
         """Returns the clocks in which memory delivers so many bytes to a tuned kernel."""
@@ -118,7 +122,7 @@ def _divisions(
     config: Config, cluster: int, steps: Steps, matmul: Matmul, gpu: Gpu
 ) -> Iterator[tuple[float, Choice]]:
     """Prices a configuration with whole output tiles, and then with ever finer stream-K."""
-    fitting = gpu.shared_bytes_per_sm // ((config.arena_kib + 1) * 1024)
+    fitting = gpu.programs_per_sm(config.arena_kib)
     most = config.programs_per_sm * TUNED[config.path].programs_per_sm
     room = gpu.sm_count // cluster * max(min(fitting, most), 1)
     batch_tiles = Choice(config, room, cluster).tiles(int(matmul.batch))

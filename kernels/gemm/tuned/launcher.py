@@ -17,7 +17,6 @@ from torch import Tensor
 from sonic.core.alignment import VECTOR, padded_size
 from sonic.core.cost import expansion
 from sonic.core.cost.paths import TUNED
-from sonic.core.device import compute_capability
 from sonic.core.dtypes import NarrowType
 from sonic.core.matmul import Matmul
 from sonic.core.tiles import TILE, tiles_along
@@ -32,7 +31,7 @@ from sonic.kernels.gemm.interface import (
 from sonic.kernels.gemm.padding import padded
 from sonic.kernels.gemm.tuned import heuristics
 from sonic.kernels.gemm.tuned.code_panels import lay_out
-from sonic.kernels.gemm.tuned.configs import OPERAND_BYTES, configs_for
+from sonic.kernels.gemm.tuned.configs import FLAG_BYTES, OPERAND_BYTES, configs_for
 from sonic.kernels.gemm.tuned.heuristics import Choice, Gpu
 from sonic.kernels.gemm.tuned.round_x import round_together
 from sonic.kernels.gemm.tuned.steps import Steps, walk
@@ -45,7 +44,7 @@ from sonic.kernels.jit.contexts import (
     is_in_primary_context,
     primary_context,
 )
-from sonic.kernels.jit.cuda import architecture_of, run_outside_capture
+from sonic.kernels.jit.cuda import capability_of, run_outside_capture
 from sonic.kernels.jit.driver import LoadedKernel, PreparedLaunch
 from sonic.kernels.mosaic.tiled import Tiled
 
@@ -57,7 +56,6 @@ _NEVER_EXPANDED = 128
 """A batch of up to so many tokens reads each tile once, and so gains nothing from a dense copy."""
 _COPY_ALIGNMENT = 16
 """TMA and `cp.async` need each row of `x` to start at a multiple of so many bytes."""
-_FLAG_BYTES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,7 +198,7 @@ class TunedKernel:
         census = self.weight.census
         configs = configs_for(self.name, census, self._precision)
         clocks = heuristics.clocks_per_token(configs, self.steps, self._precision)
-        capability = compute_capability(architecture_of(self.target.device))
+        capability = capability_of(self.target.device)
         return expansion.least_expanded_batch(census, expansion.tuned_tiles(clocks, capability))
 
     def write(self, x: Tensor, y: Tensor) -> bool:
@@ -364,7 +362,7 @@ class TunedKernel:
         )
         slots = schedule.slots * choice.cluster * config.band
         slot_bytes = config.batch_tile * TILE * self._precision.accumulator.nbytes
-        launch = _ScheduledLaunch(prepared, segments, slots * slot_bytes, slots * _FLAG_BYTES)
+        launch = _ScheduledLaunch(prepared, segments, slots * slot_bytes, slots * FLAG_BYTES)
         # A launch is never replaced, since a captured graph may be reading its table.
         return self._by_choice.setdefault(key, launch)
 

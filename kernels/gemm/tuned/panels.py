@@ -24,13 +24,12 @@ from sonic.kernels.formats import bitmap
 from sonic.kernels.formats.interface import Packed
 from sonic.kernels.formats.scattered import Scattered
 from sonic.kernels.gemm.tuned import compact, stripes
-from sonic.kernels.gemm.tuned.configs import LINE_BYTES, most_bitmap_bytes
+from sonic.kernels.gemm.tuned.configs import LINE_BYTES, LINE_WORDS, most_bitmap_bytes
 from sonic.kernels.mosaic.quantization import Quantization
 from sonic.kernels.mosaic.tiled import Chunk, Tiled, chunk_ranges
 
 _WORD_BYTES = 2
 """The layout moves 16-bit words, each of which is one value or a part of a pattern."""
-_LINE_WORDS = LINE_BYTES // _WORD_BYTES
 
 
 class TileStream:
@@ -50,13 +49,13 @@ class TileStream:
         stored = slice(None) if order is None else order
         self.offsets = np.empty_like(lines)
         self.offsets[stored] = lines[stored].cumsum() - lines[stored]
-        self.stream = torch.empty(int(lines.sum()), _LINE_WORDS, dtype=torch.int16, device=device)
+        self.stream = torch.empty(int(lines.sum()), LINE_WORDS, dtype=torch.int16, device=device)
         self.arguments = {"panels": self.stream}
         """These are all the weight's tensors on the device, by their names in the kernel."""
 
     def put(self, index: Ints, words: Tensor) -> None:
         """Writes the tiles at this index of the census."""
-        self.stream[self._line_numbers(index)] = words.view(-1, _LINE_WORDS)
+        self.stream[self._line_numbers(index)] = words.view(-1, LINE_WORDS)
 
     def take(self, index: Ints) -> Tensor:
         """Copies the lines of the tiles at this index of the census."""
@@ -76,7 +75,8 @@ class Panels(TileStream):
 
     def __init__(self, weight: Tiled, device: torch.device, *, compacts: bool = False) -> None:
         """Lays out all the tiles. If it `compacts`, the sparsest bitmaps become compact tiles."""
-        census, dtype = weight.census, DType.parse(weight.dtype)
+        census = weight.census
+        dtype = DType.parse(weight.dtype)
         lines = np.array([f.tile_bytes(dtype) // LINE_BYTES for f in Format])[census.formats]
         is_compact = np.zeros(len(lines), dtype=bool)
         if census.has(Format.BITMAP):
@@ -112,14 +112,14 @@ class Panels(TileStream):
         words = bitmap.unpack(packed).view(torch.int16)
         for layout, picked, is_used in self._by_layout(index, words.device):
             laid = layout.lay_out(words[picked], is_stored[picked], is_used.shape[1])
-            self.put(index[picked], laid.view(*is_used.shape, _LINE_WORDS)[is_used])
+            self.put(index[picked], laid.view(*is_used.shape, LINE_WORDS)[is_used])
 
     def _read_bitmaps(self, index: Ints, device: torch.device) -> Packed:
         """Turns laid-out bitmap tiles back into packed ones, whose values are raw words."""
         words = torch.empty(len(index), TILE, TILE, dtype=torch.int16, device=device)
         is_stored = torch.empty_like(words, dtype=torch.bool)
         for layout, picked, is_used in self._by_layout(index, device):
-            laid = words.new_zeros(*is_used.shape, _LINE_WORDS)
+            laid = words.new_zeros(*is_used.shape, LINE_WORDS)
             laid[is_used] = self.take(index[picked]).to(device)
             words[picked], is_stored[picked] = layout.read(laid.flatten(1))
         return Packed({"mask": bitmap.pack_bits(is_stored)}, words.masked_select(is_stored))

@@ -41,7 +41,7 @@ class Steps:
     band_starts: Ints
     """This has the first step of each band, and then the number of steps."""
     ops: NDArray[np.uint8]
-    """This has an `TileOp` for each step and each row of the band."""
+    """This has a `TileOp` for each step and each row of the band."""
     lines: Ints
     """This has the number of lines that each of those operations loads."""
 

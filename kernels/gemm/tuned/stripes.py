@@ -16,10 +16,9 @@ from torch import Tensor
 
 from sonic.core.tiles import STRIPED_HEADER_BYTES, TILE
 from sonic.kernels.formats import bitmap
-from sonic.kernels.gemm.tuned.configs import LINE_BYTES, MOST_SPARE_LINES
+from sonic.kernels.gemm.tuned.configs import LINE_BYTES, LINE_WORDS, MOST_SPARE_LINES
 
 BANKS = 32
-LINE_WORDS = LINE_BYTES // 2
 _MASK_WORDS = TILE * TILE // 16
 _HEADER_WORDS = STRIPED_HEADER_BYTES // 2
 _RUN = TILE // 2
@@ -44,7 +43,7 @@ def lay_out(words: Tensor, is_stored: Tensor, lines: int) -> Tensor:
 
 
 def read(laid: Tensor) -> tuple[Tensor, Tensor]:
-    """Undoes `lay_out`."""
+    """Gives the words and the flags from which `lay_out` made these tiles."""
     is_stored = _swap_bits(bitmap.unpack_bits(laid[:, :_MASK_WORDS].view(torch.uint8)))
     values = laid.view(-1)[_value_places(laid, is_stored)]
     words = laid.new_zeros(is_stored.shape).masked_scatter_(is_stored, values)
@@ -60,7 +59,8 @@ def stack(lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     the bank in which the others have the least.
     """
     longest_first, lanes = lengths.sort(dim=-1, descending=True, stable=True)
-    in_bank, banks = lengths.clone(), torch.empty_like(lengths)
+    in_bank = lengths.clone()
+    banks = torch.empty_like(lengths)
     for group in 2 * [*range(4)]:
         own = in_bank[..., group, :]
         banks[..., group, :] = (in_bank.sum(-2) - own).argsort(dim=-1, stable=True)
@@ -98,7 +98,8 @@ def _place_runs(is_stored: Tensor) -> tuple[Tensor, Tensor]:
     striped = starts.unflatten(1, (4, 2)).transpose(2, 3).flatten(1)
 
     ends = lengths.cumsum(1)
-    least, height = -(-ends[:, -1] // LINE_WORDS), heights.amax(1)
+    least = -(-ends[:, -1] // LINE_WORDS)
+    height = heights.amax(1)
     is_even = height <= least + MOST_SPARE_LINES
     offsets = torch.where(is_even[:, None], 2 * striped, 2 * (ends - lengths) + 1)
     lines = torch.where(is_even, height, least)
