@@ -19,7 +19,7 @@ _NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
     torch.float32: np.dtype(np.float32),
     torch.float64: np.dtype(np.float64),
 }
-"""This gives the narrowest of numpy's types that holds each of a layer's."""
+"""The narrowest numpy type that holds every value of each torch type."""
 
 
 class OperatorDType:

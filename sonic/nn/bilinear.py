@@ -29,7 +29,7 @@ class Bilinear(Protocol):
 def contract(
     form: Bilinear, values: Tensor | None = None, x: Tensor | None = None, y: Tensor | None = None
 ) -> Tensor:
-    """Gives the one of `values`, `x` and `y` that is left out, so that PyTorch can follow."""
+    """Computes whichever of `values`, `x` and `y` is not given, as a differentiable result."""
     given = [one for one in (values, x, y) if one is not None]
     is_followed = is_tracked(*given) or any(map(is_intercepted, given))
     compute = _Contraction.apply if is_followed else _Contraction.forward

@@ -18,13 +18,21 @@ DeviceLike = torch.device | str | int
 
 @dataclass(frozen=True)
 class Devices:
+    """Says where this process runs the shard of each PE that it stands for."""
+
     home: torch.device
-    """Where `x` and `y` are."""
+    """The device that holds `x` and `y`."""
     by_pe: Mapping[int, torch.device]
     caveat: str = ""
+    """The warning to give if these are not the devices that the plan was made for."""
+
+    def of(self, pe: int) -> torch.device:
+        """Returns a shard's device. A rank runs its shard at `home`, whichever PE it is for."""
+        return self.by_pe.get(pe, self.home)
 
     @property
     def emulated(self) -> bool:
+        """Tells whether several shards take turns on one device."""
         return len(set(self.by_pe.values())) < len(self.by_pe)
 
 
@@ -67,6 +75,7 @@ def choose_devices(
 
 
 def device_of_group(group: "GroupLike | None") -> DeviceLike | None:
+    """Returns the device that a `DeviceMesh` implies. Any other group implies none."""
     if not isinstance(group, DeviceMesh):
         return None
     return torch.cuda.current_device() if group.device_type == "cuda" else group.device_type

@@ -74,6 +74,7 @@ def unwrap(x: "DTensor", rank_group: RankGroup | None, x_parts: Parts, y_parts: 
 
 
 def wrap(y: Tensor, mesh: DeviceMesh, parts: Parts) -> Tensor:
+    """Returns the DTensor of which `y` is this rank's part."""
     from torch.distributed.tensor import DTensor
 
     shape = y.shape if parts.data is Data.ALL else torch.Size((*y.shape[:-1], parts.length))

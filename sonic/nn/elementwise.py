@@ -36,6 +36,8 @@ _Operands = dict[int, list[Tensor]]
 
 
 class ElementwiseLayer(SteppedLayer):
+    """Applies an elementwise operation, such as `add` or `gelu`, split as its plan says."""
+
     def __init__(self, layout: Layout, rank_group: RankGroup | None, devices: Devices) -> None:
         super().__init__(layout, rank_group, devices)
         self._op = layout.operator.op

@@ -18,7 +18,6 @@ from sonic.nn import dtensors
 from sonic.nn.devices import Devices
 from sonic.nn.experts_op import refuse_transforms
 from sonic.nn.experts_shard import OwnExperts, ShardExperts, check_routed
-from sonic.nn.layers import RELOADED
 from sonic.nn.sharded import SpreadLayer
 from sonic.nn.weights import rows_of
 from sonic.planner.ir.layout import Layout
@@ -27,8 +26,8 @@ from sonic.planner.ir.steps import Span
 from sonic.planner.ir.usage import Data
 
 
-class _Part(OwnExperts):
-    """Holds one shard: some rows of some experts. It reads no others."""
+class _StackPart(OwnExperts):
+    """Holds one shard of a stack: some rows of some experts, and reads only those."""
 
     def __init__(
         self,
@@ -58,7 +57,7 @@ class _Part(OwnExperts):
         return self.shard.transposed(of_y[..., self.width.slice].to(device), own)
 
 
-class _Saved(NamedTuple):
+class _SavedCall(NamedTuple):
     """Holds what the backward pass needs of a call."""
 
     experts: Tensor
@@ -86,15 +85,12 @@ class ExpertsLayer(SpreadLayer):
     ) -> None:
         super().__init__(layout, rank_group, devices)
         self._by_pe = {
-            pe: _Part(
-                layout, n, devices.home if rank_group else devices.by_pe[pe], weights, bias, kernel
-            )
+            pe: _StackPart(layout, n, devices.of(pe), weights, bias, kernel)
             for pe, n in own_shards(layout, rank_group).items()
         }
         self.shards = nn.ModuleDict({str(pe): part for pe, part in self._by_pe.items()})
         self._whole = self.local_shards() if layout.mesh.size == 1 else []
         """The only shard, if it is here. Nothing then lies between the caller and the kernel."""
-        self._loads = 0
         self._is_shared_out = rank_group is not None and layout.io.x is Data.SHARDED
         self._gets_y = layout.io.y is not Data.ONE or rank_group is None or rank_group.pe == 0
         self._tokens = None
@@ -161,7 +157,7 @@ class ExpertsLayer(SpreadLayer):
     def _backward(self) -> Executor:
         return Executor(lower_backward(self._steps), self.rank_group)
 
-    def _run(self, x: Tensor, experts: Tensor) -> tuple[Tensor | None, _Saved]:
+    def _run(self, x: Tensor, experts: Tensor) -> tuple[Tensor | None, _SavedCall]:
         has_slots = x.ndim == 3
         if not self._gets_y:
             x, experts = x[:0], experts[:0]
@@ -175,7 +171,9 @@ class ExpertsLayer(SpreadLayer):
             )
         elif self._tokens is not None:
             route = self._tokens.route(experts)
-            y = self._tokens.run(x.flatten(0, -2), slots, route, partial(self._arrived, False))
+            y = self._tokens.run(
+                x.flatten(0, -2), slots, route, partial(self._multiply_received, False)
+            )
         elif slots:
             raise SonicError(
                 f"this rank was given {len(experts)} tokens, and the plan has tokens only on its "
@@ -187,11 +185,10 @@ class ExpertsLayer(SpreadLayer):
         # The caller may change its routing in place before the backward pass.
         kept = experts.clone() if x.requires_grad and route is None else experts
         y = reshaped(y, (*experts.shape, self.out_features)) if self._gets_y else None
-        return y, _Saved(kept, route, has_slots, self._loads)
+        return y, _SavedCall(kept, route, has_slots, self._loads)
 
-    def _gradients(self, saved: _Saved, of_y: Tensor) -> list[Tensor | None]:
-        if saved.loads != self._loads:
-            raise SonicError(RELOADED)
+    def _gradients(self, saved: _SavedCall, of_y: Tensor) -> list[Tensor | None]:
+        self._check_not_reloaded(saved.loads)
         experts, route, has_slots, _ = saved
         shape = (*experts.shape[: 1 + has_slots], self.in_features)
 
@@ -209,12 +206,12 @@ class ExpertsLayer(SpreadLayer):
         elif self._tokens is not None and route is not None:
             slots = experts.numel()
             rows = of_y.flatten(0, 1) if self._gets_y else of_y.new_empty(0, self.out_features)
-            work = partial(self._arrived, True)
+            work = partial(self._multiply_received, True)
             of_slots = self._tokens.run(rows, slots, route, work, is_backward=True)
             of_x = of_rows(of_slots.view(*experts.shape, self.in_features)).to(of_y.dtype)
         return [of_x.reshape(shape) if of_x is not None and self._gets_y else None, None]
 
-    def _arrived(self, is_backward: bool, rows: Tensor, experts: Tensor) -> Tensor:
+    def _multiply_received(self, is_backward: bool, rows: Tensor, experts: Tensor) -> Tensor:
         """Multiplies the rows that other ranks have sent to this one's shard."""
         [shard] = self.local_shards()
         multiply = shard.transposed if is_backward else shard.forward
@@ -222,10 +219,6 @@ class ExpertsLayer(SpreadLayer):
 
     def _devices(self) -> dict[int, torch.device]:
         return {pe: part.shard.device for pe, part in self._by_pe.items()}
-
-    def _load_from_state_dict(self, *args: Any) -> None:
-        self._loads += 1
-        super()._load_from_state_dict(*args)
 
 
 def _with_tokens(taker: str, tensor: object) -> Tensor:

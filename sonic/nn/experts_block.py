@@ -69,7 +69,7 @@ class BlockPart(OwnExperts):
         activation: Activation,
         swiglu: Swiglu | None,
     ) -> Tensor:
-        """Returns its terms of the block's result: in the accumulator's type, unless it has all."""
+        """Returns this shard's terms of the result, which stay wide if other shards add theirs."""
         # Each lookup and call through `nn.Module` costs the host a microsecond or two.
         shards: Any = self._modules
         first, second = shards["first"], shards["second"]
@@ -128,15 +128,14 @@ class ExpertsBlock(nn.Module):
             )
         self._pes = tuple(numbers)
         self.parts = nn.ModuleList(
-            BlockPart(layout, n, devices.home if rank_group else devices.by_pe[pe], read, kernel)
-            for pe, n in numbers.items()
+            BlockPart(layout, n, devices.of(pe), read, kernel) for pe, n in numbers.items()
         )
         self._parts = tuple(self.parts)
         self._executor = Executor(layout, rank_group) if layout.mesh.size > 1 else None
-        self._peers = None
+        self._ranks = None
         if rank_group is not None and layout.mesh.size > 1:
             shift = rank_group.pe - layout.shards[numbers[rank_group.pe]].pe
-            self._peers = Communicator(rank_group, (layout.pes + shift).tolist())
+            self._ranks = Communicator(rank_group, (layout.pes + shift).tolist())
 
     @property
     def kernel(self) -> str:
@@ -161,13 +160,13 @@ class ExpertsBlock(nn.Module):
                 f"the scores have shape {tuple(scores.shape)}, and experts has "
                 f"{tuple(experts.shape)}. Give a score for each expert of each token."
             )
-        if self._peers is not None:
-            x = self._shared(x)
-            scores = None if scores is None else self._shared(scores)
+        if self._ranks is not None:
+            x = self._with_summed_gradient(x)
+            scores = None if scores is None else self._with_summed_gradient(scores)
         terms = [part(x, experts, scores, self.activation, self.swiglu) for part in self._parts]
         if self._executor is None:
             y: Tensor = terms[0]
-        elif self._peers is not None and needs_autograd_node(terms[0]):
+        elif self._ranks is not None and needs_autograd_node(terms[0]):
             y = Opaque.apply(partial(self._summed, x.dtype), _gradient_of_sum, *terms)
         else:
             y, _ = self._summed(x.dtype, *terms)
@@ -176,9 +175,9 @@ class ExpertsBlock(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.layout.operator.title()}, {self.layout.mesh}"
 
-    def _shared(self, tensor: Tensor) -> Tensor:
-        assert self._peers is not None
-        return with_summed_gradient(self._peers, tensor) if is_tracked(tensor) else tensor
+    def _with_summed_gradient(self, tensor: Tensor) -> Tensor:
+        assert self._ranks is not None
+        return with_summed_gradient(self._ranks, tensor) if is_tracked(tensor) else tensor
 
     def _summed(self, dtype: torch.dtype, *terms: Tensor) -> tuple[Tensor, None]:
         assert self._executor is not None

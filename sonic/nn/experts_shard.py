@@ -16,7 +16,7 @@ from sonic.kernels.mosaic.stacked import Stacked
 from sonic.nn import experts_op
 from sonic.nn.product_module import ProductModule, target_of
 from sonic.nn.quantized_state import loaded_weight, state_of
-from sonic.nn.read_only import ReadOnly, read_only
+from sonic.nn.read_only import unwrapped
 from sonic.nn.shard import cast_weight, check_input, usable_entries
 from sonic.planner.ir.layout import Layout
 from sonic.planner.ir.operators import ExpertsOperator
@@ -27,7 +27,7 @@ _INDICES = (torch.int32, torch.int64)
 def check_routed(
     x: Tensor, experts: Tensor, in_features: int, dtype: torch.dtype, device: torch.device
 ) -> None:
-    """Refuses all but `experts` of [tokens, top_k], and a row of `x` for each token or slot."""
+    """Raises unless `experts` is [tokens, top_k], and `x` has a row for each token or slot."""
     check_input(x, in_features, dtype, device)
     if not isinstance(experts, Tensor) or experts.dtype not in _INDICES:
         found = experts.dtype if isinstance(experts, Tensor) else f"a {type(experts).__name__}"
@@ -60,7 +60,7 @@ class OwnExperts(nn.Module):
         self.width = shard.rows
         self.experts = operator.experts_in(shard.cols)
         self.share = 1.0 if layout.moves_tokens else len(self.experts) / operator.experts.count
-        """About this share of the slots that it is given is its own."""
+        """The share of a call's slots that is expected to go to this shard's experts."""
         table = None
         if operator.order is not None:
             # The last entry serves every number that is out of range.
@@ -95,7 +95,7 @@ class ShardExperts(ProductModule[GroupedProduct]):
         kernel: str | None = None,
         share: float = 1.0,
     ) -> None:
-        """About this `share` of the slots is expected to be in range."""
+        """`share` is the part of a call's slots that is expected to name one of these experts."""
         self._share = share
         self._partial = partial
         self._forced = kernel
@@ -122,7 +122,7 @@ class ShardExperts(ProductModule[GroupedProduct]):
         return Stacked(tuple(map(self.product.plain, range(self.count))))
 
     def reload(self, matrices: Sequence[Weight], bias: Tensor | None) -> None:
-        """Takes other weights of the same shape, in place if they can be, as `ShardLinear` does."""
+        """Takes other weights of the same shape, in place if they have the same layout."""
         weights = [cast_weight(matrix, self.dtype) for matrix in matrices]
         product = self._new_product(weights, bias, self.device)
         self._take_values(product)
@@ -154,35 +154,17 @@ class ShardExperts(ProductModule[GroupedProduct]):
         )
         return rebuild, (self._packed(), self.plain_bias())
 
-    def _entries(self, weights: Stacked) -> dict[str, Tensor]:
-        each = [state_of(one) if weights.quantization else {"weight": one} for one in weights]
-        entries = {name: torch.stack([own[name] for own in each]) for name in each[0]}
-        bias = self.plain_bias()
-        return entries if bias is None else entries | {"bias": bias}
+    def _weight_entries(self) -> dict[str, Tensor]:
+        return _stacked_entries(self.weights())
 
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        entries = self._entries(self.weights())
-        state.update((prefix + name, read_only(entry)) for name, entry in entries.items())
-
-    def _load_from_state_dict(
-        self,
-        state: dict[str, Any],
-        prefix: str,
-        metadata: dict[str, Any],
-        strict: bool,
-        missing: list[str],
-        unexpected: list[str],
-        errors: list[str],
-    ) -> None:
+    def _load_entries(self, given: dict[str, Any], prefix: str, *faults: list[str]) -> None:
+        *_, errors = faults
         own = self.weights()
-        shapes = {name: tuple(entry.shape) for name, entry in self._entries(own).items()}
-        given = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-        usable = {
-            name: entry._read() if isinstance(entry, ReadOnly) else entry.detach()
-            for name, entry in usable_entries(
-                given, shapes, prefix, missing, unexpected, errors
-            ).items()
-        }
+        shapes = {name: tuple(entry.shape) for name, entry in _stacked_entries(own).items()}
+        if self.product.target.bias is not None:
+            shapes["bias"] = (self.count, self.out_features)
+        usable = usable_entries(given, shapes, prefix, *faults)
+        usable = {name: unwrapped(entry).detach() for name, entry in usable.items()}
         matrices = [] if own.quantization else list(usable.get("weight", own))
         for expert, matrix in enumerate(own if own.quantization else ()):
             entries = {name: entry[expert] for name, entry in usable.items()}
@@ -192,3 +174,9 @@ class ShardExperts(ProductModule[GroupedProduct]):
             matrices.append(loaded)
         if usable:
             self.reload(matrices, usable.get("bias", self.plain_bias()))
+
+
+def _stacked_entries(weights: Stacked) -> dict[str, Tensor]:
+    """Gives the entries of a state dict, each with the experts along its first dimension."""
+    each = [state_of(one) if weights.quantization else {"weight": one} for one in weights]
+    return {name: torch.stack([own[name] for own in each]) for name in each[0]}

@@ -32,10 +32,6 @@ from sonic.planner.ir.plan import Plan
 from sonic.planner.ir.usage import Data
 
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-RELOADED = (
-    "the layer loaded a state dict or new values between a call and its backward pass, which needs "
-    "the old weight. Call backward first, or call the layer again."
-)
 
 
 class Layer(nn.Module, LinearOperator, ABC):
@@ -46,11 +42,11 @@ class Layer(nn.Module, LinearOperator, ABC):
     """
 
     plan: Plan
-    """The plan that `sonic.build` made it from. The launches of a model have none."""
+    """The plan that `sonic.build` was given. The layers inside a rewritten model have none."""
     has_bias = False
     """Whether `sonic.build` was given a bias, whichever rank adds it."""
     trials: tuple[Trial, ...] = ()
-    """What `sonic.build` found by timing this process's shards, where the plan was in doubt."""
+    """The outcomes of timing this process's shards packed and dense, where the plan was unsure."""
 
     def __init__(
         self, layout: Layout, rank_group: RankGroup | None, emulated: bool = False
@@ -140,7 +136,7 @@ class Layer(nn.Module, LinearOperator, ABC):
         return self._with_constant_weight(self._multiply(x, mode))
 
     def _with_constant_weight(self, y: Tensor | None) -> Tensor | None:
-        """Has a backward pass say so, if the caller expects the weight to get a gradient."""
+        """Makes a backward pass warn or raise, if the caller expects a gradient for the weight."""
         if self.weight_wants_gradient and y is not None and torch.is_grad_enabled():
             return without_weight_gradient(y, self._backward_warning)
         return y
@@ -188,6 +184,7 @@ class Layer(nn.Module, LinearOperator, ABC):
         return layer_values.multiply(*self._scratch_and_bias(mode), values, x, mode)
 
     def _scratch_and_bias(self, mode: Mode) -> "tuple[Layer, Tensor | None]":
+        """Returns a layer with no bias whose values a call may overwrite, and the bias to add."""
         return self.value_tables.scratch(self)
 
     def blocks(self, x: Tensor, y: Tensor) -> tuple[Held, Held]:

@@ -34,7 +34,7 @@ class LinearOperator(ABC):
     """
 
     __array_ufunc__ = None
-    """This has numpy leave `array @ layer` to the layer."""
+    """With None here, numpy leaves `array @ layer` to the layer."""
     ndim = 2
 
     @abstractmethod

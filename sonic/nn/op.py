@@ -35,7 +35,7 @@ with torch.inference_mode(False):
 
 
 class Mode(NamedTuple):
-    """Says which product of a weight is wanted."""
+    """Selects one of a weight's products: plain or transposed, with or without its bias."""
 
     transposed: bool = False
     with_bias: bool = True
@@ -44,6 +44,7 @@ class Mode(NamedTuple):
     """Whether the operand and the result are [features, batch], and not [..., features]."""
 
     def backward(self) -> "Mode":
+        """Returns the product that gives the gradient of this one's operand."""
         return Mode(not self.transposed, False, self.by_columns)
 
 
@@ -58,7 +59,7 @@ class Binding:
 
     product: Any
     make_twin: Callable[[Product, torch.dtype, bool], Product] | None = None
-    """This lays the same weight out again in another type, with its bias or with none."""
+    """Makes a twin, which is a copy of the weight in another type or without its bias."""
     twins: dict[tuple[torch.dtype, bool], Product] = field(default_factory=dict)
 
     def twin(self, dtype: torch.dtype, with_bias: bool) -> Product:
@@ -94,6 +95,7 @@ _addresses_taken: list[torch.UntypedStorage] = []
 
 
 def new_handle(binding: Binding) -> Tensor:
+    """Returns a one-byte tensor by which operators find this binding."""
     with torch.inference_mode(False):
         handle = torch.zeros(1, dtype=torch.uint8, device=binding.product.target.device)
     # Autograd saves the handle, and may outlive the layer.
@@ -104,7 +106,7 @@ def new_handle(binding: Binding) -> Tensor:
 
 
 def launch(x: Tensor, handle: Any, mode: Mode, dtype: torch.dtype | None = None) -> Tensor:
-    """Multiplies where PyTorch need not follow, by the weight in `dtype` if that is given."""
+    """Multiplies directly, unseen by autograd and tracers. A `dtype` selects a wider copy."""
     binding = handle.binding
     product: Product = binding.product
     transposed, with_bias, by_columns = mode
@@ -117,7 +119,7 @@ def launch(x: Tensor, handle: Any, mode: Mode, dtype: torch.dtype | None = None)
 
 
 def multiply(x: Tensor, handle: Tensor, mode: Mode, width: int, dtype: torch.dtype) -> Tensor:
-    """Multiplies so that PyTorch can follow. `width` and `dtype` describe the result."""
+    """Multiplies through an operator that PyTorch sees. The result has `width` and `dtype`."""
     if mode.by_columns:
         return multiply(x.t(), handle, Mode(*mode[:2]), width, dtype).t().clone()
     if not torch.compiler.is_dynamo_compiling() and is_differentiated():
@@ -211,7 +213,8 @@ def _batched(
 def _remember_input(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, handle, *_ = inputs
     ctx.save_for_backward(handle)
-    ctx.width, ctx.dtype = x.shape[-1], x.dtype
+    ctx.width = x.shape[-1]
+    ctx.dtype = x.dtype
 
 
 def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:

@@ -78,6 +78,7 @@ PartialWeight = MatrixFile | LocalBlock
 
 
 def census_by_bands(weight: PartialWeight) -> TileCensus:
+    """Takes a weight's census, with only a band of its rows in memory at a time."""
     found = []
     across = tiles_along(weight.shape[1])
     # Ranks will compare the file's values when they build, and need not then read it again.
@@ -96,6 +97,7 @@ def census_by_bands(weight: PartialWeight) -> TileCensus:
 
 
 def entries_by_bands(weight: PartialWeight) -> Entries:
+    """Lists a weight's nonzeros, with only a band of its rows in memory at a time."""
     found = [(top, entries_of(band)) for top, band in _bands(weight)]
     rows = np.concatenate([entries.pattern.rows + top for top, entries in found])
     cols = np.concatenate([entries.pattern.cols for _, entries in found])

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,13 @@ from sonic.kernels.gemm.dispatch import Product
 from sonic.kernels.gemm.grouped.product import GroupedProduct
 from sonic.kernels.gemm.interface import Target, accumulator
 from sonic.nn import op
+from sonic.nn.read_only import read_only
 
 ProductT = TypeVar("ProductT", Product, GroupedProduct)
 
 
 class ProductModule(nn.Module, ABC, Generic[ProductT]):
-    """Holds a product behind a handle, and follows `.to()` and reloads."""
+    """Holds one device's weight and bias, and serves `.to()` and state dicts for them."""
 
     product: ProductT
     _handle: Tensor
@@ -41,12 +42,35 @@ class ProductModule(nn.Module, ABC, Generic[ProductT]):
         return sum(tensor.nbytes for tensor in self.product.kernel.tensors)
 
     def plain_bias(self) -> Tensor | None:
+        """Gives a copy of any bias on the host."""
         bias = self.product.target.bias
         return None if bias is None else bias.to("cpu", copy=True)
 
     @abstractmethod
     def _moved_product(self, dtype: torch.dtype, device: torch.device) -> ProductT:
         """Lays the same weight out again, for another type or device."""
+
+    @abstractmethod
+    def _weight_entries(self) -> dict[str, Tensor]:
+        """Gives the weight's entries of a state dict, as copies on the host."""
+
+    @abstractmethod
+    def _load_entries(self, given: dict[str, Any], prefix: str, *faults: list[str]) -> None:
+        """Loads this module's entries of a state dict.
+
+        `faults` are torch's lists of missing keys, unexpected keys and errors, to which it adds.
+        """
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        entries = self._weight_entries()
+        bias = self.plain_bias()
+        if bias is not None:
+            entries["bias"] = bias
+        state.update((prefix + name, read_only(entry)) for name, entry in entries.items())
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        given = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+        self._load_entries(given, prefix, *others[2:])
 
     def _bind(self, product: ProductT) -> None:
         self.product = self._binding.product = product

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from sonic.core.errors import SonicError
 from sonic.kernels.mosaic.quantized import QuantizedTensor
-from sonic.nn.read_only import ReadOnly
+from sonic.nn.read_only import unwrapped
 
 SCALES = "weight_scales"
 ZERO_POINTS = "weight_zero_points"
-"""A whole model's state dict has these two names as well."""
+"""The scales and the zero points have these names in a whole model's state dict too."""
 _BLOCK = "weight_block"
 
 
@@ -36,7 +36,7 @@ def loaded_weight(
 ) -> QuantizedTensor | None:
     """Gives `own` with the `given` entries of a state dict, or else adds to `errors`."""
     mine = state_of(own)
-    found = {name: _values(given.get(name, one), own.device) for name, one in mine.items()}
+    found = {name: unwrapped(given.get(name, mine[name])).detach().to(own.device) for name in mine}
     others = sorted(name for name in unexpected if name.partition("_")[0] == "weight")
     if not (others or torch.equal(found[_BLOCK].cpu(), mine[_BLOCK])):
         others = [_BLOCK]
@@ -54,7 +54,3 @@ def loaded_weight(
     except SonicError as error:
         errors.append(f"{prefix}weight: {error}")
         return None
-
-
-def _values(entry: Tensor, device: torch.device) -> Tensor:
-    return (entry._read() if isinstance(entry, ReadOnly) else entry.detach()).to(device)

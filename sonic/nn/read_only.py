@@ -140,6 +140,11 @@ class ReadOnlySparse(ReadOnly):
         return self._plain
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """Returns the plain tensor behind a read-only one, and any other tensor as it is."""
+    return tensor._read() if isinstance(tensor, ReadOnly) else tensor
+
+
 def read_only(values: Tensor) -> ReadOnly:
     """Wraps a dense or a sparse tensor, without a copy."""
     if values.layout == torch.strided:

@@ -20,7 +20,7 @@ from sonic.kernels.mosaic.quantized import QuantizedTensor
 from sonic.nn import op
 from sonic.nn.product_module import ProductModule, target_of
 from sonic.nn.quantized_state import loaded_weight, state_of
-from sonic.nn.read_only import ReadOnly, read_only
+from sonic.nn.read_only import unwrapped
 
 _VAST = 1 << 28
 """A weight of more elements than this stays sparse in a state dict, if it is stored so."""
@@ -28,6 +28,7 @@ _BY_COLUMNS = op.Mode(by_columns=True)
 
 
 def check_input(x: Tensor, in_features: int, dtype: torch.dtype, device: torch.device) -> None:
+    """Raises unless `x` is a dense tensor of [..., in_features], of this type and device."""
     if not isinstance(x, Tensor):
         raise SonicError(
             f"x is a {type(x).__name__}, and the layer takes a torch tensor. For a numpy array, "
@@ -226,36 +227,23 @@ class ShardLinear(ProductModule[Product]):
         )
         return rebuild, (self.product.packed(), self.plain_bias())
 
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _weight_entries(self) -> dict[str, Tensor]:
         weight = self._own_weight()
         if isinstance(weight, QuantizedTensor):
-            entries = state_of(weight)
-        else:
-            entries = {"weight": weight if weight.numel() > _VAST else weight.to_dense()}
-        if (bias := self.plain_bias()) is not None:
-            entries["bias"] = bias
-        state.update((prefix + name, read_only(entry)) for name, entry in entries.items())
+            return state_of(weight)
+        return {"weight": weight if weight.numel() > _VAST else weight.to_dense()}
 
-    def _load_from_state_dict(
-        self,
-        state: dict[str, Any],
-        prefix: str,
-        metadata: dict[str, Any],
-        strict: bool,
-        missing: list[str],
-        unexpected: list[str],
-        errors: list[str],
-    ) -> None:
+    def _load_entries(self, given: dict[str, Any], prefix: str, *faults: list[str]) -> None:
         shapes: dict[str, tuple[int, ...]] = {"weight": (self.out_features, self.in_features)}
         own = None if self.product.precision.scales is None else self._own_weight()
         if isinstance(own, QuantizedTensor):
             shapes = {name: tuple(entry.shape) for name, entry in state_of(own).items()}
         if self.product.target.bias is not None:
             shapes["bias"] = (self.out_features,)
-        given = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-        usable = usable_entries(given, shapes, prefix, missing, unexpected, errors)
+        usable = usable_entries(given, shapes, prefix, *faults)
         weight: Weight | None = usable.get("weight")
         if isinstance(own, QuantizedTensor):
+            *_, errors = faults
             weight = loaded_weight(own, usable, given.keys() - shapes.keys(), prefix, errors)
         elif usable and weight is None:
             weight = self._own_weight()
@@ -278,9 +266,9 @@ def _twin(
 
 
 def cast_weight(weight: Weight, dtype: torch.dtype) -> Weight:
+    """Returns a weight in `dtype`. A mosaic of another type is unpacked first."""
     if isinstance(weight, Tensor):
-        values = weight._read() if isinstance(weight, ReadOnly) else weight
-        return as_matrix(values.to(dtype))
+        return as_matrix(unwrapped(weight).to(dtype))
     if weight.dtype == dtype:
         return weight
     unpacked = unpack(weight, weight.orders) if isinstance(weight, Mosaic) else weight

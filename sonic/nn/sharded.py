@@ -25,11 +25,8 @@ from sonic.kernels.gemm.interface import (
     torch_dtype,
 )
 from sonic.nn.devices import Devices
-from sonic.nn.layers import RELOADED, Layer, WholeLayer
-from sonic.nn.op import (
-    FORWARD,
-    Mode,
-)
+from sonic.nn.layers import Layer, WholeLayer
+from sonic.nn.op import FORWARD, Mode
 from sonic.nn.read_only import ReadOnly
 from sonic.nn.shard import ShardLinear, check_input
 from sonic.planner.ir.layout import Layout
@@ -38,7 +35,7 @@ from sonic.planner.ir.usage import Data
 
 
 class SpreadLayer(Layer):
-    """Keeps its device and its type apart from its shards, of which a rank may hold none."""
+    """Is the base of split layers. It knows its device and type even on a rank with no shard."""
 
     _like_x: Tensor
 
@@ -47,6 +44,8 @@ class SpreadLayer(Layer):
         # As a buffer, it follows `.to()`.
         like_x = torch.empty(0, dtype=torch_dtype(layout.dtype), device=devices.home)
         self.register_buffer("_like_x", like_x, persistent=False)
+        self._loads = 0
+        """The number of times that the layer has been given other values."""
 
     @property
     def device(self) -> torch.device:
@@ -55,6 +54,18 @@ class SpreadLayer(Layer):
     @property
     def torch_dtype(self) -> torch.dtype:
         return self._like_x.dtype
+
+    def _check_not_reloaded(self, loads: int) -> None:
+        """Raises if the weight has changed since a call at which `_loads` had this value."""
+        if loads != self._loads:
+            raise SonicError(
+                "the layer loaded a state dict or new values between a call and its backward pass, "
+                "which needs the old weight. Call backward first, or call the layer again."
+            )
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._loads += 1
+        super()._load_from_state_dict(*args)
 
 
 class SteppedLayer(SpreadLayer):
@@ -105,7 +116,6 @@ class ShardedLayer(SteppedLayer):
         self._sums_gradients = layout.mesh.tp_rows > 1
         # Autograd sees neither ranks nor the codec.
         self._hides_steps = rank_group is not None or bool(layout.compression)
-        self._loads = 0
         if compiles:
             self._backward = Executor(lower_backward(layout), rank_group)
         if layout.has_sparse_traffic or layout.row_order or layout.col_order:
@@ -155,8 +165,7 @@ class ShardedLayer(SteppedLayer):
         return LinearMap(partial(run, mode), partial(run, mode.backward()), partial(run, linear))
 
     def _run_unless_reloaded(self, loads: int, mode: Mode, x: Tensor) -> Tensor | None:
-        if loads != self._loads:
-            raise SonicError(RELOADED)
+        self._check_not_reloaded(loads)
         return self._run(x) if mode == FORWARD else self._run_as(mode, x)
 
     def _run_as(self, mode: Mode, x: Tensor) -> Tensor | None:
@@ -240,8 +249,7 @@ class ShardedLayer(SteppedLayer):
         return self._run(x), self._loads
 
     def _gradients(self, loads: int, of_y: Tensor) -> list[Tensor | None]:
-        if loads != self._loads:
-            raise SonicError(RELOADED)
+        self._check_not_reloaded(loads)
         of_x = self._backward.run(as_rows(of_y), self._transposed_product, self._devices())
         return [None if of_x is None else of_x.reshape(*of_y.shape[:-1], of_x.shape[1])]
 
@@ -270,13 +278,9 @@ class ShardedLayer(SteppedLayer):
     def _devices(self) -> dict[int, torch.device]:
         return {pe: shard.device for pe, shard in self._by_pe.items()}
 
-    def _load_from_state_dict(self, *args: Any) -> None:
-        self._loads += 1
-        super()._load_from_state_dict(*args)
-
 
 class _LateBias(nn.Module):
-    """Keeps the whole bias where shards write only some rows, so that none of them can add it."""
+    """Holds a bias that is added after the exchange of `y`, since no shard has a whole sum."""
 
     bias: Tensor | None
 
@@ -309,15 +313,13 @@ def linear_layer(
     *,
     compiles: bool = False,
 ) -> Layer:
-    """Builds the layer of a matmul. `make_shard` builds the piece of a number, on a device."""
+    """Builds the layer of a matmul. `make_shard(n, device)` builds `layout.pieces[n]`."""
     is_alone = rank_group is None or len(rank_group) == 1 or layout.io.repeats
     is_source = rank_group is not None and rank_group.pe == 0 and layout.io.both_are(Data.ONE)
     if layout.reach == 1 and (is_alone or is_source):
         return WholeLayer(layout, rank_group, make_shard(0, devices.home))
     shards = {
-        key: make_shard(
-            number, devices.home if rank_group else devices.by_pe[layout.pieces[number].pe]
-        )
+        key: make_shard(number, devices.of(layout.pieces[number].pe))
         for key, number in own_pieces(layout, rank_group).items()
     }
     return ShardedLayer(layout, rank_group, devices, shards, late_bias, compiles=compiles)

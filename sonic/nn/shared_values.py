@@ -17,7 +17,6 @@ from sonic.nn.partial_weights import LocalBlock, checksum_by_bands, file_identit
 from sonic.nn.weights import WeightForm, nonzeros_of, unpacked, unpacked_expert
 
 _WEIGHT = "the weight's values"
-_FORM = "form"
 _DENSE = "dense"
 _SPARSE = "sparse"
 _REMEDY = (
@@ -35,7 +34,7 @@ def compare_values(
     with ranks_agree(rank_group, purpose):
         weight = unpacked(weight)
         form = _form(weight)
-    forms = {facts[_FORM] for facts in exchange(rank_group, purpose, {_FORM: form}).values()}
+    forms = set(exchange(rank_group, purpose, form).values())
 
     checksums: Facts = {}
     with ranks_agree(rank_group, purpose):
@@ -54,11 +53,14 @@ def compare_experts(
     own: Iterable[int],
     bias: Tensor | None,
 ) -> None:
-    """Does as `compare_values` does for this rank's `own` experts, and reads no others."""
+    """Raises on all the group's ranks if two that hold an expert have different values for it.
+
+    Each rank reads only its `own` experts. All must call this.
+    """
     with ranks_agree(rank_group, purpose):
         is_filed = all(isinstance(matrix, MatrixFile) for matrix in weights)
         form = digest(list(map(file_identity, weights))) if is_filed else _DENSE
-    forms = {facts[_FORM] for facts in exchange(rank_group, purpose, {_FORM: form}).values()}
+    forms = set(exchange(rank_group, purpose, form).values())
 
     checksums: Facts = {}
     with ranks_agree(rank_group, purpose):

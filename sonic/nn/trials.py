@@ -36,21 +36,21 @@ from sonic.topologies.importers import gpu_models
 from sonic.topologies.machine import LOCAL, Machine
 
 _LEAST_GAIN = 1.01
-"""Any other storage must be so much faster than dense, since timings err too."""
+"""Any other storage must be this many times as fast as dense to win, since timings err too."""
 _GRAPH_DELAY_S = 1.5e-6
-"""What a packed product loses against cuBLAS in a CUDA graph, beyond what a trial shows."""
+"""The seconds that a packed product loses to cuBLAS in a CUDA graph, beyond what a trial shows."""
 _ROUNDS = (5, 15, 45)
 _AGREEMENT = 1.1
 """Timing goes on for more rounds until the two least times of each call are within this factor."""
 _WORKING_BYTES = 512 << 20
-"""What packing and timing need of the GPU's memory, besides the operands."""
+"""The GPU memory that packing and timing need, besides the operands."""
 _ALIKE = 1.05
 """Weights of one shape share an outcome if their counts round to the same powers of this."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """Says what timing a shard's storages found."""
+    """Holds the outcome of a trial, which times one shard in each storage that might be best."""
 
     planned: Storage
     seconds: Mapping[Storage, float] = field(hash=False)
@@ -77,14 +77,14 @@ class Trial:
 
 
 class Trials:
-    """Holds the trials of one plan's shards in this process."""
+    """Runs the trials of one plan's shards in this process, once for all that are alike."""
 
     def __init__(self, plan: BasePlan, devices: Devices, rank_group: RankGroup | None) -> None:
         self._plan = plan
         self._devices = devices
         self._rank_group = rank_group
         self._close_calls: dict[torch.device, CloseCalls | None] = {}
-        self._held: dict[tuple[object, ...], Trial] = {}
+        self._outcomes: dict[tuple[object, ...], Trial] = {}
 
     def settle(
         self, layout: Layout, read: Callable[[int], Weight], *, dense_is_torch: bool = False
@@ -99,18 +99,18 @@ class Trials:
         shards = list(layout.shards)
         trials = []
         for pe, number in own_shards(layout, self._rank_group).items():
-            device = self._devices.by_pe.get(pe, self._devices.home)
+            device = self._devices.of(pe)
             if device not in self._close_calls:
                 self._close_calls[device] = _close_calls_on(device, self._plan)
             finder = self._close_calls[device]
             if close := finder and finder.of(layout, shards[number]):
                 # Ranks that hold the same shards meet the same weight first under each key.
-                kind = _kind(shard_blocks([shards[number]]))
+                kind = _rough_census(shard_blocks([shards[number]]))
                 key = close, layout.mesh, number, layout.dtype, kind, dense_is_torch
-                if key not in self._held:
-                    contest = _Contest(close, read(number), layout, device, dense_is_torch)
-                    self._held[key] = contest.trial(self._rank_group)
-                trials.append(self._held[key])
+                if key not in self._outcomes:
+                    timer = _StorageTimer(close, read(number), layout, device, dense_is_torch)
+                    self._outcomes[key] = timer.trial(self._rank_group)
+                trials.append(self._outcomes[key])
                 shards[number] = replace(shards[number], storage=trials[-1].chosen)
         is_changed = any(trial.overrules for trial in trials)
         return replace(layout, shards=tuple(shards)) if is_changed else layout, tuple(trials)
@@ -139,7 +139,7 @@ def _local_machine() -> Machine:
 
 
 @dataclass(frozen=True, eq=False)
-class _Contest:
+class _StorageTimer:
     """Times one real weight in the storages of a close call."""
 
     close: CloseCall
@@ -175,10 +175,10 @@ class _Contest:
         assert not isinstance(tiled, Tensor)
         precision = self.layout.precision
         return tuning_cache.digest(
-            _identity(self.device),
+            _gpu_and_versions(self.device),
             offered_paths(self.device, precision),
             (str(precision.activation), self.layout.keeps_wide_sums, self.dense_is_torch),
-            _kind(tiled.census.whole()),
+            _rough_census(tiled.census.whole()),
             [str(storage) for storage in self.close.storages],
             [(tokens, f"{count:.2g}") for tokens, count in self.close.calls],
         )
@@ -236,7 +236,7 @@ def _undisturbed_seconds(calls: Mapping[str, Call], device: torch.device) -> dic
     return {}
 
 
-def _kind(blocks: Blocks) -> str:
+def _rough_census(blocks: Blocks) -> str:
     """Describes one block by its shape, and roughly by its counts of tiles and nonzeros."""
     counts = [
         sorted(
@@ -253,7 +253,7 @@ def _free_bytes(device: torch.device) -> int:
 
 
 @functools.cache
-def _identity(device: torch.device) -> tuple[object, ...]:
+def _gpu_and_versions(device: torch.device) -> tuple[object, ...]:
     """Names the GPU, and the releases whose kernels run on it."""
     gpu = torch.cuda.get_device_properties(device)
     versions = map(installed_version, (DISTRIBUTION, "torch", "triton"))

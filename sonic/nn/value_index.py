@@ -27,15 +27,16 @@ class HeldValues:
     pe: int
     shard: ShardLinear
     places: slice | Tensor
-    """An index is on the layer's device from the start, since a CUDA graph cannot copy it there."""
+    """Their places among all the values. A tensor is on the GPU already, as a CUDA graph needs."""
 
     def of(self, values: Tensor) -> Tensor:
+        """Returns this shard's part of all the values, on its device."""
         if isinstance(self.places, slice):
             return values[self.places].to(self.shard.device)
         return values.index_select(0, self.places).to(self.shard.device)
 
     def add_to(self, total: Tensor, own: Tensor) -> None:
-        """No place comes twice, so the bits are always the same."""
+        """Adds this shard's values to all. No place comes twice, so the sum is deterministic."""
         if isinstance(self.places, slice):
             total[self.places].add_(own.to(total.device))
         else:
@@ -55,7 +56,7 @@ class ValueIndex:
     ) -> None:
         """`listed` has the row-major index of each entry of a CSR whose columns did not ascend."""
         numbers = own_pieces(layout, rank_group)
-        self._ranks = _team(layout, rank_group, device)
+        self._ranks = _connect_copy(layout, rank_group, device)
         orders = layout.orders()
         keys = [
             _keys(shard, *features_held(layout.pieces[number], orders), layout.shape[1])
@@ -67,7 +68,7 @@ class ValueIndex:
         every = every if self._ranks is None else _gathered(self._ranks, every, device)
         every.sort(kind="stable")
         self.count = len(every) if shards or self._ranks else None
-        """A rank that takes no part in the layer does not know the number of values."""
+        """The number of values, or None on a rank that takes no part in the layer."""
 
         order = None if listed is None else listed.argsort()
         if listed is not None and np.array_equal(listed[order], every):
@@ -122,7 +123,7 @@ def _compactly(places: Ints, device: torch.device) -> slice | Tensor:
     return on_device(places, device)
 
 
-def _team(
+def _connect_copy(
     layout: Layout, rank_group: RankGroup | None, device: torch.device
 ) -> Communicator | None:
     """Connects the ranks of this copy of the mesh. Those without a shard join the first copy."""
@@ -133,9 +134,9 @@ def _team(
         for offset in layout.copy_offsets(len(rank_group))
     )
     first = tuple(sorted(set(range(len(rank_group))).difference(*others)))
-    teams = [team for team in (first, *others) if len(team) > 1]
-    connect(teams, device, rank_group)
-    return next((Communicator(rank_group, team) for team in teams if rank_group.pe in team), None)
+    copies = [pes for pes in (first, *others) if len(pes) > 1]
+    connect(copies, device, rank_group)
+    return next((Communicator(rank_group, pes) for pes in copies if rank_group.pe in pes), None)
 
 
 def _gathered(ranks: Communicator, own: Ints, device: torch.device) -> Ints:

@@ -36,11 +36,11 @@ _TRACING_MODES = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchMo
 
 
 class ValueTables:
-    """Holds what a layer has made in order to take values. A copy of the layer makes its own."""
+    """Caches a layer's `ValueIndex` and its scratch copy. A copy of the layer makes its own."""
 
     def __init__(self, listed: Ints | None = None) -> None:
         self.listed = listed
-        """This is the order of the weight's CSR, if that was not sorted. See `ValueIndex`."""
+        """The row-major index of each entry of the weight's CSR, if its columns were unsorted."""
         self._index: ValueIndex | None = None
         self._scratch: tuple[Layer, Tensor | None] | None = None
         self._made_for: object = None
@@ -86,7 +86,7 @@ class ValueTables:
             return self._kept_if_captured(self._scratch, layer.device)
 
     @contextlib.contextmanager
-    def alone(self, index: ValueIndex) -> Iterator[None]:
+    def exclusive(self, index: ValueIndex) -> Iterator[None]:
         """Keeps other threads and streams from a scratch layer, between a write and its product."""
         with self._lock:
             for device in {one.shard.device for one in index.held}:
@@ -146,6 +146,7 @@ def check_takes_values(layer: "Layer", taker: str) -> None:
 
 
 def check_is_plain(layout: Layout, taker: str) -> None:
+    """Raises if the weight is quantised. `taker` names the feature that needs plain values."""
     if narrow := layout.operator.narrow:
         raise SonicError(
             f"{taker} needs plain values, and the weight is quantised to {narrow.type}. "
@@ -170,7 +171,7 @@ def multiply(
             f"the values are on {values.device}, and the layer on {x.device}. "
             f'Pass values.to("{x.device}").'
         )
-    form = _Form(scratch, index, len(values), mode.by_columns)
+    form = _ScratchProducts(scratch, index, len(values), mode.by_columns)
     rows = x.t() if mode.by_columns else as_rows(x)
     # A numpy operand may be wider than the layer, and gets no gradient.
     values = values if x.dtype is dtype else values.detach()
@@ -190,8 +191,8 @@ def multiply(
 
 
 @dataclass(frozen=True, eq=False)
-class _Form:
-    """Gives `contract` a scratch layer's three products. None trusts the values that it finds."""
+class _ScratchProducts:
+    """Gives `contract` a scratch layer's three products. Each first writes the values it needs."""
 
     layer: "Layer"
     index: ValueIndex
@@ -213,7 +214,7 @@ class _Form:
         self._check_is_current()
         layer, by_columns = self.layer, self.by_columns
         values, x = values.detach().contiguous(), x.detach()
-        with layer.value_tables.alone(self.index):
+        with layer.value_tables.exclusive(self.index):
             for one in self.index.held:
                 one.shard.write_values(one.of(values), transposes=transposed)
             y = layer.multiply(

@@ -53,6 +53,7 @@ _Expert = Tensor | Mosaic | QuantizedTensor | MatrixFile
 
 
 def as_source(weight: object) -> WeightForm:
+    """Checks a caller's weight of two dimensions, and returns it in a form that layers read."""
     if isinstance(weight, str | os.PathLike):
         raise SonicError(
             f"the weight is the path {weight}. Use sonic.open_matrix or sonic.load_matrix on it."
@@ -94,6 +95,7 @@ def unpacked_expert(matrix: _Expert) -> Tensor | QuantizedTensor | MatrixFile:
 
 
 def nonzeros_of(weight: WeightForm) -> Entries:
+    """Lists a weight's entries, stored zeros included, in the caller's numbering."""
     if isinstance(weight, PartialWeight):
         return entries_by_bands(weight)
     entries = entries_of(weight, marks_zeros(weight))
@@ -126,7 +128,7 @@ def unsorted_keys(weight: Any) -> Ints | None:
 
 
 def workload_of(weight: object, *, with_pattern: bool, is_labelled: bool = False) -> Workload:
-    """Inspects a weight. One whose rows the caller has labelled gets a pattern, however dense."""
+    """Describes a weight for the planner. With `is_labelled`, even a dense one gets a pattern."""
     if experts := as_experts(weight):
         return _workload_of_experts(experts)
     source = as_source(weight)

@@ -56,7 +56,7 @@ def gpu(monkeypatch):
         return close_calls.CloseCalls(plan, A100.pes[0], is_checked=False)
 
     monkeypatch.setattr(trials, "_close_calls_on", close_calls_on)
-    monkeypatch.setattr(trials, "_identity", lambda _: "A100")
+    monkeypatch.setattr(trials, "_gpu_and_versions", lambda _: "A100")
     monkeypatch.setattr(trials, "_free_bytes", lambda _: watch.free_bytes)
     monkeypatch.setattr(trials, "time_cold", watch)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA A100-SXM4-80GB")
