@@ -115,9 +115,9 @@ class Product(BoundWeight):
         """Multiplies an `x` of any rank. The result is not a view."""
         repeat = getattr(self.kernel, "repeat", None)
         if repeat is not None and self._permutation is None:
-            self._note_capture()
             y: Tensor | None = repeat(x)
             if y is not None:
+                self._note_capture()
                 return y
         return over_rows(self, x)
 

@@ -237,3 +237,14 @@ def test_a_backward_pass_notices_that_its_layer_was_cast():
     layer.float()
     with pytest.raises(sonic.SonicError, match="moved or cast"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("is_ready", [False, True])
+def test_a_call_asks_about_a_capture_once_whether_or_not_a_launch_is_ready(is_ready):
+    layer = ShardLinear(torch.eye(8), device=CPU, storage=Storage.DENSE)
+    asked = []
+    layer.product._note_capture = lambda: asked.append(True)
+    layer.product.kernel.repeat = lambda x: x.clone() if is_ready else None
+    x = torch.randn(2, 3, 8)
+    assert layer(x).equal(x)
+    assert len(asked) == 1
