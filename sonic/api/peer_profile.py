@@ -19,7 +19,7 @@ from sonic.core.formatting import format_bytes, format_seconds, format_table
 from sonic.distributed.groups import Communicator, connect, whole_job
 from sonic.distributed.launcher import launch
 from sonic.distributed.methods import backend_of
-from sonic.distributed.selection import checked_trial
+from sonic.distributed.selection import checked_tuner
 from sonic.distributed.symmetric.memory import Absent, Unavailable
 from sonic.planner.cost.collectives.symmetric import MOST_MEMBERS
 
@@ -73,7 +73,7 @@ def profile_local_gpus(gpus: int) -> PeerProfile:
 
 def _profile(ranks: Communicator, device: torch.device) -> PeerProfile:
     try:
-        samples = checked_trial(ranks, device, _DTYPE).time()
+        samples = checked_tuner(ranks, device, _DTYPE).time()
     except Unavailable as problem:
         return PeerProfile(ranks.size, str(problem), not isinstance(problem, Absent))
     backend = backend_of(ranks.group, device)

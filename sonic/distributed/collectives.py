@@ -103,6 +103,7 @@ class GroupCollective:
         return Place(top, self.columns[own][0], rows, self.width)
 
     def all_gather_by_backend(self, mine: Tensor, batch: int) -> Tensor:
+        """Gathers the members' blocks through NCCL or gloo, and never over symmetric memory."""
         ranks = self.communicator
         assert ranks is not None
         own = _to_slot(mine, self.group.slot(batch))

@@ -30,7 +30,7 @@ from sonic.planner.ir.usage import Data
 
 
 @dataclass
-class _Chunk:
+class _BatchChunk:
     """Holds some rows of `x` on their way through the steps."""
 
     x: Tensor
@@ -38,7 +38,7 @@ class _Chunk:
 
 
 class Shortcut(NamedTuple):
-    """Holds the steps of a rank that multiplies, and then at most adds up all ranks' results.
+    """Describes a rank whose only steps are its product and perhaps one all-reduce.
 
     Those are the steps of every layer in a tensor-parallel group, where the host's time matters
     most. They need no bookkeeping, and `x` may have any number of dimensions.
@@ -49,7 +49,7 @@ class Shortcut(NamedTuple):
     """The features of `x` that its shard reads, unless it reads all."""
     summed_over: Communicator | None
     most_elements: float
-    """A larger `x` may be cut into chunks, which only `Executor.run` does."""
+    """The largest `x` that may take the shortcut. `Executor.run` cuts a larger one into chunks."""
 
 
 class Executor:
@@ -98,7 +98,7 @@ class Executor:
         self._after = self._moves[self._compute_step :]
         first = self._after[0] if self._after and not (layout.compression or self._halos) else None
         self._next = first.own if isinstance(first, _CollectiveStep) else None
-        """This rank's collective that reads its shard's results as they are, if there is one."""
+        """The collective that reads this rank's product unchanged, if there is one."""
         self._is_direct = rank_group is None and _only_joins_results(layout)
         self._sums = layout.gives_partial_sums
 
@@ -212,11 +212,11 @@ class Executor:
     ) -> Tensor | None:
         """Takes the turns that were priced: one chunk is multiplied while others communicate."""
 
-        def take(due: Sequence[tuple[_Chunk, int]]) -> None:
+        def take(due: Sequence[tuple[_BatchChunk, int]]) -> None:
             for chunk, step in due:
                 chunk.held = self._take(step, chunk.x, chunk.held, work, devices)
 
-        chunks = [_Chunk(rows, self._start(rows)) for rows in x.split(sizes)]
+        chunks = [_BatchChunk(rows, self._start(rows)) for rows in x.split(sizes)]
         y = None
         rows_done = 0
         for turn in turns(len(chunks), len(self._moves) + 1):
@@ -311,7 +311,7 @@ def own_shards(layout: Layout, rank_group: RankGroup | None) -> dict[int, int]:
 
 
 def own_pieces(layout: Layout, rank_group: RankGroup | None) -> dict[int, int]:
-    """Does as `own_shards` does for `layout.pieces`, which may have two for each PE."""
+    """Returns the numbers of this process's `layout.pieces`, by PE or by `halo_of(pe)`."""
     own = own_shards(layout, rank_group)
     if not layout.overlaps_halos:
         return own

@@ -43,7 +43,7 @@ class RankGroup:
     name: str | None = None
     """The name of the caller's process group for just these ranks, if there is one."""
     backend: str | None = None
-    """Its backend, if that is not the job's."""
+    """The backend of the caller's process group, if that is not the job's."""
 
     def __len__(self) -> int:
         return len(self.ranks)
@@ -53,6 +53,7 @@ class RankGroup:
         return self.ranks[self.pe]
 
     def key(self, pes: Iterable[int]) -> str | _Key:
+        """Returns the key under which the process group of these PEs is kept."""
         ranks = tuple(self.ranks[pe] for pe in sorted(pes))
         return self.name if self.name and ranks == self.ranks else (self.backend, ranks)
 
@@ -99,6 +100,7 @@ class Communicator:
         return found
 
     def call(self, collective: Callable[..., object], *args: object) -> None:
+        """Calls a collective of torch's on the group, and raises `SonicError` if a rank is lost."""
         try:
             collective(*args, group=self.group)
         except RuntimeError as error:
@@ -121,6 +123,7 @@ def is_rank() -> bool:
 
 
 def rank_and_ranks() -> tuple[int, int]:
+    """Returns this process's rank and the world size, even before there is a process group."""
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -170,7 +173,7 @@ def ranks_of(group: GroupLike) -> Ranks:
 
 def store() -> Store:
     """Returns the job's key-value store, which is there before any process group is."""
-    return _rendezvous("env://") if dist.group.WORLD is None else dist.group.WORLD.get_group_store()
+    return _job_store("env://") if dist.group.WORLD is None else dist.group.WORLD.get_group_store()
 
 
 def lacks_cpu_backend(rank_group: RankGroup | None = None) -> bool:
@@ -210,11 +213,12 @@ def connect(
 
 
 def start_process_group(device: torch.device, rendezvous: str = "env://") -> None:
+    """Starts the job's process group: on NCCL for a GPU, and on gloo for the CPU."""
     # Imported later, as by transformers, this would hold the group in its default arguments, and
     # gloo's threads would outlive it and may abort the process as it ends.
     importlib.import_module("torch.distributed.nn.functional")
     rank, ranks = rank_and_ranks()
-    shared = _rendezvous(rendezvous)
+    shared = _job_store(rendezvous)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group(
@@ -243,7 +247,7 @@ def _known() -> dict[str | _Key, Any]:
 
 
 @cache
-def _rendezvous(url: str) -> Store:
+def _job_store(url: str) -> Store:
     """Finds the job's store. Ranks that disagree on their number would wait there for ever."""
     rank, ranks = rank_and_ranks()
     limit = timedelta(seconds=timeout_s())

@@ -22,7 +22,7 @@ class LinearMap:
     forward: FeatureMap
     transposed: FeatureMap
     without_bias: FeatureMap | None = None
-    """This is the linear part of `forward`, if that adds a constant."""
+    """The linear part of `forward`, if that adds a constant."""
     missing_width: int = 0
     """Zeros of so many features stand in for a result that is on another rank."""
 
@@ -38,12 +38,13 @@ class LinearMap:
         return result
 
     def plain(self, x: Tensor) -> Tensor:
+        """Applies the map without recording it for autograd."""
         y = self.forward(x)
         # Autograd forbids changing a view in place if it was made inside a function.
         return x.new_zeros(*x.shape[:-1], self.missing_width) if y is None else y.detach()
 
     def run_and_save(self, x: Tensor) -> tuple[Tensor | None, None]:
-        """Serves `Opaque`, as `gradients` does. With lambdas, two traces would differ."""
+        """Applies the map for `Opaque`. It is a method, since with lambdas two traces differ."""
         return self.forward(x), None
 
     def gradients(self, _: None, of_y: Tensor) -> list[Tensor | None]:

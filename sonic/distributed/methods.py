@@ -17,9 +17,9 @@ from sonic.planner.ir.steps import Op
 SIZES = tuple(SYMMETRIC_BYTES >> shift for shift in range(10, -1, -2))
 """The bytes of a sum's terms, or of a gathered matrix, for which a method is chosen."""
 _SERVED_UP_TO = (*(2 * size for size in SIZES[:-1]), SIZES[-1])
-"""Any other size takes the method of the nearest."""
+"""The largest collective that takes the method chosen for each of `SIZES`."""
 OCTAVES = range(10, 37)
-"""A rounded gather is priced for terms of two to each of these powers in bytes."""
+"""Rounding a sum before it is gathered is priced at each of these sizes, as log2 of its bytes."""
 
 Choices = dict[Op, tuple[Shot | None, ...]]
 """The kernel for each of `SIZES`, or None where the group's backend is used."""
@@ -70,10 +70,11 @@ class Methods:
 
 _methods: WeakKeyDictionary[dist.ProcessGroup, Methods] = WeakKeyDictionary()
 plain_below: dict[str, float] = {}
-"""This repeats `Methods.plain_below` by the group's name, where `torch.compile` can guard on it."""
+"""Each group's `Methods.plain_below` by the group's name, where `torch.compile` can guard on it."""
 
 
 def methods_of(group: dist.ProcessGroup) -> Methods:
+    """Returns a process group's methods. Until its ranks choose others, it uses its backend."""
     found = _methods.get(group)
     if found is None:
         found = _methods[group] = Methods(members_of(group))

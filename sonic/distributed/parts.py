@@ -15,7 +15,10 @@ from sonic.planner.ir.usage import Data, TensorName
 
 
 class Parts:
-    """Says which features of a tensor a process has: a rank its shard's, and a lone one all."""
+    """Says which features of `x` or of `y` this process holds, and moves between parts and whole.
+
+    Where the tensor is sharded, a rank holds its shard's features. A single process holds all.
+    """
 
     def __init__(self, layout: Layout, tensor: TensorName, rank_group: RankGroup | None) -> None:
         self.data = layout.io.of(tensor)
@@ -40,7 +43,7 @@ class Parts:
             self._among_ranks = FeatureShards(rank_group, spans)
             self._widths = {span.length for span in spans}
         self.width = self._own.length
-        """How many features this process has."""
+        """The number of features that this process holds."""
 
     @property
     def is_reordered(self) -> bool:
@@ -69,6 +72,7 @@ class Parts:
             return torch.func.debug_unwrap(each).tolist()
 
     def span(self, pe: int) -> Span:
+        """Returns a PE's features of a sharded tensor. A PE without a shard has none."""
         return self._spans.get(pe, Span(0, 0))
 
     def indices(self, device: torch.device) -> Tensor:
@@ -86,7 +90,7 @@ class Parts:
         return {pe: local.narrow(1, start, stop - start) for pe, start, stop in self._columns}
 
     def joined(self, held: Held, like: Tensor) -> Tensor:
-        """Undoes `split`. `like` has the batch and the device."""
+        """Joins the parts that this process's PEs hold. `like` has the batch and the device."""
         if self._among_ranks is not None:
             return held[self._pe] if self._pe in held else like.new_empty(like.shape[0], 0)
         parts = [held[pe].to(like.device) for pe, _, _ in self._columns]

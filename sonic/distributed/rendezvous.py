@@ -77,6 +77,7 @@ def fresh_store(store: Store, purpose: str, rank: int) -> Store:
 
 
 def named(ranks: Iterable[int]) -> str:
+    """Names ranks for a message, such as "rank 2" or "ranks 0 and 1"."""
     listed = [str(rank) for rank in ranks]
     return f"{'ranks' if len(listed) > 1 else 'rank'} {enumerated(listed, _MOST_NAMED)}"
 
@@ -86,7 +87,7 @@ def first_line(error: Exception) -> str:
 
 
 def wait_until(condition: Callable[[], bool], limit_s: float) -> None:
-    """Polls, since Ctrl-C does not interrupt the store's own wait."""
+    """Polls until the condition holds or time is up. Ctrl-C cannot end the store's own wait."""
     deadline = time.monotonic() + limit_s
     pause_s = 1e-4
     while not condition() and time.monotonic() < deadline:

@@ -20,9 +20,9 @@ from sonic.distributed.methods import (
     plain_below,
 )
 from sonic.distributed.rendezvous import named
+from sonic.distributed.symmetric.autotune import MethodTuner
 from sonic.distributed.symmetric.buffers import Shot
 from sonic.distributed.symmetric.memory import CHOOSING, SETTING, Absent, Unavailable, share_memory
-from sonic.distributed.symmetric.trial import MethodTrial
 from sonic.kernels.gemm.interface import torch_dtype
 from sonic.planner.cost.collectives.symmetric import SYMMETRIC_OPS
 from sonic.planner.cost.pricing import gathers_rounded, shares_memory
@@ -47,7 +47,7 @@ class CollectivesSetting(StrEnum):
 
 
 @dataclass
-class _Use:
+class _GroupUse:
     """Holds what some layouts do in one group, and what their machine says of its links."""
 
     ranks: Communicator
@@ -64,11 +64,11 @@ def choose_methods(
 
     All ranks must call it with the same layouts, once they are connected.
     """
-    uses: dict[str, _Use] = {}
+    uses: dict[str, _GroupUse] = {}
     for layout, rank_group in layouts:
         for step, ranks in shareable_steps(layout, rank_group):
             placement = Placement.of(machine, layout.pes, repeats=layout.io.repeats)
-            use = uses.setdefault(ranks.name, _Use(ranks))
+            use = uses.setdefault(ranks.name, _GroupUse(ranks))
             use.dtypes[torch_dtype(layout.dtype)] = None
             links = (one.link for route in placement.routes(step.members) for one in route)
             use.has_peer_to_peer &= all(link.peer_to_peer for link in links)
@@ -92,14 +92,14 @@ def shareable_steps(
                     yield step, Communicator(rank_group, pes)
 
 
-def checked_trial(ranks: Communicator, device: torch.device, dtype: torch.dtype) -> MethodTrial:
-    """Returns a trial of kernels that have passed their check, or raises `Unavailable`."""
+def checked_tuner(ranks: Communicator, device: torch.device, dtype: torch.dtype) -> MethodTuner:
+    """Returns the group's tuner once its kernels pass their check, or raises `Unavailable`."""
     methods = methods_of(ranks.group)
     if methods.buffers is None:
         methods.buffers = share_memory(methods.members, ranks.group, device)
-    trial = MethodTrial(methods.members, methods.buffers, dtype)
-    trial.check()
-    return trial
+    tuner = MethodTuner(methods.members, methods.buffers, dtype)
+    tuner.check()
+    return tuner
 
 
 def _rounded_octaves(step: Collective, placement: Placement) -> list[int]:
@@ -114,7 +114,8 @@ def _rounded_octaves(step: Collective, placement: Placement) -> list[int]:
     ]
 
 
-def _settle(use: _Use, device: torch.device) -> None:
+def _settle(use: _GroupUse, device: torch.device) -> None:
+    """Has one group's ranks agree on their methods. All of them must call it."""
     methods = methods_of(use.ranks.group)
     own = [os.environ.get(SETTING) or "auto", use.rounded_octaves, use.has_peer_to_peer]
     by_rank = exchange(methods.members, CHOOSING, [*own, use.is_priced_shared])
@@ -129,11 +130,11 @@ def _settle(use: _Use, device: torch.device) -> None:
         is_expected = setting is CollectivesSetting.SYMMETRIC or any(are_priced_shared)
         for dtype in use.dtypes if methods.may_share else ():
             if dtype in _SHARED_DTYPES and dtype not in methods.choices and methods.problem is None:
-                _try(use.ranks, device, dtype, setting, is_expected)
+                _choose_kernels(use.ranks, device, dtype, setting, is_expected)
     plain_below[use.ranks.name] = methods.plain_below
 
 
-def _try(
+def _choose_kernels(
     ranks: Communicator,
     device: torch.device,
     dtype: torch.dtype,
@@ -143,8 +144,8 @@ def _try(
     """Chooses the kernels for a type, and warns if a plan counted on some and there are none."""
     methods = methods_of(ranks.group)
     try:
-        trial = checked_trial(ranks, device, dtype)
-        choices = _untimed(methods) if setting is CollectivesSetting.SYMMETRIC else trial.choose()
+        tuner = checked_tuner(ranks, device, dtype)
+        choices = _untimed(methods) if setting is CollectivesSetting.SYMMETRIC else tuner.choose()
     except Unavailable as problem:
         reason = methods.problem = str(problem)
         is_expected |= not isinstance(problem, Absent)
@@ -162,6 +163,7 @@ def _try(
 
 
 def _untimed(methods: Methods) -> Choices:
+    """Chooses kernels by size alone, for `SONIC_COLLECTIVES=symmetric`."""
     most = _MOST_ONE_SHOT_BYTES // len(methods.members)
     sums = tuple(Shot.ONE_SHOT if nbytes <= most else Shot.TWO_SHOT for nbytes in SIZES)
     return {Op.ALL_REDUCE: sums, Op.ALL_GATHER: (Shot.PUSH,) * len(SIZES)}

@@ -88,7 +88,7 @@ def awaited(pending: Tensor) -> Tensor:
 
 
 def _sum_in_memory(ranks: Communicator, terms: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """Returns the rounded sum, if symmetric memory is the way to it."""
+    """Returns the rounded sum over symmetric memory, or None if the backend is to take it."""
     methods = methods_of(ranks.group)
     nbytes = terms.numel() * _TERM_BYTES
     shot = methods.shot(Op.ALL_REDUCE, dtype, nbytes)

@@ -25,9 +25,9 @@ class TokenRoute(NamedTuple):
     slots: Tensor
     """This rank's slots in the order of their experts' columns, less any out of range."""
     outgoing: list[Span]
-    """The range of those that each shard gets."""
+    """The range of `slots` that each shard gets."""
     incoming: list[int]
-    """The slots that each rank sends to this one's shard."""
+    """The number of slots that each rank sends to this one's shard."""
     experts: Tensor
     """The shard's own number for the expert of each slot that arrives."""
 

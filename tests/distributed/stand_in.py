@@ -15,7 +15,7 @@ import torch.distributed._symmetric_memory as symmetric
 import triton.language as tl
 
 from sonic.distributed import selection
-from sonic.distributed.symmetric import buffers, kernels, memory, trial
+from sonic.distributed.symmetric import autotune, buffers, kernels, memory
 from sonic.distributed.symmetric.geometry import BUFFER_BYTES, INBOX, TOTALS, VECTOR
 
 MULTICAST = 1 << 40
@@ -78,7 +78,7 @@ def install(folder):
     kernels._sum_in_switch = sum_in_switch
     kernels._alias_fence = lambda: None
     kernels._expect_in_time = expect_in_time
-    memory._seat = lambda device: memory._Seat("here", "gpu", ["gpu"])
+    memory._locate = lambda device: memory._Location("here", "gpu", ["gpu"])
     memory._allocate = allocate
     symmetric.rendezvous = rendezvous
     buffers.PeerBuffers._loaded = loaded
@@ -86,4 +86,4 @@ def install(folder):
     selection._SHARING_DEVICE = "cpu"
     # The interpreter is slow, so fewer programs get their second turn at smaller sizes.
     buffers.MOST_PROGRAMS = 2
-    trial._CHECKED_SHAPES = ((3, 331), (3, 8192))
+    autotune._CHECKED_SHAPES = ((3, 331), (3, 8192))

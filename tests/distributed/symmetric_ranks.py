@@ -22,7 +22,7 @@ from sonic.api.peer_profile import profile_peers
 from sonic.distributed.autograd import FeatureShards
 from sonic.distributed.groups import rank_group_of, whole_job
 from sonic.distributed.methods import SIZES, methods_of
-from sonic.distributed.symmetric import memory, trial
+from sonic.distributed.symmetric import autotune, memory
 from sonic.distributed.symmetric.buffers import PeerBuffers, Place, Shot
 from sonic.kernels.gemm.interface import torch_dtype
 from tests.nn.operands import error, mixed_weight, random
@@ -214,7 +214,7 @@ def choice(device, ranks):
             is_push = isinstance(call.args[-1], Place)
             return mock.Mock(median=8 if is_large or is_push else seconds.get(shot, backend_s)), 0
 
-        return mock.patch.object(trial, "time_each", made_up)
+        return mock.patch.object(autotune, "time_each", made_up)
 
     no_peers = sonic.Machine.load("dgx-h100").with_values({"node.link.peer_to_peer": False})
     found = {
@@ -230,10 +230,10 @@ def choice(device, ranks):
         "timed anew": timed(5, multicast_s=1.5),
         "slower": timed(0.5),
         "no memory": on_last_rank(memory, "_allocate", no_memory),
-        "no room": on_last_rank(trial, "_ROOM_BYTES", 1 << 60),
+        "no room": on_last_rank(autotune, "_ROOM_BYTES", 1 << 60),
         "unmapped": on_last_rank(memory, "_map", unmapped),
         "wrong": on_last_rank(PeerBuffers, "all_reduce", lambda *given: real_sum(*given) + 64),
-        "other host": on_last_rank(memory, "_seat", lambda _: memory._Seat("there", "b", [])),
+        "other host": on_last_rank(memory, "_locate", lambda _: memory._Location("there", "b", [])),
     }
     for name, patch in patches.items():
         with patch:
@@ -251,7 +251,7 @@ def timed_choice(device, ranks):
     for name, overlaps in {"timed": "1", "shared": "0"}.items():
         settings = {"SONIC_COLLECTIVES": "", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": overlaps}
         # Ranks that share a GPU take milliseconds for each call.
-        few_runs = mock.patch.multiple(trial, _RUNS=1, _WARMUPS=1)
+        few_runs = mock.patch.multiple(autotune, _RUNS=1, _WARMUPS=1)
         group = dist.new_group(list(range(ranks)))
         with (
             mock.patch.dict(os.environ, settings),
@@ -267,7 +267,7 @@ def timed_choice(device, ranks):
     return found
 
 
-def meetings(device, ranks):
+def handle_exchanges(device, ranks):
     """Shares memory among all ranks but the last, then among all, and then with one failing."""
 
     def outcome(size):

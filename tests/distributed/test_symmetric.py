@@ -55,8 +55,10 @@ def seen(tmp_path_factory):
 
     def seen(device, ranks, stage, name=None):
         if device == GPU:
-            stages = "layers model timed_choice moved death" if ranks == 2 else "layers meetings"
-        elif stage == "meetings":
+            stages = (
+                "layers model timed_choice moved death" if ranks == 2 else "layers handle_exchanges"
+            )
+        elif stage == "handle_exchanges":
             stages = stage
         else:
             stages = "layers" if stage == "layers" else "model choice death"
@@ -126,7 +128,7 @@ def test_a_rank_whose_peer_never_comes_fails_after_the_groups_timeout(seen, devi
 
 @pytest.mark.parametrize(("device", "ranks"), [job("cpu", 3), job(GPU, 4)])
 def test_ranks_meet_after_some_met_alone_and_leave_together_if_one_fails(seen, device, ranks):
-    by_rank = seen(device, ranks, "meetings")
+    by_rank = seen(device, ranks, "handle_exchanges")
     assert [found["some"] for found in by_rank] == [ranks - 1] * (ranks - 1) + [None]
     for found in by_rank:
         assert found["all"] == found["after"] == ranks
@@ -245,7 +247,7 @@ def test_doctor_passes_without_nccl_or_with_too_few_gpus(monkeypatch, has_nccl, 
 def test_the_setting_keeps_doctor_and_calibrate_off_symmetric_memory_too(monkeypatch):
     monkeypatch.setenv("SONIC_COLLECTIVES", "nccl")
     with pytest.raises(memory.Unavailable, match="SONIC_COLLECTIVES is nccl"):
-        memory._seat(torch.device("cpu"))
+        memory._locate(torch.device("cpu"))
 
 
 def test_a_size_takes_the_method_of_the_nearest_that_was_timed_while_it_fits():

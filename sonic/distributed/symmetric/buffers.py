@@ -28,7 +28,7 @@ class Shot(StrEnum):
     TWO_SHOT = "two-shot"
     """Each member sums a share of the terms, and stores the rounded totals to all."""
     MULTICAST = "multicast"
-    """This is two-shot, with the sums and the stores made by the NVSwitch (NVLS)."""
+    """A two-shot sum, with the sums and the stores made by the NVSwitch (NVLS)."""
     PUSH = "push"
     """Each member stores its block of a gathered matrix to all."""
 
@@ -50,7 +50,7 @@ class Place(NamedTuple):
         return self.rows * self.cols
 
 
-class _Kernel(NamedTuple):
+class _CompiledShot(NamedTuple):
     """Holds a compiled kernel, and the constants that end the arguments of its launch."""
 
     binary: Any
@@ -78,7 +78,7 @@ class PeerBuffers:
         self._addresses = tuple(one.data_ptr() for one in buffers)
         self._leading = (self._addresses, self._addresses[rank], rank, int(limit_s * 1e9))
         self._share = sum_share(len(buffers))
-        self._kernels: dict[tuple[Shot, torch.dtype, int], _Kernel] = {}
+        self._kernels: dict[tuple[Shot, torch.dtype, int], _CompiledShot] = {}
         self._destinations: dict[tuple[int, int, int], Tensor] = {}
         self._order = UseOrder(self.device)
 
@@ -109,7 +109,7 @@ class PeerBuffers:
         return self._destinations[key]
 
     def pushed(self, place: Place, width: int, dtype: torch.dtype) -> Tensor:
-        """Gives the block that a matmul has stored to all, which `all_gather` then leaves be."""
+        """Gives the block that a matmul has stored to all, which `all_gather` need not copy."""
         own = self._inbox.view(dtype)
         return own.as_strided(
             (place.rows, width), (place.cols, 1), own.storage_offset() + place.left
@@ -155,7 +155,7 @@ class PeerBuffers:
             self._launch(kernel, programs, *self._leading, source, y.data_ptr(), *sizes, *constants)
             self._order.record()
 
-    def _loaded(self, shot: Shot, dtype: torch.dtype, vector: int) -> _Kernel:
+    def _loaded(self, shot: Shot, dtype: torch.dtype, vector: int) -> _CompiledShot:
         major, minor = torch.cuda.get_device_capability(self.device)
         with compiler_errors(), torch.cuda.device(self.device):
             kernel = compile_shot(shot, len(self.buffers), dtype, vector, 10 * major + minor)
@@ -188,7 +188,7 @@ def specialise(
 
 def compile_shot(
     shot: Shot, members: int, dtype: torch.dtype, vector: int, capability: int
-) -> _Kernel:
+) -> _CompiledShot:
     """Compiles a kernel, with or without a GPU."""
     import triton
     from triton.backends.compiler import GPUTarget
@@ -208,4 +208,4 @@ def compile_shot(
     options["enable_fp_fusion"] = False
     source = ASTSource(function, signature, constants)
     binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-    return _Kernel(binary, tuple(constants.values()))
+    return _CompiledShot(binary, tuple(constants.values()))

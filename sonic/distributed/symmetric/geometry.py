@@ -8,9 +8,12 @@ VECTOR = 8
 SUM_TILE = 8192
 """A program loads so many terms in one turn, from all the members together."""
 GATHER_TILE = 4096
+"""A program of an all-gather moves so many elements in one turn."""
 MOST_PROGRAMS = 63
-"""These keep 2 MB of loads in flight. The number is odd, so that a block of a matrix whose width is
-a power of two falls to all the programs."""
+"""A launch has at most so many programs, which keep 2 MB of loads in flight.
+
+The number is odd, so that a block of a matrix whose width is a power of two falls to all of them.
+"""
 
 FLAGS_PER_PROGRAM = 16
 """A program has a 64-bit flag for each member, in a cache line of its own."""

@@ -1,6 +1,6 @@
 """Gives a group symmetric memory, or finds out why it can have none.
 
-The ranks compare notes through their store after each stage, so that all take the same course.
+After each stage the ranks exchange its outcome through their store, so that all go on or all stop.
 """
 
 import os
@@ -17,7 +17,7 @@ from sonic.distributed.groups import RankGroup, members_of
 from sonic.distributed.rendezvous import first_line, named, timeout_s
 from sonic.distributed.symmetric.buffers import PeerBuffers
 from sonic.distributed.symmetric.geometry import BUFFER_BYTES, INBOX
-from sonic.distributed.symmetric.meeting import Abandoned, meeting
+from sonic.distributed.symmetric.rendezvous import PeerFailure, rendezvous_group
 from sonic.kernels.gemm.interface import on_device
 from sonic.kernels.jit.cuda import architecture_of
 from sonic.planner.cost.collectives.symmetric import MOST_MEMBERS
@@ -34,13 +34,13 @@ class Absent(Unavailable):
     """The ranks' hardware or settings rule symmetric memory out, so nothing has gone wrong."""
 
 
-class _Seat(NamedTuple):
-    """Says where a rank runs."""
+class _Location(NamedTuple):
+    """Says on which host and GPU a rank runs."""
 
     host: str
     gpu: str
     reaches: list[str]
-    """The GPUs whose memory it can address."""
+    """The GPUs whose memory the rank can address."""
 
 
 def share_memory(members: RankGroup, group: dist.ProcessGroup, device: torch.device) -> PeerBuffers:
@@ -48,10 +48,10 @@ def share_memory(members: RankGroup, group: dist.ProcessGroup, device: torch.dev
     if len(members) > MOST_MEMBERS:
         raise Absent(f"the kernels serve at most {MOST_MEMBERS} ranks")
     try:
-        seats = [_Seat(*seat) for seat in on_all(members, lambda: _seat(device))]
+        locations = [_Location(*one) for one in on_all(members, lambda: _locate(device))]
     except Unavailable as problem:
         raise Absent(*problem.args) from None
-    _check_reach(members, seats)
+    _check_peer_access(members, locations)
     own: list[Tensor] = []
     found: list[PeerBuffers] = []
 
@@ -60,23 +60,23 @@ def share_memory(members: RankGroup, group: dist.ProcessGroup, device: torch.dev
         own[0][: INBOX + MOST_MEMBERS].zero_()
         _synchronize(device)
 
-    def greet() -> bool:
+    def map_and_signal() -> bool:
         found.append(PeerBuffers(*_map(own[0], group), _timeout_s(group, device)))
         for buffer in found[0].buffers:
             buffer[INBOX + members.pe].fill_(1)
         _synchronize(device)
         return bool(found[0].multicast)
 
-    def listen() -> None:
+    def check_signals() -> None:
         # A kernel would wait for a flag that never comes, and then end the process.
         if not own[0][INBOX : INBOX + len(members)].all():
             raise Unavailable("its peers' stores do not arrive")
 
     with torch.inference_mode(False):
         on_all(members, allocate)
-        if not all(on_all(members, greet)):
+        if not all(on_all(members, map_and_signal)):
             found[0].multicast = 0
-        on_all(members, listen)
+        on_all(members, check_signals)
     return found[0]
 
 
@@ -84,7 +84,7 @@ def on_all(members: RankGroup, stage: Callable[[], object]) -> list[Any]:
     """Returns each rank's JSON result of a stage, or raises on all if it fails on any."""
     try:
         outcome = [stage(), None]
-    except Abandoned:
+    except PeerFailure:
         outcome = [None, None]
     except Exception as error:  # noqa: BLE001 (the others would wait for a rank that left alone)
         outcome = [None, first_line(error).rstrip(".")]
@@ -101,7 +101,8 @@ def _synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _seat(device: torch.device) -> _Seat:
+def _locate(device: torch.device) -> _Location:
+    """Returns this rank's location, or raises if its GPU or settings rule symmetric memory out."""
     if os.environ.get(SETTING) == "nccl":
         raise Unavailable(f"{SETTING} is nccl")
     if not architecture_of(device) or torch.cuda.get_device_capability(device) < (8, 0):
@@ -121,12 +122,12 @@ def _seat(device: torch.device) -> _Seat:
     ]
     if os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") == "1":
         reaches.append(gpus[device.index])
-    return _Seat(socket.gethostname(), gpus[device.index], reaches)
+    return _Location(socket.gethostname(), gpus[device.index], reaches)
 
 
-def _check_reach(members: RankGroup, seats: list[_Seat]) -> None:
-    for rank, own in zip(members.ranks, seats, strict=True):
-        for peer, other in zip(members.ranks, seats, strict=True):
+def _check_peer_access(members: RankGroup, locations: list[_Location]) -> None:
+    for rank, own in zip(members.ranks, locations, strict=True):
+        for peer, other in zip(members.ranks, locations, strict=True):
             if own.host != other.host:
                 raise Absent(f"ranks {rank} and {peer} are on different hosts")
             if peer != rank and other.gpu not in own.reaches:
@@ -147,7 +148,7 @@ def _map(own: Tensor, group: dist.ProcessGroup) -> tuple[list[Tensor], int, int]
     """Returns all the members' buffers, this rank's number, and the multicast address or 0."""
     import torch.distributed._symmetric_memory as symmetric
 
-    with on_device(own.device), meeting(members_of(group)) as name:
+    with on_device(own.device), rendezvous_group(members_of(group)) as name:
         handle = symmetric.rendezvous(own, name)
         buffers = [handle.get_buffer(n, own.shape, own.dtype) for n in range(handle.world_size)]
     if buffers[handle.rank].data_ptr() != own.data_ptr():

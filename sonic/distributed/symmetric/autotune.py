@@ -20,9 +20,9 @@ from sonic.planner.cost.collectives.symmetric import SYMMETRIC_OPS
 from sonic.planner.ir.steps import CollectiveGroup, Op, Span
 
 _CHECKED_SHAPES = ((3, 2731), (72, 8192))
-"""One takes the kernels for odd sizes, and the other gives some programs a second turn."""
+"""The first shape runs the kernels for odd sizes, and the second makes some programs loop."""
 _LARGEST_TERM = 1 << 12
-"""Whole numbers up to this have one sum in any order, which 16 bits must round."""
+"""Integers up to this sum exactly in fp32 in any order, and their sums need rounding to 16 bits."""
 _ROOM_BYTES = 6 * SIZES[-1]
 """The memory that the tensors of a check or a timing take at most."""
 _TIMED_WIDTH = 2048
@@ -32,7 +32,7 @@ _MARGIN = 1.15
 """An earlier winner stays unless it now takes so many times as long as the fastest."""
 
 
-class Sample(NamedTuple):
+class MethodTime(NamedTuple):
     """Holds the slowest rank's time for one method at one of `SIZES`."""
 
     op: Op
@@ -42,8 +42,8 @@ class Sample(NamedTuple):
     seconds: float
 
 
-class MethodTrial:
-    """Runs each method on the same data. All ranks of the group must make the same calls."""
+class MethodTuner:
+    """Checks and times a group's methods on the same data. All its ranks must make each call."""
 
     def __init__(self, members: RankGroup, buffers: PeerBuffers, dtype: torch.dtype) -> None:
         self._members = members
@@ -55,8 +55,8 @@ class MethodTrial:
         on_all(self._members, self._prepare)
         on_all(self._members, self._compare)
 
-    def time(self) -> list[Sample]:
-        """Returns the same samples on all ranks. Like a graph, they leave out the host's time."""
+    def time(self) -> list[MethodTime]:
+        """Times every method at every size, without the host's time. All ranks get one result."""
         cases = [(op, nbytes) for op in SYMMETRIC_OPS for nbytes in SIZES]
         methods = [(op, nbytes, shot) for op, nbytes in cases for shot in self._shots(op)]
 
@@ -69,7 +69,7 @@ class MethodTrial:
 
         by_rank = on_all(self._members, lambda: list(seconds()))
         slowest = map(max, zip(*by_rank, strict=True))
-        return [Sample(*method, own) for method, own in zip(methods, slowest, strict=True)]
+        return [MethodTime(*method, own) for method, own in zip(methods, slowest, strict=True)]
 
     def choose(self) -> Choices:
         """Returns the fastest method for each operation and size, the same on all ranks.
@@ -107,7 +107,7 @@ class MethodTrial:
     def _prepare(self) -> None:
         """Does what may fail on one rank alone, before any kernel can be left waiting for it."""
         self._buffers.load(self._dtype)
-        # torch's allocator keeps this for the trial's tensors.
+        # torch's allocator keeps this for the tensors of the check and the timing.
         torch.empty(_ROOM_BYTES, dtype=torch.uint8, device=self._buffers.device)
 
     def _compare(self) -> None:

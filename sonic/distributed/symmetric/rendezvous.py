@@ -23,19 +23,19 @@ from sonic.distributed.agreement import store_of
 from sonic.distributed.groups import RankGroup
 from sonic.distributed.rendezvous import fresh_store, timeout_s, wait_until
 
-_NAME = GroupName("sonic-meeting")
+_NAME = GroupName("sonic-rendezvous")
 _FAILED = "failed"
 
 
-class Abandoned(RuntimeError):
+class PeerFailure(RuntimeError):
     """Another rank has failed in the rendezvous, and has the reason."""
 
 
 @contextmanager
-def meeting(members: RankGroup) -> Iterator[GroupName]:
+def rendezvous_group(members: RankGroup) -> Iterator[GroupName]:
     """Gives the name of a process group for one rendezvous. All the members must enter it."""
     keys = fresh_store(store_of(members), "to share memory", members.rank)
-    renumbered = _Renumbered(keys)
+    renumbered = _RenumberedStore(keys)
     group = dist.ProcessGroup(renumbered, members.pe, len(members))
     if hasattr(dist.ProcessGroup, "use_pg_for_symm_mem_rendezvous"):
         # torch reads that option from the default backend. Nothing is sent through this one.
@@ -54,7 +54,7 @@ def meeting(members: RankGroup) -> Iterator[GroupName]:
         _unregister_process_group(_NAME)
 
 
-class _Renumbered(Store):
+class _RenumberedStore(Store):
     """Numbers the exchanges from zero, and stops waiting once a rank has failed."""
 
     def __init__(self, keys: Store) -> None:
@@ -78,7 +78,7 @@ class _Renumbered(Store):
         if self._keys.check(wanted):
             return
         if self._keys.check([_FAILED]):
-            raise Abandoned("another rank has failed")
+            raise PeerFailure("another rank has failed")
         raise TimeoutError(f"torch's rendezvous waited {timeout_s():g} s for another rank")
 
     def _own(self, key: str) -> str:
