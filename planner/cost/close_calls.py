@@ -18,16 +18,16 @@ CHECKED_GPUS = frozenset(["h100-sxm", "h200-sxm"])
 """The cost model has been held against measurements on these PEs."""
 
 
-class _Doubt(NamedTuple):
-    """A rival is close unless it is predicted to take over so many times as long as the plan's."""
+class _Margins(NamedTuple):
+    """Says how many times as long as the plan's storage a rival may take and still be timed."""
 
     dense: float
     packed: float
-    """This is narrower, since a packed rival needs its kernel compiled even if it loses."""
+    """A packed rival gets the smaller factor, since its kernel is compiled even if it loses."""
 
 
-_CHECKED = _Doubt(dense=1.3, packed=1.0)
-_UNCHECKED = _Doubt(dense=4.0, packed=2.0)
+_CHECKED = _Margins(dense=1.3, packed=1.0)
+_UNCHECKED = _Margins(dense=4.0, packed=2.0)
 _LAUNCH_DOUBT_S = 3e-6
 """A packed product may take so much longer than predicted when it follows another kernel."""
 _MOST_BATCHES = 3
@@ -40,14 +40,14 @@ class CloseCall(NamedTuple):
     """Holds the storages between which a shard's prediction cannot decide."""
 
     storages: tuple[Storage, ...]
-    """The plan's comes first."""
+    """The storages to time, of which the plan's comes first."""
     calls: tuple[tuple[int, float], ...]
     """Each number of tokens, with how often the shard gets it in the plan's mean call."""
 
 
 @dataclass(frozen=True, eq=False)
 class CloseCalls:
-    """Holds one plan against the GPU that is to run it."""
+    """Finds the close calls among one plan's shards, on the GPU that is to run them."""
 
     plan: BasePlan
     pe: Device
@@ -60,13 +60,13 @@ class CloseCalls:
             return None
         # The time of scattered entries depends on where they lie, which the planner never sees.
         is_tuned = layout.precision.uses_tensor_cores and not shard.tiles.get(Format.SCATTERED)
-        doubt = _CHECKED if self.is_checked and is_tuned else _UNCHECKED
+        margins = _CHECKED if self.is_checked and is_tuned else _UNCHECKED
         factors = {}
         if shard.storage is not Storage.DENSE and self._fits_dense:
-            factors[Storage.DENSE] = doubt.dense
+            factors[Storage.DENSE] = margins.dense
         most_bytes = MOST_PACKED_SHARE * _nbytes(layout, shard, Storage.DENSE)
         if shard.storage.is_dense and _nbytes(layout, shard, Storage.MOSAIC) < most_bytes:
-            factors[Storage.MOSAIC] = doubt.packed
+            factors[Storage.MOSAIC] = margins.packed
         if not factors:
             return None
 

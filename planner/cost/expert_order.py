@@ -1,4 +1,7 @@
-"""Places experts on PEs by the tokens that each gets, the PEs' speeds and the links between."""
+"""Places experts on PEs by the tokens that each gets, the PEs' speeds and the links between.
+
+A run is the consecutive experts, in the order chosen here, that one expert-parallel rank holds.
+"""
 
 import numpy as np
 
@@ -10,6 +13,7 @@ from sonic.planner.ir.steps import Span
 _SWEEPS = 4
 """The most passes over all runs in search of swaps."""
 _WORTH_SWAPPING = 0.999
+"""A swap must bring the heavier of two runs below this share of its load."""
 
 
 def balanced_order(routing: Routing, experts: Experts, ep: int) -> tuple[int, ...]:
@@ -20,7 +24,7 @@ def balanced_order(routing: Routing, experts: Experts, ep: int) -> tuple[int, ..
     """
     chance = chances(routing, experts.count, experts.top_k)
     sizes = np.array([Span(0, experts.count).piece(part, ep).length for part in range(ep)])
-    runs = _Runs(np.repeat(chance[:, None], ep, axis=1), sizes)
+    runs = _Assignment(np.repeat(chance[:, None], ep, axis=1), sizes)
     # The last experts had no choice of run, which swaps with the busiest run make up for.
     for _ in range(experts.count):
         if not runs.swap_from(int(runs.loads.argmax())):
@@ -37,7 +41,7 @@ def cheapest_order(costs: Floats, sizes: Ints) -> tuple[int, ...]:
 
     `costs` is [expert, run]: what an expert adds to that run's time, in compute and in traffic.
     """
-    runs = _Runs(costs, sizes)
+    runs = _Assignment(costs, sizes)
     for _ in range(_SWEEPS):
         for run in np.argsort(-runs.loads, kind="stable").tolist():
             for _ in range(sizes[run]):
@@ -59,7 +63,7 @@ def shared_out(count: int, speeds: Floats, most: Floats) -> Ints:
     return sizes
 
 
-class _Runs:
+class _Assignment:
     """Deals experts out to runs, the costliest first, each to the run that it leaves lightest."""
 
     def __init__(self, costs: Floats, sizes: Ints) -> None:

@@ -27,7 +27,7 @@ _Forms = dict[Storage, Blocks]
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """Holds arrays with an entry for each block, for the largest part of the batch."""
+    """Holds each block's storage, time and memory, for the largest part of the batch."""
 
     blocks: Blocks
     """The blocks as they are stored. Dense ones have the tiles that a mosaic would have."""

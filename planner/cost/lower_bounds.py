@@ -24,7 +24,7 @@ class Floor:
     lines: tuple[tuple[float, float], ...]
     """For each protocol, its least start-up time and the most bytes/s that any one PE can send."""
     symmetric_line: tuple[float, float] | None
-    """The same over symmetric memory, if any link allows that."""
+    """The least start-up time and the most bytes/s over symmetric memory, if any link allows it."""
 
     @classmethod
     def of(cls, root: Module) -> "Floor":

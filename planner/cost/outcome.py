@@ -15,9 +15,11 @@ from sonic.planner.ir.usage import BatchMix, Goal, PlanScore
 
 @dataclass(frozen=True)
 class Outcome:
+    """Holds the predicted time and memory of one candidate split, without its shards."""
+
     mesh: Mesh
     pes: tuple[int, ...] | None
-    """None stands for the first PEs of the machine."""
+    """The PEs that it runs on, or None for the first PEs of the machine."""
     sparse_traffic: bool
     """Whether shards exchange only the features that they touch."""
     reordered: bool
@@ -27,7 +29,7 @@ class Outcome:
     moving_seconds: float
     """One call's share of first moving the weight."""
     memory_bytes: int
-    """Weight and activations on the fullest PE."""
+    """The bytes of weight and activations on the fullest PE."""
     missing_bytes: int
     chunks: int = 1
     """How many chunks overlap at the largest planned batch."""

@@ -43,16 +43,17 @@ def added_seconds(chunks: Sequence[Sequence[float]], compute: int, contention: f
         return sum([s for step, s in enumerate(chunks[0]) if step != compute], 0.0)
     added_s = 0.0
     for turn in turns(len(chunks), len(chunks[0])):
-        busy_s = sum(chunks[chunk][step] for chunk, step in turn if step == compute)
+        computing_s = sum(chunks[chunk][step] for chunk, step in turn if step == compute)
         sent_s = sum(chunks[chunk][step] for chunk, step in turn if step != compute)
-        added_s += turn_seconds(busy_s, sent_s, contention) - busy_s
+        added_s += turn_seconds(computing_s, sent_s, contention) - computing_s
     return added_s
 
 
 def turn_seconds(compute_s: float, communication_s: float, contention: float) -> float:
+    """Returns the time of a turn, in which a kernel and some collectives run side by side."""
     return max(communication_s, slowed_seconds(compute_s, communication_s, contention))
 
 
 def slowed_seconds(compute_s: float, communication_s: float, contention: float) -> float:
-    """Returns a kernel's time, if it loses the share `contention` of its speed in company."""
+    """Returns a kernel's time, if it loses the share `contention` of its speed to collectives."""
     return compute_s + contention * min(compute_s, communication_s)

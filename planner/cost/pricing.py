@@ -34,6 +34,7 @@ from sonic.planner.ir.usage import BatchMix
 _ROUTING_LAUNCHES = 12
 """The small kernels with which a rank counts and sorts its slots, before it dispatches them."""
 _COUNT_BYTES = 8
+"""The bytes of each count of slots that ranks exchange before their tokens."""
 _THREAD_SECONDS = 130e-6
 """What a CPU takes to start and join the thread that communicates. Measured on an EPYC."""
 _CODEC_MARGIN = {"gpu": 4.0, "cpu": 1.5}
@@ -46,6 +47,8 @@ error of its rates.
 
 
 class CallTime(NamedTuple):
+    """Holds the predicted time of one call, as its compute and its communication."""
+
     compute_seconds: float
     communication_seconds: float
     """The time of the communication that is not hidden behind compute."""
@@ -65,6 +68,8 @@ class CallTime(NamedTuple):
 
 
 class CompressedCost(NamedTuple):
+    """Holds the time of a compressed collective, on the links and in the codec."""
+
     links_s: float
     codec_s: float
     break_even_s: float
@@ -112,7 +117,10 @@ def contention_of(layout: Layout, placement: Placement) -> float:
 
 
 def halo_contention(layout: Layout, placement: Placement) -> float:
-    """Does as `contention_of` does beside a halo. Scattered entries need no tuned kernel."""
+    """Returns the share of their speed that the layout's kernels lose while a halo travels.
+
+    Scattered entries need no tuned kernel, and so lose only what a dense one would.
+    """
     is_local = placement.machine.definition.is_this_computer
     if is_local and any(device.kind == "cpu" for device, _ in placement.devices):
         # What its processes send each other is copied by the cores that would multiply.
@@ -159,6 +167,7 @@ def messages_seconds(messages: ArrayLike, placement: Placement) -> float:
 
 
 def price_compressed(step: Collective, placement: Placement) -> CompressedCost:
+    """Prices a step that has a format of compression."""
     assert step.format is not None
     return compressed_cost(step.op, step.format, step.dtype, step.nbytes, step.members, placement)
 

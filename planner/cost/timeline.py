@@ -16,6 +16,8 @@ JOIN = "join chunks"
 
 
 class Event(NamedTuple):
+    """Is one stretch of time in which a PE computes, communicates or joins chunks."""
+
     pe: int
     kind: str
     """The kind of a step, or `JOIN`."""
@@ -30,12 +32,15 @@ class Event(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
+    """Holds the events of one call, on some of the PEs that take part."""
+
     events: tuple[Event, ...]
     seconds: float
     batch: int
     pes: tuple[int, ...]
     """The PEs that are shown."""
     unshown: int
+    """The number of PEs that take part and are left out."""
 
 
 def timeline_of(plan: BasePlan, most_pes: int, most_operators: int | None = None) -> Timeline:
@@ -95,7 +100,7 @@ def _step_events(layout: Layout, placement: Placement, batch: int, last_pe: int)
     start_s = 0.0
     for turn in turns(len(chunks), len(steps[chunks[0]])):
         tasks = [(chunk, steps[chunks[chunk]][n], seconds[chunks[chunk]][n]) for chunk, n in turn]
-        busy_s = sum(time for _, step, time in tasks if step.kind == COMPUTE)
+        computing_s = sum(time for _, step, time in tasks if step.kind == COMPUTE)
         sent_s = sum(time for _, step, time in tasks if step.kind != COMPUTE)
         queued_s = 0.0
         for chunk, step, time in tasks:
@@ -107,7 +112,7 @@ def _step_events(layout: Layout, placement: Placement, batch: int, last_pe: int)
                 continue
             yield from _move_events(step, suffix, start_s + queued_s, time, last_pe)
             queued_s += time
-        start_s += turn_seconds(busy_s, sent_s, contention)
+        start_s += turn_seconds(computing_s, sent_s, contention)
 
 
 def _halo_events(layout: Layout, placement: Placement, batch: int, last_pe: int) -> Iterator[Event]:

@@ -55,7 +55,10 @@ _FAR_BANDWIDTH_FACTOR = 1.9
 A link at half its rate is beyond it, and the planner benchmark's logs are within 1.7.
 """
 _FAR_LATENCY_FACTOR = 4.0
-"""It is also far if small ones differ by this factor. Launching from one thread costs up to 3."""
+"""A fit is far from the datasheet if small collectives differ by more than this factor.
+
+Launching from one thread costs up to 3.
+"""
 _MOST_FITTED_POINTS = 800
 """A fit predicts each point some hundred times, so any more are summarised by their medians."""
 _BINS_PER_OCTAVE = 2
@@ -65,7 +68,7 @@ _FIGURES = len(NcclProtocol._fields)
 _HOP = 1
 """The index of `hop_latencies` among the figures of an `NcclProtocol`."""
 _EFFICIENCY = 2
-"""The index of `efficiency` among them."""
+"""The index of `efficiency` among the figures of an `NcclProtocol`."""
 
 
 class LinkId(NamedTuple):

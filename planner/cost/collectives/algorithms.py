@@ -29,11 +29,11 @@ _NETWORK_TREE_STEPS = 1.8
 """Ring steps that a tree's hop between nodes takes. NCCL's own tuning has 5 us against 2.7 us."""
 
 _PAT_RATE_SHARE = 0.75
-"""PAT gets this share of a ring's rate. This and the next two are from NCCL's own tuning."""
+"""Parallel aggregated trees (PAT) get this share of a ring's rate. PAT's figures are NCCL's."""
 _PAT_DOUBLING_STEPS = 1 / 3.5
-"""Ring steps that each doubling of the distance takes."""
+"""Ring steps that PAT takes for each doubling of the distance."""
 _PAT_MEMBER_STEPS = 0.2
-"""Ring steps that each member adds, as its piece is handled."""
+"""Ring steps that each member adds to PAT, as its piece is handled."""
 
 NVLS_RATE_SHARE = 0.73
 """NVLS gets this share of a ring's rate."""
@@ -118,9 +118,9 @@ class _Domain(NamedTuple):
     outer_width: int
     """The group's members in one copy of the domain, down to the level around this one."""
     own_width: int
-    """The same, down to this level."""
+    """The group's members in one copy of the domain, down to this level."""
     width: int
-    """The same, down to the domain's innermost level."""
+    """The group's members in one copy of the domain, down to its innermost level."""
     peers: int
     """The PEs that one of the group reaches through the domain."""
     bytes_per_s: float
@@ -173,11 +173,9 @@ def nvls(op: Op, members: int, route: Sequence[Crossing]) -> CollectiveSchedule 
     if members < _NVLS_MIN_MEMBERS:
         return None
     levels = _levels(route)
-    if not any(_sums_in_switch(domain) for _, domain in levels):
+    if not any(_has_nvls(domain) for _, domain in levels):
         return None
-    legs = [
-        (_nvls_leg if _sums_in_switch(domain) else _tree_leg)(c, domain) for c, domain in levels
-    ]
+    legs = [(_nvls_leg if _has_nvls(domain) else _tree_leg)(c, domain) for c, domain in levels]
     is_one_domain = sum(domain.begins for _, domain in levels) == 1
     return CollectiveSchedule(
         Algorithm.NVLS if is_one_domain else Algorithm.NVLS_TREE, legs, (SIMPLE,)
@@ -234,7 +232,7 @@ GLOO_SCHEDULERS: Mapping[Op, tuple[Scheduler, ...]] = {
     Op.REDUCE_SCATTER: (direct_terms,),
     Op.BROADCAST: (binomial,),
 }
-"""Those that run among CPUs, on gloo."""
+"""The algorithms that gloo has for each collective among CPUs."""
 
 
 def _protocols_on(route: Sequence[Crossing]) -> tuple[int, ...]:
@@ -320,7 +318,7 @@ def _tree_depth(width: int, max_chain: int) -> int:
     return length - 1 + math.ceil(math.log2(width / length))
 
 
-def _sums_in_switch(domain: _Domain) -> bool:
+def _has_nvls(domain: _Domain) -> bool:
     return domain.reduces and domain.width >= _NVLS_MIN_MEMBERS
 
 

@@ -23,10 +23,10 @@ _MOST_LL_BYTES_PER_S = 45e9
 _LL_TREE_SHARE = 0.048
 _LL128_TREE_SHARE = 0.13
 _SIMPLE_TREE_SHARE = 0.27
-"""The shares of that rate at which the tuner expects trees to move a buffer of about a MiB."""
+"""The shares of a node's network rate at which the tuner expects trees to move about a MiB."""
 
 
-class _Line(NamedTuple):
+class _Estimate(NamedTuple):
     """The tuner's estimate of one option."""
 
     latency_us: float
@@ -45,13 +45,13 @@ def _window(members: int, nodes: int) -> tuple[float, float]:
     bytes_per_s = _PE_BYTES_PER_S * members / nodes
     ring_share = members / (2 * (members - 1))
 
-    def ring(base: float, inside: float, between: float, bus_bytes_per_s: float) -> _Line:
+    def ring(base: float, inside: float, between: float, bus_bytes_per_s: float) -> _Estimate:
         latency_us = base + 2 * ((members - nodes) * inside + (nodes - 1) * between)
-        return _Line(latency_us, bus_bytes_per_s * ring_share)
+        return _Estimate(latency_us, bus_bytes_per_s * ring_share)
 
-    def tree(base: float, inside: float, between: float, share: float) -> _Line:
+    def tree(base: float, inside: float, between: float, share: float) -> _Estimate:
         latency_us = base + 2 * ((members / nodes - 1) * inside + int(math.log2(nodes)) * between)
-        return _Line(latency_us, bytes_per_s * share)
+        return _Estimate(latency_us, bytes_per_s * share)
 
     own = ring(6.6, 1.0, 2.7, min(_MOST_LL_BYTES_PER_S, bytes_per_s / 2))
     rivals = (

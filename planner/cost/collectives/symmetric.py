@@ -31,20 +31,20 @@ That was timed on one H100, with two and eight members as streams.
 
 
 class SymmetricCost(NamedTuple):
-    """What such a kernel gets of a link's datasheet figures."""
+    """Says what a kernel over symmetric memory gets of a link's datasheet figures."""
 
     start_latencies: float
     """The link latencies that the launch and the barrier take."""
     peer_latencies: float
-    """What each member adds to those, as its flag is polled."""
+    """The link latencies that each member adds, as its flag is polled."""
     second_shot_latencies: float
-    """What the second shot and its barrier add."""
+    """The link latencies that the second shot and its barrier add."""
     efficiency: float
     """The share of the link's rate that loads from a peer's memory reach."""
 
 
 TYPICAL_COST = SymmetricCost(1.39, 0.0485, 2.61, 0.59)
-"""These were fitted to aiconfigurator's tables for vLLM, SGLang and TensorRT-LLM."""
+"""The default costs, fitted to aiconfigurator's tables for vLLM, SGLang and TensorRT-LLM."""
 
 
 def has_symmetric_memory(device: Device) -> bool:

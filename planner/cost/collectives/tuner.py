@@ -46,14 +46,14 @@ _Choice = tuple[float, int, CollectiveSchedule]
 """The seconds of a schedule under a protocol, that protocol, and the schedule."""
 
 
-class _Options(NamedTuple):
+class _Candidates(NamedTuple):
     """The schedules that NCCL chooses among, and the sizes at which it takes a ring with LL."""
 
     schedules: list[CollectiveSchedule]
     window: tuple[float, float] | None
 
     @classmethod
-    def of(cls, op: Op, members: int, route: Sequence[Crossing]) -> "_Options":
+    def of(cls, op: Op, members: int, route: Sequence[Crossing]) -> "_Candidates":
         is_tuned = op is Op.ALL_REDUCE and not route[-1].among_cpus
         window = ring_window(members, route) if is_tuned else None
         return cls(list(_schedules(op, members, route)), window)
@@ -72,7 +72,7 @@ class _Options(NamedTuple):
 
 def collective_seconds(op: Op, nbytes: float, members: int, route: Sequence[Crossing]) -> float:
     """Predicts a collective's time. `nbytes` is the whole buffer, as nccl-tests counts it."""
-    return _Options.of(op, members, route).chosen(nbytes)[0] if nbytes and route else 0.0
+    return _Candidates.of(op, members, route).chosen(nbytes)[0] if nbytes and route else 0.0
 
 
 def sweep_seconds(
@@ -81,13 +81,13 @@ def sweep_seconds(
     """Returns `collective_seconds` of each size, and lays out the algorithms only once."""
     if not route:
         return [0.0] * len(sizes)
-    options = _Options.of(op, members, route)
-    return [options.chosen(nbytes)[0] if nbytes else 0.0 for nbytes in sizes]
+    candidates = _Candidates.of(op, members, route)
+    return [candidates.chosen(nbytes)[0] if nbytes else 0.0 for nbytes in sizes]
 
 
 def fastest_method(op: Op, nbytes: float, members: int, route: Sequence[Crossing]) -> Method:
     """Returns the method whose time `collective_seconds` gives. The route must not be empty."""
-    seconds, protocol, schedule = _Options.of(op, members, route).chosen(nbytes)
+    seconds, protocol, schedule = _Candidates.of(op, members, route).chosen(nbytes)
     links = tuple(leg.link for leg in schedule.legs)
     return Method(seconds, schedule.algorithm, PROTOCOL_NAMES[protocol], links)
 
