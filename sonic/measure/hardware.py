@@ -20,7 +20,7 @@ _MATMUL_SHAPES = {
     "cpu": ((1, 128, 128), (1, 2048, 2048), (1, 4096, 4096), (128, 1024, 1024), (256, 2048, 2048)),
     "cuda": ((1, 128, 128), (1, 4096, 4096), (16, 8192, 8192), (1024, 4096, 4096), (4096,) * 3),
 }
-"""Each is (batch, rows, columns). One is bound by its launch, two by memory and two by compute."""
+"""The timed (batch, rows, columns). One is bound by its launch, two by memory, two by compute."""
 _MATMUL_ROUNDS = 5
 _SHARED_ROUND_S = 0.03
 """The CPU time of a round among ranks. One within a time slice would have its core to itself."""

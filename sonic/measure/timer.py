@@ -14,7 +14,7 @@ Call = Callable[[], object]
 _ROUND_S = 2e-3
 """The seconds for which a round repeats a contender."""
 _REPLAYED_ROUND_S = 1e-3
-"""The same from a CUDA graph, whose times hardly vary."""
+"""The seconds of a round that is replayed from a CUDA graph, whose times hardly vary."""
 _MOST_CALLS = 200
 """The most calls in a round, and so the most copies of a weight that take turns."""
 _EVENTS_S = 50e-6
@@ -24,7 +24,7 @@ _MOST_CLOCKS_PER_S = 3e9
 _MOST_COLD_CALLS = 12
 """The most calls in a round that empties L2 before each."""
 _COLD_SUBMISSION_S = 100e-6
-"""The seconds that the host is allowed for submitting such a call, and the pass before it."""
+"""The seconds that the host is allowed for submitting a cold call, and the pass that empties L2."""
 
 
 @dataclass(frozen=True)

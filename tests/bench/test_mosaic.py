@@ -9,7 +9,7 @@ import torch
 
 import sonic
 from sonic.bench.harness import RunFolder, SkippedGroup, read_json
-from sonic.bench.mosaic import peers, wide
+from sonic.bench.mosaic import graphs, peers, wide
 from sonic.bench.mosaic.cases import GROUPS, LARGE, CaseGroup, KernelCase
 from sonic.bench.mosaic.comparison import Comparison
 from sonic.bench.mosaic.contender import SonicContender
@@ -283,6 +283,14 @@ def test_a_comparison_under_its_target_is_named_in_the_report(sonic_command, tmp
     assert "Under its target: slow, hopper: 0.50x" in printed
     assert "quick, hopper" not in printed
     assert "MISSED" in printed
+
+
+@pytest.mark.filterwarnings("ignore:Skipping PyTorch Geometric")
+def test_a_nan_in_any_gradient_of_a_step_counts_as_wrong(monkeypatch):
+    gradients = torch.ones(2), torch.full((2,), torch.nan)
+    monkeypatch.setattr(graphs, "_STEPS", {"attention": lambda *_: gradients})
+    monkeypatch.setattr(graphs, "_by_pyg", lambda *_: lambda: gradients)
+    assert next(measure_graphs(torch.device("cpu"), True, 500)).is_wrong
 
 
 @pytest.mark.slow

@@ -57,7 +57,7 @@ _DTENSOR_STYLES = {
     "DTensor, row-wise": lambda: RowwiseParallel(input_layouts=Replicate()),
 }
 _PEER_ROUNDS = 1
-"""DTensor's splits can take seconds, and no choice is judged by them."""
+"""DTensor gets so few rounds, since its splits can take seconds and judge no choice."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ LLAMA_3_8B = {
 }
 _BLOCKS = 32
 _QUICK_BLOCKS = 3
-"""This is the fewest that are replayed a block at a time, as those of a whole model are."""
+"""A quick run has the fewest blocks that are replayed one at a time, as a whole model's are."""
 _TARGET_S = 15 * 60
 
 

@@ -108,7 +108,7 @@ def _gap(
     on_h200: float | None = None,
     planned_batch: int | None = None,
 ) -> CaseGroup:
-    """Returns a row of the `gaps` group, whose cases were once Sonic's worst."""
+    """Returns a row of the `gaps` group, which holds the cases that are hardest for Sonic."""
     planned = f", planned for {planned_batch}" if planned_batch else ""
     return CaseGroup(
         "gaps",

@@ -44,7 +44,7 @@ def measure_graphs(device: torch.device, quick: bool, edges: int = _EDGES) -> It
     has_pyg = importlib.util.find_spec("torch_geometric") is not None
     if not has_pyg:
         warn("Skipping PyTorch Geometric, which is not installed. Run pip install torch-geometric.")
-    graph = _Graph.of(power_law(edges // _DEGREE, device, edges))
+    graph = _GraphData.of(power_law(edges // _DEGREE, device, edges))
     layer = _built(graph.matrix, _FEATURES)
     for name, step in _STEPS.items():
         calls: dict[str, Callable[[], tuple[Tensor, ...]]] = {
@@ -56,7 +56,9 @@ def measure_graphs(device: torch.device, quick: bool, edges: int = _EDGES) -> It
         if has_pyg:
             calls["PyTorch Geometric"] = _by_pyg(name, graph)
         found, expected = calls["sonic"](), calls["torch.sparse"]()
-        error = max(float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True))
+        errors = [(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]
+        # Python's `max` would pass over a NaN that does not come first.
+        error = float(torch.stack(errors).max())
         times = time_calls({n: [c] for n, c in calls.items()}, device, rounds=_ROUNDS, graphs=False)
         own = times.pop("sonic")
         case = f"{len(graph.rows):,} edges, {_FEATURES} features"
@@ -78,7 +80,7 @@ def measure_graphs(device: torch.device, quick: bool, edges: int = _EDGES) -> It
 
 
 @dataclass(frozen=True, eq=False)
-class _Graph:
+class _GraphData:
     """Holds a graph, its nodes' data, and the parameters of both networks."""
 
     matrix: Tensor
@@ -92,7 +94,7 @@ class _Graph:
     scorer: Tensor
 
     @classmethod
-    def of(cls, pattern: Tensor) -> "_Graph":
+    def of(cls, pattern: Tensor) -> "_GraphData":
         """Gives each node the mean of its neighbours."""
         nodes, device = len(pattern), pattern.device
         rows, cols = pattern.indices()
@@ -117,7 +119,7 @@ class _Graph:
         if h.ndim == 1:
             # The only vector is one of ones.
             return torch.zeros_like(h).index_add(0, self.rows, values)
-        return _SparseProduct.apply(self.by_rows, values, h)  # type: ignore[no-any-return]
+        return _WithValueGradient.apply(self.by_rows, values, h)  # type: ignore[no-any-return]
 
 
 class _WithTranspose(torch.autograd.Function):
@@ -133,7 +135,7 @@ class _WithTranspose(torch.autograd.Function):
         return None, None, ctx.transpose @ gradient
 
 
-class _SparseProduct(torch.autograd.Function):
+class _WithValueGradient(torch.autograd.Function):
     """Joins torch's SpMM to its SDDMM, as autograd would go through a dense matrix."""
 
     @staticmethod
@@ -149,14 +151,14 @@ class _SparseProduct(torch.autograd.Function):
         return None, sampled.values(), matrix.t() @ gradient
 
 
-def _gcn(graph: _Graph, aggregate: Aggregate) -> tuple[Tensor, ...]:
+def _gcn(graph: _GraphData, aggregate: Aggregate) -> tuple[Tensor, ...]:
     """Takes the forward and the backward pass of two graph convolutions."""
     hidden = aggregate(graph.x @ graph.first).relu()
     loss = cross_entropy(aggregate(hidden @ graph.second), graph.labels)
     return torch.autograd.grad(loss, (graph.first, graph.second))
 
 
-def _attention(graph: _Graph, aggregate: Aggregate) -> tuple[Tensor, ...]:
+def _attention(graph: _GraphData, aggregate: Aggregate) -> tuple[Tensor, ...]:
     """Takes both passes of one head of attention, as examples/graph_attention.py has it."""
     h = graph.x @ graph.first
     own, other = (h @ graph.scorer).T.contiguous()
@@ -172,7 +174,7 @@ def _attention(graph: _Graph, aggregate: Aggregate) -> tuple[Tensor, ...]:
 _STEPS = {"GCN": _gcn, "attention": _attention}
 
 
-def _by_pyg(name: str, graph: _Graph) -> Callable[[], tuple[Tensor, ...]]:
+def _by_pyg(name: str, graph: _GraphData) -> Callable[[], tuple[Tensor, ...]]:
     """Gives the same step through PyTorch Geometric's own layers, on a list of edges."""
     from torch_geometric.nn import GATConv, SimpleConv
 

@@ -52,13 +52,13 @@ class Contender:
     """One way to multiply, with the operands whose float64 product it must give."""
 
     calls: Sequence[Call]
-    """There is one for each copy of the weight."""
+    """The calls, of which there is one for each copy of the weight."""
     x: Tensor
     weight: Tensor
 
 
 Contenders = dict[str, Contender]
-"""The keys are "peer" or "peer/variant"."""
+"""Contenders by name, which is "peer" or "peer/variant"."""
 
 
 def why_absent(peer: str) -> str | None:
@@ -102,7 +102,7 @@ class Peers:
         return {name: Contender(own, x, self._weight) for name, own in calls.items()}
 
     def _cusparselt_fp8(self, x: Tensor, *, times_rounding: bool) -> Contenders:
-        """It cannot scale by token, so it is spared both scales."""
+        """Returns cuSPARSELt in fp8. It cannot scale by token, so it is spared both scales."""
         rounded = _rounder(_padded(x, 16), is_timed=times_rounding)
         calls = self._sparse_mm_calls(self._compressed_fp8, lambda: rounded()[0], len(x))
         values = rounded()[0][: len(x)]

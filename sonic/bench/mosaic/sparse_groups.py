@@ -11,9 +11,9 @@ from sonic.api.build import build
 from sonic.api.plan import plan
 from sonic.api.run.check import relative_error
 from sonic.bench.mosaic.comparison import Comparison
+from sonic.bench.mosaic.peers import narrow_csr
 from sonic.bench.weights import TileMix, make_weight, mesh, power_law
 from sonic.core.dtypes import DType
-from sonic.kernels.mosaic.entries import csr
 from sonic.kernels.mosaic.mosaic import pack
 from sonic.measure.timer import Call, copies_to_outrun_cache, time_calls
 from sonic.nn.layers import Layer
@@ -59,9 +59,7 @@ def measure_matvec(device: torch.device, quick: bool) -> Iterator[Comparison]:
             x = _random(1, weight)
             layers = _layers(pack(weight), 1, device)
             calls = [partial(_matmul, layer, x.T) for layer in layers]
-            rows = weight.to_sparse_csr()
-            indices = rows.crow_indices().int(), rows.col_indices().int()
-            peer = partial(torch.mv, csr(*indices, rows.values(), (len(rows), len(x.T))), x[0])
+            peer = partial(torch.mv, narrow_csr(weight), x[0])
             yield _compared("matvec, over cuSPARSE", 1.1, weight, x, layers, calls, peer)
 
 

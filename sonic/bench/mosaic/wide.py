@@ -33,7 +33,7 @@ _QUICK_DRAWS = 30
 _MOST_WEIGHT_BYTES = 1 << 28
 _MOST_ACTIVATION_BYTES = 1 << 28
 _MOST_FLOPS = {DType.FP16: 5e11, DType.BF16: 5e11, DType.FP32: 5e10, DType.FP64: 5e10}
-"""These keep a dense call near a millisecond."""
+"""The most FLOPs of a drawn product, which keep a dense call near a millisecond."""
 _ROUNDS = 5
 _CLOSE_ROUNDS = 21
 """A draw that seems to lose by under a tenth is timed again for so many rounds, which count."""

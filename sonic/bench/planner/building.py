@@ -17,7 +17,7 @@ _GPU_SECONDS = 1.0
 
 
 def build_checks(device: torch.device, *, quick: bool) -> Iterator[PlannerCheck]:
-    """A GPU takes the whole size even in a quick run, since the target is for that."""
+    """Yields the time for each kind of matrix. A GPU takes the full size even in a quick run."""
     is_gpu = device.type == "cuda"
     entries = _GPU_ENTRIES // 1000 if quick and not is_gpu else _GPU_ENTRIES
     makers: dict[str, Callable[[int], Tensor]] = {

@@ -1,6 +1,5 @@
 """Sets the predicted time of a layer of experts beside public timings of vLLM's on an H100."""
 
-import csv
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sonic.bench.planner.predictions import PlannerCheck, PredictedSweep
+from sonic.bench.planner.predictions import PlannerCheck, PredictedSweep, csv_rows
 from sonic.core.cost.grouped import LIBRARY, GroupedCost, layer_seconds
 from sonic.core.cost.routing import BALANCED, ExpertLoad, Routing, busiest_load
 from sonic.core.device import Device
@@ -17,7 +16,6 @@ from sonic.core.errors import SonicError
 from sonic.core.experts import Experts
 from sonic.core.matmul import Storage
 from sonic.core.narrow import Narrow, precision_of, with_rounding
-from sonic.core.text import read_text
 from sonic.planner.ir.node import ShapeOnly
 from sonic.topologies.machine import Machine
 
@@ -29,7 +27,7 @@ _WEIGHTS = {
     "w4a16_mxfp4": "mxfp4",
 }
 _UNTUNED = "fp8"
-"""Its rows are mostly slower than those in bf16, with half the bytes. Nothing is fitted to them."""
+"""Nothing is fitted to rows of this type, which are mostly slower than bf16 with half the bytes."""
 _FITTED = {
     Experts(128, 8, 2048, 768),
     Experts(8, 2, 4096, 14336),
@@ -94,7 +92,7 @@ def read_sweeps(data: Path) -> Mapping[ExpertsSweep, Mapping[int, float]]:
     found: dict[ExpertsSweep, dict[int, float]] = defaultdict(dict)
     sizes = "num_experts", "topk", "hidden_size", "inter_size", "moe_tp_size", "moe_ep_size"
     try:
-        for row in csv.DictReader(read_text(path, kind="a table", most_mib=64).splitlines()):
+        for row in csv_rows(path):
             count, top_k, hidden, width, tp, ep = (int(row[key]) for key in sizes)
             is_balanced = row["distribution"] == "balanced"
             experts = Experts(count, top_k, hidden, width)

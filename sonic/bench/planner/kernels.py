@@ -36,7 +36,7 @@ class _WeightKind(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Draw:
+class _DrawnGroup:
     """How one group draws its products, and the errors that their predictions may have."""
 
     title: str
@@ -44,7 +44,7 @@ class _Draw:
     kinds: Sequence[_WeightKind]
     median_target: float | None = None
     tail_target: float | None = None
-    """This is for the 95th percentile."""
+    """The most error that is wanted at the 95th percentile."""
     count: int = 120
 
 
@@ -69,13 +69,13 @@ _EXPERTS = (
     _WeightKind(TileMix(0), "int4"),
 )
 DRAWS = {
-    "kernels": _Draw("Kernels", 1, [_WeightKind(mix) for mix in _PLAIN], 0.05, 0.20),
-    "unstructured-kernels": _Draw(
+    "kernels": _DrawnGroup("Kernels", 1, [_WeightKind(mix) for mix in _PLAIN], 0.05, 0.20),
+    "unstructured-kernels": _DrawnGroup(
         "Kernels for unstructured zeros", 4, _UNSTRUCTURED, 0.05, count=48
     ),
-    "quantized-kernels": _Draw("Quantised kernels", 2, _QUANTIZED, 0.05),
-    "expert-kernels": _Draw("Grouped kernels", 5, _EXPERTS, 0.07),
-    "quantized-fit": _Draw("Quantised kernels (in-sample)", 3, _QUANTIZED),
+    "quantized-kernels": _DrawnGroup("Quantised kernels", 2, _QUANTIZED, 0.05),
+    "expert-kernels": _DrawnGroup("Grouped kernels", 5, _EXPERTS, 0.07),
+    "quantized-fit": _DrawnGroup("Quantised kernels (in-sample)", 3, _QUANTIZED),
 }
 """The cost model may be fitted to the last group. It must never change in view of the others."""
 
@@ -144,7 +144,7 @@ def measure_kernels(
         )
 
 
-def _drawn_cases(draw: _Draw, count: int, longest: int) -> list[KernelCase]:
+def _drawn_cases(draw: _DrawnGroup, count: int, longest: int) -> list[KernelCase]:
     random = np.random.default_rng(draw.seed)
     cases = []
     for _ in range(count):

@@ -92,22 +92,22 @@ class OverheadsFit:
         return predicted
 
     @cached_property
-    def _optimum(self) -> "_Expansion":
+    def _optimum(self) -> "_Linearisation":
         expansion = self._expanded(np.zeros((1 + len(FITTED_ENGINES)) * _COUNT))
         for _ in range(_ROUNDS):
             expansion = self._expanded(self._solve(expansion, np.ones(len(self.runs), np.bool_)))
         return expansion
 
-    def _expanded(self, unknowns: Floats) -> "_Expansion":
+    def _expanded(self, unknowns: Floats) -> "_Linearisation":
         predicted = predict(self._runs, _overheads_of(unknowns))
         nudges = np.log1p(_NUDGE) * np.eye(_COUNT, len(unknowns))
         nudged = [predict(self._runs, _overheads_of(unknowns + one)) for one in nudges]
         shares = (np.stack(nudged, axis=1) / predicted[:, None] - 1) / _NUDGE
         is_of_engine = np.array([run.engine for run in self.runs])[:, None] == FITTED_ENGINES
         groups = np.hstack([np.ones((len(self.runs), 1)), is_of_engine])
-        return _Expansion(unknowns, np.log(predicted / self.measured), shares, groups)
+        return _Linearisation(unknowns, np.log(predicted / self.measured), shares, groups)
 
-    def _solve(self, expansion: "_Expansion", used: Flags) -> Floats:
+    def _solve(self, expansion: "_Linearisation", used: Flags) -> Floats:
         """Minimises a Cauchy loss of the `used` rows, by reweighted Gauss-Newton from the guess."""
         pulls = np.array(_POOL_PULLS + _ENGINE_PULLS * len(FITTED_ENGINES))
         unknowns = np.zeros_like(expansion.unknowns)
@@ -122,7 +122,7 @@ class OverheadsFit:
         return unknowns
 
 
-class _Expansion(NamedTuple):
+class _Linearisation(NamedTuple):
     """Stands in for the model near some `unknowns`, where a time is linear in each overhead."""
 
     unknowns: Floats

@@ -151,7 +151,7 @@ def _pricer(model: Path, dtype: str, gpu: str, engine: Engine) -> ReplicaPricer:
 
 
 def kv_dtype_of(dtype: str) -> str | None:
-    """The data does not record the KV cache's type. It is taken as fp8 wherever `x` is rounded."""
+    """Guesses the KV cache's type, which the data lacks: fp8 wherever `x` is rounded."""
     return "fp8" if dtype in ("fp8", "fp4") else None
 
 
