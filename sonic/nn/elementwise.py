@@ -31,7 +31,7 @@ FUNCTIONS: Mapping[Operation, Callable[..., Tensor]] = {
     Operation.SILU: functional.silu,
 }
 
-_Operands = dict[int, list[Tensor]]
+_OperandsByPe = dict[int, list[Tensor]]
 """The operands of each shard, by its PE."""
 
 
@@ -101,7 +101,7 @@ class ElementwiseLayer(SteppedLayer):
             check_input(row, width, self._like_x.dtype, self.device)
         return rows
 
-    def _run(self, operands: Sequence[Tensor], kept: _Operands) -> Tensor | None:
+    def _run(self, operands: Sequence[Tensor], kept: _OperandsByPe) -> Tensor | None:
         """Computes `y`, and leaves the operands of this process's shards in `kept`."""
         rows = self._as_rows(operands)
         devices = self._devices()
@@ -124,14 +124,16 @@ class ElementwiseLayer(SteppedLayer):
 
     def _run_and_save(
         self, *operands: Tensor
-    ) -> tuple[Tensor | None, tuple[_Operands, torch.Size]]:
-        kept: _Operands = {}
+    ) -> tuple[Tensor | None, tuple[_OperandsByPe, torch.Size]]:
+        kept: _OperandsByPe = {}
         y = self._run(operands, kept)
         # The caller may change its operands in place before the backward pass.
         copies = {pe: [one.clone() for one in own] for pe, own in kept.items()}
         return y, (copies, operands[0].shape)
 
-    def _gradients(self, saved: tuple[_Operands, torch.Size], of_y: Tensor) -> list[Tensor | None]:
+    def _gradients(
+        self, saved: tuple[_OperandsByPe, torch.Size], of_y: Tensor
+    ) -> list[Tensor | None]:
         if torch.is_grad_enabled():
             # The gradient depends on the operands, and autograd cannot see their copies.
             raise SonicError(NO_SECOND_DERIVATIVE)

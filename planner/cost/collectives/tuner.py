@@ -42,7 +42,7 @@ class Method(NamedTuple):
     """The link that it uses on each level of the route."""
 
 
-_Choice = tuple[float, int, CollectiveSchedule]
+_TimedSchedule = tuple[float, int, CollectiveSchedule]
 """The seconds of a schedule under a protocol, that protocol, and the schedule."""
 
 
@@ -58,7 +58,7 @@ class _Candidates(NamedTuple):
         window = ring_window(members, route) if is_tuned else None
         return cls(list(_schedules(op, members, route)), window)
 
-    def chosen(self, nbytes: float) -> _Choice:
+    def chosen(self, nbytes: float) -> _TimedSchedule:
         """Returns NCCL's choice, with its time held under that of the next size past the window."""
         if not (self.window and self.window[0] <= nbytes < self.window[1]):
             return _fastest(self.schedules, nbytes)
@@ -99,7 +99,7 @@ def bus_factor(op: Op, members: int) -> float:
     return (2 if op is Op.ALL_REDUCE else 1) * (members - 1) / members
 
 
-def _fastest(schedules: Sequence[CollectiveSchedule], nbytes: float) -> _Choice:
+def _fastest(schedules: Sequence[CollectiveSchedule], nbytes: float) -> _TimedSchedule:
     return min([(*fastest_protocol(one, nbytes), one) for one in schedules], key=itemgetter(0))
 
 
