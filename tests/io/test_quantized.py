@@ -164,6 +164,13 @@ def test_scales_of_activations_and_biases_are_left_for_the_caller(tmp_path):
     }
 
 
+def test_a_layer_in_activation_order_is_refused_without_its_order(tmp_path):
+    parts, _ = ORDERED["gptq"].layer(SHAPE)
+    del parts["g_idx"]
+    with pytest.raises(sonic.SonicError, match=r"up is in activation order .* lacks its g_idx"):
+        opened(tmp_path, ORDERED["gptq"], parts)
+
+
 def _with(tensor, value):
     changed = tensor.clone()
     changed.view(-1)[0] = value

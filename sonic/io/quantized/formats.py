@@ -92,6 +92,8 @@ class StoredLayer:
                 raise self._mismatch(f"needs one of {', '.join(names)}")
         for scheme in schemes:
             if weight := self._under(scheme, dtype):
+                if scheme.reorders and "qweight" in self.parts and "g_idx" not in self.parts:
+                    raise self._mismatch("is in activation order (desc_act), and lacks its g_idx")
                 return replace(weight, order=self._order(weight))
         raise self._mismatch(f"is not the {schemes[0].type} weight that its config describes")
 
