@@ -13,6 +13,7 @@ from sonic.models.experts.held import HeldExperts
 from sonic.models.introspection import lora_base
 from sonic.models.quantized.linear import QuantizedLinear
 from sonic.models.rewrite.layer import RewrittenLinear
+from sonic.nn.read_only import READ_ONLY
 
 _CONSTANT = RewrittenLinear | QuantizedLinear | HeldExperts
 """The modules whose weights cannot be written to."""
@@ -32,6 +33,15 @@ def taken_for_linear(model: nn.Module, config: Any) -> Iterator[None]:
         object.__setattr__(layer, "__class__", _also_linear(kind, is_transposed))
     try:
         yield
+    except SonicError as error:
+        start = getattr(config, "init_lora_weights", None)
+        if str(error) != READ_ONLY or not isinstance(start, str):
+            raise
+        raise SonicError(
+            f'init_lora_weights="{start}" changes the base weights, which Sonic holds as '
+            "constants. Leave that option out. PEFT turns a trained adapter of this kind into a "
+            "plain one with save_pretrained(path_initial_model_for_weight_conversion=...)."
+        ) from None
     finally:
         for layer, kind in kinds.items():
             object.__setattr__(layer, "__class__", kind)

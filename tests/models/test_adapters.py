@@ -120,6 +120,15 @@ def test_a_merge_is_refused_before_any_layer_has_changed():
     assert not isinstance(attention.k_proj, nn.Linear)
 
 
+@pytest.mark.filterwarnings("ignore:.*unpacked")
+@pytest.mark.parametrize("start", ["pissa", "olora"])
+def test_a_start_that_changes_the_base_weights_is_refused_by_name(start):
+    model = sonic.quantize_(tiny("llama", num_hidden_layers=1).half(), "int8")
+    with pytest.raises(sonic.SonicError, match=f'init_lora_weights="{start}" changes the base'):
+        with_lora(model, init_lora_weights=start)
+    assert type(model.model.layers[0].self_attn.q_proj) is QuantizedLinear
+
+
 def test_a_module_that_is_trained_whole_stays_a_parameter_or_is_refused():
     whole = {"targets": ["q_proj"], "modules_to_save": ["down_proj"]}
     model = tiny("llama", num_hidden_layers=1)
