@@ -1,7 +1,7 @@
 """Opens a checkpoint with its tensors under the model's own names. Values are read on demand."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -56,10 +56,15 @@ class ModelCheckpoint:
                 f"{where}: has no weights. Give a folder with {WEIGHTS[0]} or {WEIGHTS[1]}, "
                 "or one that sonic.save wrote."
             )
+        saved: dict[str, SavedLayer] = {}
+        data_folder = quantization = None
         if folder.weights.name == MANIFEST:
-            return cls(folder.weights, where, folder.config, *open_saved_model(folder.weights))
-        quantization = QuantizationConfig.read(folder.config, folder.path)
-        stored = with_quantized(open_checkpoint(folder.weights), quantization, where)
+            stored, saved, data_folder = open_saved_model(folder.weights)
+            # These are the names and forms that a model had in memory, so only a prefix may differ.
+            rename, convert = str, None
+        else:
+            quantization = QuantizationConfig.read(folder.config, folder.path)
+            stored = with_quantized(open_checkpoint(folder.weights), quantization, where)
         tensors: dict[str, LazyTensor] = {}
         stored_names: dict[str, str] = {}
         for name, keys in match_names(stored, names, rename, where).items():
@@ -74,13 +79,17 @@ class ModelCheckpoint:
                     raise _collision_error(where, new, stored_names[new], keys[0])
                 stored_names[new] = new if new in sources else keys[0]
             tensors |= converted
+        new_names = {old: new for new, old in stored_names.items()}
+        layers = {new_names.get(key, key): layer for key, layer in saved.items()}
         return cls(
             folder.weights,
             where,
             folder.config,
             tensors,
-            stored_names=stored_names,
-            quantization=quantization,
+            {key: replace(layer, name=key.rpartition(".")[0]) for key, layer in layers.items()},
+            data_folder,
+            stored_names,
+            quantization,
         )
 
     def stored_name(self, key: str) -> str:

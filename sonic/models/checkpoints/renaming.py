@@ -145,6 +145,9 @@ def match_names(
     def found(change: tuple[str, str]) -> set[str]:
         return {new for key in modern if (new := name(key, change)) in wanted}
 
+    if len(found(changes[0])) == min(len(modern), len(wanted)):
+        # No change can find more, and a long `nn.Sequential` has as many prefixes as layers.
+        del changes[1:]
     counts = {change: len(found(change)) for change in changes}
     best = max(changes, key=counts.__getitem__)
     rivals = [change[0] for change in changes if change[0] and counts[change] == counts[best]]

@@ -52,6 +52,11 @@ class SonicQuantizer(HfQuantizer):  # type: ignore[misc]
             has_gpu = torch.cuda.is_available()
             device_map = {"": torch.cuda.current_device() if has_gpu else "cpu"}
         places = set((device_map or {"": "cpu"}).values())
+        if "meta" in map(str, places):
+            raise SonicError(
+                "device_map has meta, and a packed layer must have its values. For an empty model, "
+                'call from_config under torch.device("meta").'
+            )
         if len(places) > 1 or "disk" in places:
             raise SonicError(
                 f"device_map has {', '.join(sorted(map(str, places)))}, and from_pretrained puts "

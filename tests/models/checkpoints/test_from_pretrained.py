@@ -124,6 +124,18 @@ def test_no_weight_is_ever_made_up(saved):
         transformers.AutoModelForSequenceClassification.from_pretrained(saved[0])
     with pytest.raises(sonic.SonicError, match="on one device"):
         AUTO.from_pretrained(saved[0], device_map={"model": "cpu", "lm_head": "disk"})
+    with pytest.raises(sonic.SonicError, match="device_map has meta"):
+        AUTO.from_pretrained(saved[0], device_map="meta")
+
+
+@pytest.mark.filterwarnings("ignore:.*lm_head")
+def test_a_model_with_a_head_and_its_backbone_open_from_each_others_folder(tmp_path):
+    model = optimised(tiny("gpt2", n_layer=1))
+    sonic.save(model, tmp_path / "whole")
+    backbone = transformers.AutoModel.from_pretrained(tmp_path / "whole")
+    assert packed(backbone) == packed(model.transformer) != []
+    sonic.save(backbone, tmp_path / "backbone")
+    assert error(AUTO.from_pretrained(tmp_path / "backbone")(IDS).logits, model(IDS).logits) < 1e-5
 
 
 LOAD = """
