@@ -16,8 +16,10 @@ from sonic.io.sparse_files import coo_tensor, with_mirrors
 
 _MOST_NODES = 1 << 31
 _FIRST_EDGE = re.compile(rb"""^[ \t"]*[-+.]?\d.*""", re.MULTILINE)
-_EMPTY_CELLS = re.compile(r"[,;][ \t,;]{0,1000}$", re.MULTILINE)
-"""Matches the empty cells with which a spreadsheet may end a line."""
+_EMPTY_CELLS = re.compile(r"(?:^[ \t]|[,;])[ \t,;]{0,1000}$", re.MULTILINE)
+"""Matches the empty cells with which a spreadsheet may end a line, and lines of spaces."""
+_ERROR_CELL = re.compile(rb"#(?<![^\n]#)(?:N/A|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE)!)")
+"""Matches a spreadsheet's error at the start of a line, which would pass for a comment."""
 _PLAIN = rb"-?\d++(?:\.\d*+)?(?:[eE][-+]?\d++)?"
 _GAPS_TO_BREAKS = bytes.maketrans(b" \t,;", b"\n\n\n\n")
 _NOT_NAMES = re.compile(
@@ -48,6 +50,8 @@ def read_edge_list(file: Path, content: bytes) -> Tensor:
     try:
         if len(titles) > 1 or any(map(_NOT_NAMES.search, titles)):
             raise ValueError(f"it starts with {titles[0][:60]!r}")
+        if cell := _ERROR_CELL.search(text):
+            raise ValueError(f"it has the node {cell[0].decode()}")
         table = _table(text[first.start() :], delimiter)
     except ValueError as error:
         cause = str(error).partition("; use")[0].rstrip(".")
