@@ -33,6 +33,22 @@ def context_notes(model: ModelWorkload, asked: ServingOptions) -> list[str]:
     ]
 
 
+def order_notes(model: ModelWorkload, asked: ServingOptions) -> list[str]:
+    """Says how the engine runs layers that were quantised in activation order, if there are any."""
+    if not any(layer.gathers_x and not layer.experts for layer in model.layers):
+        return []
+    if asked.engine == "sonic":
+        return [
+            "Layers in activation order stand alone, and each gathers x. Under tp each is followed "
+            "by an all-gather, which is listed as all-reduce, and every PE attends with all heads."
+        ]
+    return [
+        "Layers in activation order are priced as the Marlin kernel runs them: fused, after a "
+        "gather of x. TensorRT-LLM and vLLM's newest releases do not reorder x, so check that "
+        "your engine loads this checkpoint."
+    ]
+
+
 def refusal(
     model: ModelWorkload, options: Options, search: DegreeSearch, search_for: _SearchFor
 ) -> UnservableError:

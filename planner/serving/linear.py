@@ -8,6 +8,7 @@ import numpy as np
 
 from sonic.core.census import Blocks, Floats, stacked
 from sonic.core.cost import cublas
+from sonic.core.cost.memory import copy_seconds
 from sonic.core.cost.paths import can_round_on
 from sonic.core.device import Device
 from sonic.core.matmul import Matmul, Storage
@@ -52,13 +53,17 @@ class PricedLaunch(NamedTuple):
     """Whether a library multiplies it, and its scales change along each row."""
 
 
-def launches(role: Role, stage: Stage, tp: int) -> Iterator[ShardedLaunch]:
-    """Yields the products of a stage. Layers that read the same tensor are fused if they can be."""
+def launches(role: Role, stage: Stage, tp: int, kernels: Kernels) -> Iterator[ShardedLaunch]:
+    """Yields the products of a stage. Layers that read the same tensor are fused if they can be.
+
+    Sonic keeps an activation order for each layer. Other engines keep one for a fused launch.
+    """
     parts = [
         _row_parts(stage, n, tp) if role is Role.COLUMN else 1 for n in range(len(stage.layers))
     ]
     col_parts = tp if role is Role.ROW else 1
-    if stage.may_share_launch and len({layer.launch_types for layer in stage.layers}) == 1:
+    may_fuse = stage.has_one_input if kernels.are_sonics else stage.may_share_launch
+    if may_fuse and len({layer.launch_types for layer in stage.layers}) == 1:
         yield ShardedLaunch(stage.layers, tuple(parts), col_parts)
     else:
         for layer, count in zip(stage.layers, parts, strict=True):
@@ -73,6 +78,14 @@ def _row_parts(stage: Stage, layer: int, tp: int) -> int:
     own = hidden.rows(layer, Span(0, -(-hidden.units // tp)))
     rows = sum(span.stop - span.start for span in own)
     return max(round(stage.layers[layer].shape[0] / rows), 1) if rows else tp
+
+
+def gather_seconds(launch: ShardedLaunch, device: Device) -> Floats | float:
+    """Prices the kernel that puts `x` in a launch's activation order, if it has one."""
+    if not any(layer.gathers_x for layer in launch.layers):
+        return 0.0
+    first = launch.layers[0]
+    return copy_seconds(TOKENS * (first.shape[1] / launch.col_parts), first.dtype, device)
 
 
 @lru_cache(maxsize=4096)

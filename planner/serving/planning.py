@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from sonic.core.errors import SonicError
-from sonic.planner.explain.serving_refusals import context_notes, refusal
+from sonic.planner.explain.serving_refusals import context_notes, order_notes, refusal
 from sonic.planner.ir.model_plan import ModelPlan
 from sonic.planner.ir.placement import MOST_TAKING_PART
 from sonic.planner.ir.usage import BatchMix
@@ -90,7 +90,11 @@ def _with_layers(
         layers,
         machine=machine,
         serving=serving,
-        notes=(*layers.notes, *context_notes(model, serving.asked)),
+        notes=(
+            *model.notes,
+            *order_notes(model, serving.asked),
+            *context_notes(model, serving.asked),
+        ),
         forced=serving.asked.tp is not None,
         memory_bytes=math.ceil(weight_bytes),
         reserve_bytes=math.ceil(kv_bytes) + (options.reserve_bytes or 0),

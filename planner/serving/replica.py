@@ -242,8 +242,12 @@ class ReplicaPricer:
             widening = dtype.accumulator.nbytes / dtype.nbytes
             group = RoutedGroups.of(tp, (route,), self._machine.root.devices)
             sums = [group.seconds(Op.ALL_REDUCE, nbytes * widening, dtype) for nbytes in sizes]
-            gathers = [group.seconds(Op.ALL_GATHER, nbytes, dtype) for nbytes in logit_sizes]
-            return GroupLinks(TokenCurve(sums), TokenCurve(gathers))
+
+            def gathers(buffers: list[int]) -> TokenCurve:
+                return TokenCurve([group.seconds(Op.ALL_GATHER, one, dtype) for one in buffers])
+
+            of_hidden = gathers(sizes) if self._model.has_lone_layers else None
+            return GroupLinks(TokenCurve(sums), gathers(logit_sizes), of_hidden)
         if self._engine.has_own_all_reduce:
             sums = [quickest_seconds(Op.ALL_REDUCE, nbytes, tp, route) for nbytes in sizes]
         else:

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,28 @@ class _BlockKind:
 
     attention: Attention
     weights: _Weights
+    lone: tuple[int, ...]
+    """Numbers the stages that join no tensor-parallel group.
+
+    Each of their layers is split by rows, and an all-gather gives every PE its whole result.
+    """
+
+    @property
+    def has_whole_heads(self) -> bool:
+        """Tells whether every PE gets all of q, k and v, and so attends with every head."""
+        units = (self.weights[number][1].hidden for number in self.lone)
+        return any(one and one.is_attention for one in units)
+
+    @property
+    def all_reduces(self) -> int:
+        """Counts the sums of its attention's results, and of those of its MLP or experts."""
+        has_lone_mlp = len(self.lone) > 2 * self.has_whole_heads
+        has_experts = any(role is Role.EXPERTS for role, _ in self.weights)
+        return (not self.has_whole_heads) + (has_experts or not has_lone_mlp)
+
+    @property
+    def gathered_features(self) -> list[int]:
+        return [layer.shape[0] for number in self.lone for layer in self.weights[number][1].layers]
 
 
 class _WeightsShard(NamedTuple):
@@ -65,7 +88,8 @@ class ShardedModel:
         for block in architecture.blocks:
             weights = tuple((role, nameless(stage)) for role, stage in workload.roles(block))
             key = block.attention, weights
-            self.kinds.append(known.setdefault(key, _BlockKind(*key)))
+            lone = _lone_stages(weights) if kernels.are_sonics else ()
+            self.kinds.append(known.setdefault(key, _BlockKind(*key, lone)))
         self._distinct = tuple(known.values())
 
         after = workload.stages[architecture.blocks[-1].stages.stop :]
@@ -78,6 +102,10 @@ class ShardedModel:
         self._small_bytes = (workload.other_bytes - self._embedding_bytes) / len(self.kinds)
         self._weights = cache(self._weights)  # type: ignore[method-assign]
         self._stage = cache(self._stage)  # type: ignore[method-assign]
+
+    @property
+    def has_lone_layers(self) -> bool:
+        return any(kind.lone for kind in self._distinct)
 
     def allows(self, tp: int, ep: int) -> bool:
         """Tells whether all PEs get equal numbers of query heads, KV heads and experts."""
@@ -124,8 +152,11 @@ class ShardedModel:
         device = device.holding(nbytes)
         shards = [(self._weights(kind, device, tp, ep), count) for kind, count in kinds]
         attentions: Counter[AttentionShard] = Counter()
+        all_gathers: Counter[int] = Counter()
         for kind, count in kinds:
-            attentions[AttentionShard.of(kind.attention, tp, self._kv_element_bytes)] += count
+            parts = 1 if kind.has_whole_heads else tp
+            attentions[AttentionShard.of(kind.attention, parts, self._kv_element_bytes)] += count
+            all_gathers.update(kind.gathered_features * count)
         linear_s = np.sum([count * one.linear_s for one, count in shards], axis=0)
         block_scaled_s = np.sum([count * one.block_scaled_s for one, count in shards], axis=0)
         return StageShard(
@@ -139,6 +170,8 @@ class ShardedModel:
             attentions=tuple(attentions.items()),
             column_features=sum(count * one.column_features for one, count in shards),
             weight_bytes=nbytes,
+            all_reduces=sum(count * kind.all_reduces for kind, count in kinds),
+            all_gathers=tuple(all_gathers.items()),
         )
 
     def _weights(self, kind: _BlockKind | None, device: Device, tp: int, ep: int) -> _WeightsShard:
@@ -147,7 +180,7 @@ class ShardedModel:
         dequantises = False
         column_features = 0
         nbytes = 0.0
-        for role, stage in self._head if kind is None else kind.weights:
+        for number, (role, stage) in enumerate(self._head if kind is None else kind.weights):
             if role is Role.EXPERTS:
                 [node] = stage.layers
                 experts_s += experts_seconds(
@@ -156,16 +189,27 @@ class ShardedModel:
                 nbytes += experts_bytes(node, tp=tp // ep, ep=ep)
                 dequantises = _dequantises(node, device)
                 continue
-            for launch in linear.launches(role, stage, tp):
+            is_lone = kind is not None and number in kind.lone
+            split = (Role.COLUMN, replace(stage, hidden=None)) if is_lone else (role, stage)
+            for launch in linear.launches(*split, tp, self._kernels):
                 priced = linear.price(launch, device, self._kernels)
-                linear_s += priced.seconds
+                linear_s += priced.seconds + linear.gather_seconds(launch, device)
                 block_scaled_s += priced.seconds * priced.is_block_scaled
-                column_features += priced.rows * (role is Role.COLUMN)
+                column_features += priced.rows * (tp if is_lone else 1) * (role is Role.COLUMN)
                 # The workload counts an untouchable weight among its other bytes.
                 nbytes += priced.weight_bytes * (not launch.layers[0].untouchable)
         return _WeightsShard(
             linear_s, block_scaled_s, experts_s, dequantises, column_features, nbytes
         )
+
+
+def _lone_stages(weights: _Weights) -> tuple[int, ...]:
+    """Numbers both stages of each pair that activation order keeps Sonic from grouping."""
+    lone: list[int] = []
+    for number, ((_, first), (role, second)) in enumerate(pairwise(weights)):
+        if role is Role.ROW and any(one.gathers_x for one in (*first.layers, *second.layers)):
+            lone += number, number + 1
+    return tuple(lone)
 
 
 def _dequantises(layer: Node, device: Device) -> bool:

@@ -70,6 +70,9 @@ class StageShard:
     column_features: int
     """The outputs of its column-parallel layers, on which small operators then work."""
     weight_bytes: float
+    all_reduces: int
+    all_gathers: tuple[tuple[int, int], ...]
+    """Each width of a result that is gathered whole, with the number of layers that have it."""
 
     def cache_bytes(self, tokens: float) -> float:
         return sum(count * one.cache_bytes(tokens) for one, count in self.attentions)
@@ -80,6 +83,8 @@ class GroupLinks(NamedTuple):
 
     all_reduce: TokenCurve
     gather_logits: TokenCurve
+    gather_hidden: TokenCurve | None = None
+    """The time to gather hidden features, if any layer joins no tensor-parallel group."""
 
 
 class PricedStage(NamedTuple):
@@ -138,8 +143,10 @@ class PricedPipeline:
         moving_s = tokens * features * dtype.nbytes / bytes_per_s
         parts[Part.SMALL_OPERATORS] = launches * device.launch_s + moving_s
 
-        # A block sums the results of its attention, and then those of its MLP or experts.
-        parts[Part.ALL_REDUCE] = 2 * shard.blocks * stage.links.all_reduce(tokens)
+        parts[Part.ALL_REDUCE] = shard.all_reduces * stage.links.all_reduce(tokens)
+        if gather := stage.links.gather_hidden:
+            gathers = shard.all_gathers
+            parts[Part.ALL_REDUCE] += sum(n * gather(tokens * rows / hidden) for rows, n in gathers)
         if shard.head is not None:
             sampled = batch.requests
             head_s = shard.head(sampled) + stage.links.gather_logits(sampled)

@@ -89,6 +89,39 @@ def test_a_scheme_that_cannot_be_held_is_refused_and_the_remedy_works(tmp_path, 
     assert "3-bit integers" in plan.explain()
 
 
+def served(folder, *, ordered, **options):
+    """Plans four blocks of Llama 2 70B in int4, in activation order or not."""
+    section = ORDERED["gptq"].section | {"desc_act": ordered}
+    model = described(folder, LLAMA_70B | {"num_hidden_layers": 4, "quantization_config": section})
+    load = {"input_tokens": 512, "output_tokens": 64, "users": 4, "pp": 1, "dp": 1}
+    return sonic.plan(model, "dgx-h100", **load, **options)
+
+
+@pytest.mark.parametrize(("engine", "launches"), [("sonic", 7), ("sglang", 4), ("vllm", 4)])
+def test_serving_prices_a_gather_for_each_launch_in_activation_order(tmp_path, engine, launches):
+    plans = [served(tmp_path, ordered=one, engine=engine, tp=1) for one in (False, True)]
+    plain_s, ordered_s = (plan.serving.decode_parts["linear layers"] for plan in plans)
+    # Four tokens take no longer to gather than a kernel takes to start.
+    gathers_s = 4 * launches * plans[0].machine.pes[0].launch_s
+    if engine == "sonic":
+        assert ordered_s - plain_s > 1.2 * gathers_s
+    else:
+        assert ordered_s - plain_s == pytest.approx(gathers_s, rel=0.15)
+    assert ("stand alone" in plans[1].explain()) == (engine == "sonic")
+    assert "activation order" not in plans[0].explain()
+
+
+@pytest.mark.parametrize(("engine", "copies"), [("sonic", 4), ("sglang", 1)])
+def test_only_sonic_keeps_activation_order_out_of_tensor_parallel_groups(tmp_path, engine, copies):
+    plain, ordered = (
+        served(tmp_path, ordered=o, engine=engine, tp=4).serving for o in (False, True)
+    )
+    assert ordered.kv_bytes == copies * plain.kv_bytes
+    ratio = ordered.decode_parts["all-reduce"] / plain.decode_parts["all-reduce"]
+    # Seven all-gathers take the place of two all-reduces.
+    assert 2 < ratio < 4 if engine == "sonic" else ratio == 1
+
+
 def test_layers_in_activation_order_are_planned_alone(tmp_path):
     def plan_of(folder, **options):
         return sonic.plan(sonic.Workload.from_model(folder, **options), "dgx-h100", shards=2)
