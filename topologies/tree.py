@@ -255,6 +255,12 @@ class Module:
         return (*self.devices, *self.modules)
 
     @cached_property
+    def is_nonblocking(self) -> bool:
+        """Whether its members share no wire, and its links favour no pair of them."""
+        private = Topology.SWITCH, Topology.FULL
+        return all(link.topology in private and not link.slow for link in self.links)
+
+    @cached_property
     def exits(self) -> tuple[str, ...]:
         """The switches that are wired to just one other end, and so lead out of the module."""
         neighbours = wired_neighbours(self.links)
@@ -296,6 +302,11 @@ class Module:
 
     def slots_of(self, pes: Ints) -> MemberSlots:
         """Returns the slots of the members that hold these PEs."""
+        if len(self.runs) == 1:
+            size = size_of(self.runs[0].member)
+            number = pes // size
+            run = np.zeros(pes.shape, np.int64)
+            return MemberSlots(number, number * size, run + size, run)
         starts, numbers, sizes = self._run_table
         run = starts.searchsorted(pes, side="right") - 1
         skipped, offset = np.divmod(pes - starts[run], sizes[run])

@@ -126,7 +126,7 @@ class Layout:
 
     @property
     def has_mosaic(self) -> bool:
-        return any(not shard.storage.is_dense for shard in self.shards)
+        return any(not one.is_dense for one in {shard.storage for shard in self.shards})
 
     @property
     def compression(self) -> tuple[CompressionFormat | None, ...]:

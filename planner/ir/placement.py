@@ -68,9 +68,8 @@ class Placement:
         """Tells whether all its PEs, and all their pairs, are alike."""
         if len(self.devices) > 1:
             return False
-        copies = self._positions(self.pes[None], self._starts)
-        ends = zip(copies.min(axis=1).tolist(), copies.max(axis=1).tolist(), strict=True)
-        return len(copies) <= _MOST_COMPARED and all(are_peers(self.machine.root, *e) for e in ends)
+        ends = self._ends
+        return len(ends) <= _MOST_COMPARED and all(are_peers(self.machine.root, *e) for e in ends)
 
     @cached_property
     def devices(self) -> list[tuple[Device, Flags]]:
@@ -94,8 +93,7 @@ class Placement:
     @cached_property
     def enclosure(self) -> Module:
         """Gives the smallest module that holds all its PEs."""
-        positions = self._positions(self.pes[None], self._starts[:1])
-        return _enclosure(self.machine.root, int(positions.min()), int(positions.max()))
+        return _enclosure(self.machine.root, *self._ends[0])
 
     @cached_property
     def members(self) -> Ints:
@@ -131,6 +129,15 @@ class Placement:
     def _routes(self) -> dict[tuple[int, bytes], tuple[Route, ...]]:
         """Caches routes, since each size of chunk asks about the same groups."""
         return {}
+
+    @cached_property
+    def _ends(self) -> list[tuple[int, int]]:
+        """Gives the lowest and the highest position of each copy."""
+        if self.machine.selection is None:
+            first, last = self.pes.item(0), self.pes.item(-1)
+            return [(start + first, start + last) for start in self._starts.tolist()]
+        copies = self._positions(self.pes[None], self._starts)
+        return list(zip(copies.min(axis=1).tolist(), copies.max(axis=1).tolist(), strict=True))
 
     def _positions(self, groups: Ints, starts: Ints) -> Ints:
         pes = (starts[:, None, None] + groups).reshape(-1, groups.shape[1])
@@ -204,9 +211,8 @@ def _edges(member: Member) -> set[int]:
 def _distinct_starts(module: Module, start: int, size: int, seen: set[Module]) -> Iterator[int]:
     """Yields the starts of copies that may fare differently, in a module that begins with one."""
     contained = all(size_of(member) % size == 0 for member, _ in module.runs)
-    apart = all(link.topology in (Topology.SWITCH, Topology.FULL) for link in module.links)
-    apart = apart and not any(link.slow for link in module.links)
-    if apart and len(module.runs) == 1 and size % size_of(module.runs[0].member) == 0:
+    is_plain = module.is_nonblocking and len(module.runs) == 1
+    if is_plain and size % size_of(module.runs[0].member) == 0:
         yield start  # Copies of whole members, which share no wire.
         return
     for (member, copies), inside in zip(module.runs, module.run_starts, strict=False):

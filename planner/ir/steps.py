@@ -47,8 +47,9 @@ class Span(NamedTuple):
 
     def piece(self, index: int, pieces: int) -> "Span":
         """Returns one of so many even pieces. None is longer than the first."""
-        start, stop = even_piece(self.length, index, pieces)
-        return Span(self.start + start, self.start + stop)
+        first, last = self
+        start, stop = even_piece(last - first, index, pieces)
+        return Span(first + start, first + stop)
 
 
 def even_piece(length: int, index: int, pieces: int) -> tuple[int, int]:
@@ -238,8 +239,9 @@ class CollectiveGroup:
 
     def __post_init__(self) -> None:
         widths: dict[int, int] = {}
-        for part, span in set(zip(self.batch_parts, self.features, strict=True)):
-            widths[part] = max(widths.get(part, 0), span.length)
+        for part, (start, stop) in zip(self.batch_parts, self.features, strict=True):
+            if stop - start >= widths.get(part, 0):
+                widths[part] = stop - start
         object.__setattr__(self, "widest", tuple(widths.items()))
 
     @classmethod

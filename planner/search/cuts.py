@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -140,22 +140,18 @@ def lay_out(problem: Problem, mesh: Mesh, placement: Placement, cutting: Cutting
 
 def stored_blocks(fitted: Fit) -> list[list[StoredBlock]]:
     """Says how each block is kept, by its place along the rows and then the columns."""
-    tiles, nonzeros = (
-        {format: amounts.tolist() for format, amounts in tally.items()}
-        for tally in (fitted.blocks.tiles, fitted.blocks.nonzeros)
-    )
+    tiles, nonzeros = fitted.blocks.tiles, fitted.blocks.nonzeros
     storages = list(Storage)
-    return [
-        [
-            StoredBlock(
-                storages[chosen],
-                {format: counts[row][col] for format, counts in tiles.items()},
-                {format: counts[row][col] for format, counts in nonzeros.items()},
-            )
-            for col, chosen in enumerate(in_row)
-        ]
-        for row, in_row in enumerate(fitted.storage.tolist())
-    ]
+
+    # Most blocks of a large mesh are alike, and share one record.
+    @cache
+    def stored(chosen: int, *counts: float) -> StoredBlock:
+        of_tiles = dict(zip(tiles, counts, strict=False))
+        of_nonzeros = dict(zip(nonzeros, counts[len(tiles) :], strict=True))
+        return StoredBlock(storages[chosen], of_tiles, of_nonzeros)
+
+    grids = (grid.tolist() for grid in (fitted.storage, *tiles.values(), *nonzeros.values()))
+    return [list(map(stored, *in_row)) for in_row in zip(*grids, strict=True)]
 
 
 def spans_between(cuts: Ints) -> list[Span]:

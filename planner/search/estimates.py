@@ -3,8 +3,7 @@
 import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -24,8 +23,7 @@ _TRAFFIC_SLACK = 0.995
 """This much of the estimated traffic counts, as even shares are sent no slower than real ones."""
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     """Pairs a mesh with the PEs that it would lie on."""
 
     mesh: Mesh
@@ -54,6 +52,7 @@ class Estimates:
         self._problem = problem
         self.traffic = traffic or TrafficEstimates(problem)
         self._means: dict[Device, dict[MeshShape, _Mean]] = {}
+        self._scores: dict[tuple[MeshShape | Candidate, float, bool], PlanScore] = {}
         self._close: dict[Candidate, PlanScore] = {}
         self._chunks = [
             problem.batch.largest // n for n in chunk_rows_to_try(problem.batch.largest)
@@ -65,24 +64,34 @@ class Estimates:
         """Yields the candidates best first, for as long as their scores are `promising`."""
         self._fit_means(candidates)
         # Each score is at least the one before, and takes longer to find.
-        refinements = self._rough, self.closer
+        refinements = self._floored, self._rough, self.closer
         heap = [(self._score(c, 0.0, may_overlap=False), n, 0) for n, c in enumerate(candidates)]
         heapq.heapify(heap)
-        while heap and promising(heap[0][0]):
+        # Many candidates tie, and what is promising changes only while the caller has its turn.
+        is_promising = cache(promising)
+        while heap and is_promising(heap[0][0]):
             score, order, done = heapq.heappop(heap)
-            if done == len(refinements) or (done and score.missing_bytes):
+            if done == len(refinements) or (done > 1 and score.missing_bytes):
                 yield score, candidates[order]
+                is_promising.cache_clear()
             else:
                 heapq.heappush(heap, (refinements[done](candidates[order]), order, done + 1))
 
-    def fully_overlapped(self, candidate: Candidate) -> PlanScore:
-        """Returns a score that no storage beats, for a candidate that has been ranked."""
+    def may_beat(self, candidate: Candidate, bar: PlanScore) -> bool:
+        """Tells whether a ranked candidate could beat `bar` in any storage, fully overlapped."""
         missing_bytes, compute_s = self._compute(candidate)
-        seconds = max(compute_s, self.traffic.least_seconds(candidate.mesh, candidate.placement))
-        return self._problem.goal.score(missing_bytes, _SLACK * seconds, candidate.mesh.size)
+        for bound in (self.traffic.floor_seconds, self.traffic.least_seconds):
+            seconds = _SLACK * max(compute_s, bound(*candidate))
+            if self._problem.goal.score(missing_bytes, seconds, candidate.mesh.size) >= bar:
+                return False
+        return True
+
+    def _floored(self, candidate: Candidate) -> PlanScore:
+        traffic_s = self.traffic.floor_seconds(*candidate)
+        return self._score(candidate, traffic_s, may_overlap=bool(self._chunks))
 
     def _rough(self, candidate: Candidate) -> PlanScore:
-        traffic_s = self.traffic.least_seconds(candidate.mesh, candidate.placement)
+        traffic_s = self.traffic.least_seconds(*candidate)
         return self._score(candidate, traffic_s, may_overlap=bool(self._chunks))
 
     def closer(self, candidate: Candidate) -> PlanScore:
@@ -111,9 +120,20 @@ class Estimates:
     def _contention(self, candidate: Candidate) -> float:
         devices = candidate.placement.devices
         shape = candidate.mesh.shape
-        return min(self._means[device][shape].contention for device, _ in devices)
+        return min([self._means[device][shape].contention for device, _ in devices])
 
     def _score(self, candidate: Candidate, traffic_s: float, *, may_overlap: bool) -> PlanScore:
+        """Scores a candidate. On PEs of one type, hundreds of them differ only in their traffic."""
+        key = (
+            candidate.mesh.shape if self._problem.has_one_device else candidate,
+            traffic_s,
+            may_overlap,
+        )
+        if key not in self._scores:
+            self._scores[key] = self._new_score(candidate, traffic_s, may_overlap=may_overlap)
+        return self._scores[key]
+
+    def _new_score(self, candidate: Candidate, traffic_s: float, *, may_overlap: bool) -> PlanScore:
         missing_bytes, compute_s = self._compute(candidate)
         seconds = compute_s + traffic_s
         if may_overlap:

@@ -93,6 +93,11 @@ class Problem:
             return object()
         return _key_for(*(getattr(self, one.name) for one in fields(self) if one.name != "machine"))
 
+    @cached_property
+    def has_one_device(self) -> bool:
+        """Tells whether all the machine's PEs are of one type."""
+        return len(self.machine.root.devices) == 1
+
     def can_run_on(self, placement: Placement) -> bool:
         return all(self.workload.dtype in device.dense_flops for device, _ in placement.devices)
 

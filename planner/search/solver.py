@@ -197,7 +197,7 @@ class OperatorSearch:
         known = self._prices.get(candidate)
         if storages <= DENSE_STORAGES:
             was_priced_dense = known is not None and known.fit.is_dense.all()
-            return not was_priced_dense and self._estimates.fully_overlapped(candidate) < bar
+            return not was_priced_dense and self._estimates.may_beat(candidate, bar)
         # A mosaic hides no more traffic than dense shards do, so their estimate holds for it too.
         if known is None or not _may_gain_if_packed(self.problem, known):
             return False

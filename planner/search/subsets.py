@@ -42,9 +42,8 @@ def other_placements(problem: Problem, shards: int | None, most: int) -> list[Pl
         by_signature: dict[Hashable, tuple[int, ...]] = {}
         for pes in sorted(set(subsets)):
             places = [positions[pe] for pe in pes]
-            by_signature.setdefault(
-                (_signature(machine.root, sorted(places)), *np.argsort(places)), pes
-            )
+            ranks = sorted(range(len(pes)), key=places.__getitem__)
+            by_signature.setdefault((_signature(machine.root, sorted(places)), *ranks), pes)
         distinct = list(by_signature.values())
     return [problem.on(pes) for pes in distinct if pes[-1] >= len(pes)]
 

@@ -1,6 +1,7 @@
 """Estimates what a mesh must send, which is the same however its shards are stored."""
 
 import math
+from collections.abc import Callable
 from functools import cache, partial
 from itertools import product
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from sonic.planner.ir.usage import Data, TensorName
 from sonic.planner.search.compression import best_ratio, least_seconds
 from sonic.planner.search.problem import Problem
 from sonic.topologies.network.reach import Reach, has_simple_wires, reach_of
+from sonic.topologies.tree import Module
 
 _Sides = tuple[list[float], list[float]]
 """The seconds of one chunk's steps for `x`, and of those for `y`."""
@@ -34,26 +36,42 @@ class _Buffer(NamedTuple):
     """The share of all calls that have that batch."""
 
 
+_Bound = Callable[[_Buffer, Mesh, Placement], float]
+
+
 class TrafficEstimates:
     """Remembers its times, so that searches in other storages need not find them again."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._least: dict[tuple[MeshShape, Placement], float] = {}
+        self._anywhere: dict[tuple[MeshShape, Module | Placement], float] = {}
         self._on_wires: dict[tuple[Op, float, Reach, Placement | None], float] = {}
         self._sides: dict[tuple[Mesh, Placement, int], _Sides] = {}
         self._handovers: dict[tuple[Placement | int, int], _Sides] = {}
         self._sent: dict[MeshShape, list[_Buffer]] = {}
         self._routes = cache(partial(_handover_routes, problem))
+        self._handover_seconds = cache(self._handover_seconds)  # type: ignore[method-assign]
+        self._route_of = cache(Reach.route)
         self._floor = cache(Floor.of)
         self._ratio = cache(partial(best_ratio, problem))
 
+    def floor_seconds(self, mesh: Mesh, placement: Placement) -> float:
+        """Returns a time that no route beats, from the best links of the module around the PEs."""
+        key = mesh.shape, placement.enclosure if self._problem.has_one_device else placement
+        if key not in self._anywhere:
+            self._anywhere[key] = self._summed(self._least_anywhere, mesh, placement)
+        return self._handover_seconds(placement) + self._anywhere[key]
+
     def least_seconds(self, mesh: Mesh, placement: Placement) -> float:
-        """Returns a time that no route beats, without finding any."""
+        """Returns the closest such time that is known without finding any route."""
+        # Explicit wires make hundreds of unlike sets of PEs, so there a closer bound pays.
+        if self._problem.goal.tolerance or not has_simple_wires(placement.enclosure):
+            return self.floor_seconds(mesh, placement)
         key = mesh.shape, placement
         if key not in self._least:
-            self._least[key] = self._price_least(mesh, placement)
-        return self._least[key]
+            self._least[key] = self._summed(self._least_on_wires, mesh, placement)
+        return self._handover_seconds(placement) + self._least[key]
 
     def sides(self, mesh: Mesh, placement: Placement, chunks: int) -> _Sides:
         """Prices the steps of one of so many chunks, on their real routes."""
@@ -72,15 +90,12 @@ class TrafficEstimates:
         block_bytes = least / (mesh.tp_rows * mesh.tp_cols)
         return moving_seconds(mesh, placement, block_bytes) / problem.goal.uses
 
-    def _price_least(self, mesh: Mesh, placement: Placement) -> float:
-        # Handing x and y over is the same for all meshes on these PEs, so it is priced just once.
-        seconds = sum(map(sum, self._handovers_of(placement, 1))) if placement.pes[0] else 0.0
-        # Explicit wires make hundreds of unlike sets of PEs, so there a closer bound pays.
-        is_wired = not self._problem.goal.tolerance and has_simple_wires(placement.enclosure)
-        bound = self._least_on_wires if is_wired else self._least_anywhere
-        return seconds + sum(
-            [one.share * bound(one, mesh, placement) for one in self._buffers(mesh)]
-        )
+    def _handover_seconds(self, placement: Placement) -> float:
+        """Prices handing x and y over, which is the same for all meshes on these PEs."""
+        return sum(map(sum, self._handovers_of(placement, 1))) if placement.pes[0] else 0.0
+
+    def _summed(self, bound: _Bound, mesh: Mesh, placement: Placement) -> float:
+        return sum([one.share * bound(one, mesh, placement) for one in self._buffers(mesh)])
 
     def _least_anywhere(self, buffer: _Buffer, mesh: Mesh, placement: Placement) -> float:
         collective, nbytes, _ = buffer
@@ -100,7 +115,7 @@ class TrafficEstimates:
             key = collective.op, nbytes, reach, unlike
             if key not in self._on_wires:
                 devices = (device for device, _ in placement.devices)
-                routed = RoutedGroups.of(reach.members, (reach.route(),), devices)
+                routed = RoutedGroups.of(reach.members, (self._route_of(reach),), devices)
                 dtype = self._problem.workload.dtype
                 packing_s = self._packing_seconds(buffer, placement)
                 self._on_wires[key] = routed.seconds(collective.op, nbytes, dtype, packing_s)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Literal
 
 from sonic.core.dtypes import DType, ValueType
@@ -71,6 +72,7 @@ class Device:
         return (Store("memory", self.memory_bytes, self.bytes_per_s, 0.0),)
 
 
+@lru_cache(maxsize=64)
 def compute_capability(architecture: str | None) -> int:
     """Returns 90 for "sm_90" or "sm_90a", and 0 for any architecture that is not NVIDIA's."""
     match = re.fullmatch(r"sm_(\d{1,4})[af]?", architecture or "")

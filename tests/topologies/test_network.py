@@ -236,3 +236,12 @@ def test_any_selection_keeps_its_bandwidths_and_a_connected_graph(name):
 def test_a_mistake_in_wiring_gets_its_line(load, old, new, message):
     with pytest.raises(SonicError, match=message):
         load(old, new, text=WIRED)
+
+
+@pytest.mark.parametrize("name", ["h100-superpod", "gb200-nvl72", "tpu-v5p-torus", "dgx-1"])
+@pytest.mark.parametrize("size", [2, 3, 4, 6, 8, 12, 16])
+def test_groups_of_consecutive_pes_have_the_same_routes_in_any_order(name, size):
+    root = Machine.load(name).root
+    for count in range(1, min(root.size, 72) // size + 1):
+        groups = np.arange(count * size).reshape(count, size)
+        assert set(routes(root, groups)) == set(routes(root, groups[::-1]))

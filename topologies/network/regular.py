@@ -28,7 +28,7 @@ def carry(link: Link, traffic: Traffic) -> Crossing:
         pe_load = int(multiplicity(traffic.module_start[traffic.segments[traffic.subgroups]]).max())
 
     port_rates, pe_port_rates, on_own_rails = _port_shares(link, traffic)
-    channels = np.repeat(rings.channels, sizes)
+    channels = rings.channels.repeat(sizes)
     wire_rate = link.uplink_bytes_per_s / rings.load
     rates = channels * np.minimum(port_rates, wire_rate)
     pe_rates = channels * np.minimum(pe_port_rates, link.uplink_bytes_per_s / pe_load)
@@ -83,20 +83,25 @@ def _port_shares(link: Link, traffic: Traffic) -> tuple[Floats, Floats, bool]:
     A member's ports are one pool, or a pool for each rail. Subgroups that use a pool share it
     equally, and a PE gets at most its own share of the ports, or one port.
     """
-    pools = np.minimum(link.ports if link.rails else 1, traffic.member_size)
+    if not link.rails:
+        segments = traffic.segments
+        fair = link.uplink_bytes_per_s / multiplicity(traffic.start[segments])
+        alone = link.bytes_per_s * np.maximum(1, link.ports / traffic.member_size[segments])
+        return np.minimum(fair, alone * traffic.segment_sizes), np.minimum(fair, alone), False
+    pools = np.minimum(link.ports, traffic.member_size)
     pool = traffic.offset * pools // traffic.member_size
     uses = run_starts(traffic.subgroup, traffic.member, pool)
     fair = link.uplink_bytes_per_s / pools[uses] / multiplicity((traffic.start + pool)[uses])
     alone = link.bytes_per_s * np.maximum(1, link.ports / traffic.member_size[uses])
-    segments = np.searchsorted(uses, traffic.segments)
+    segments = uses.searchsorted(traffic.segments)
     rates = np.add.reduceat(np.minimum(fair, alone * run_lengths(uses, len(pool))), segments)
     pe_rates = np.minimum.reduceat(np.minimum(fair, alone), segments)
-    return rates, pe_rates, link.rails and _keeps_rails(link, traffic, uses)
+    return rates, pe_rates, _keeps_rails(link, traffic, uses)
 
 
 def _keeps_rails(link: Link, traffic: Traffic, uses: Ints) -> bool:
     """Tells whether every subgroup has the same rails in each of its members."""
     rails = (traffic.offset[uses] * (link.ports / traffic.member_size[uses]) + 1e-9).astype(int)
-    subgroup = np.searchsorted(traffic.segments[traffic.subgroups], uses, side="right") - 1
+    subgroup = traffic.segments[traffic.subgroups].searchsorted(uses, side="right") - 1
     on_rail = multiplicity(subgroup * (int(rails.max()) + 1) + rails)
     return bool((on_rail == traffic.subgroup_sizes[subgroup]).all())

@@ -1,15 +1,17 @@
 """Finds which links groups of PEs cross when they communicate, and what they get of each."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
+from itertools import compress
 
 import numpy as np
 
 from sonic.core.census import Flags, Ints
 from sonic.topologies.network import lattice, regular, wired
 from sonic.topologies.network.traffic import Crossing, Traffic, run_lengths, run_starts
-from sonic.topologies.tree import HOST_BYTES_PER_S, Link, LinkKind, Module
+from sonic.topologies.tree import HOST_BYTES_PER_S, Link, LinkKind, Module, size_of
 
 Route = tuple[Crossing, ...]
 """A route is the crossings that one group makes, the innermost first."""
@@ -20,10 +22,21 @@ _MOST_PES_CACHED = 4096
 
 def routes(root: Module, groups: Ints) -> tuple[Route, ...]:
     """Returns the distinct routes of `groups`, given as [group, PE], while all of them are busy."""
-    ordered = np.sort(groups, axis=1)
+    ordered = _without_repeats(root, np.sort(groups, axis=1))
     # A search asks about the same small groups again and again.
-    find = _cached_routes if groups.size <= _MOST_PES_CACHED else _find_routes
+    find = _cached_routes if ordered.size <= _MOST_PES_CACHED else _find_routes
     return find(root, len(ordered), ordered.tobytes())
+
+
+def _without_repeats(root: Module, groups: Ints) -> Ints:
+    """Drops the groups of consecutive PEs that repeat the first few on other whole members."""
+    if not root.is_nonblocking or len(root.runs) > 1:
+        return groups
+    size = groups.shape[1]
+    period = math.lcm(size, size_of(root.runs[0].member))
+    if groups.size % period or (groups.ravel() != np.arange(groups.size)).any():
+        return groups
+    return groups[: period // size]
 
 
 def pair_route(root: Module, first: int, second: int) -> Route:
@@ -69,16 +82,15 @@ def _find_routes(root: Module, count: int, buffer: bytes) -> tuple[Route, ...]:
     """Finds the routes of `count` sorted groups, whose PEs come as bytes so that they hash."""
     pes = np.frombuffer(buffer, dtype=np.int64)
     size = len(pes) // count
-    group = np.repeat(np.arange(count), size)
+    group = np.arange(count).repeat(size)
     outbound = np.zeros(len(pes), np.bool_)
     found = list(_descend(root, size, group, pes, np.zeros_like(pes), outbound, 0))
     crosses = np.zeros((count, len(found)), dtype=np.bool_)
     for column, (_, groups) in enumerate(found):
         crosses[groups, column] = True
     kinds = dict.fromkeys(map(tuple, (crosses[:1] if crosses.all() else crosses).tolist()))
-    return tuple(
-        _with_transit_latency([found[column][0] for column in np.flatnonzero(row)]) for row in kinds
-    )
+    crossings = [crossing for crossing, _ in found]
+    return tuple(_with_transit_latency(list(compress(crossings, row))) for row in kinds)
 
 
 _cached_routes = lru_cache(maxsize=1024)(_find_routes)
@@ -113,6 +125,8 @@ def _plus_latencies(passed: Sequence[Crossing], crossing: Crossing) -> Crossing:
 
 def _with_alternatives(crossing: Crossing, change: Callable[[Crossing], Crossing]) -> Crossing:
     """Applies a change to a crossing and to each of its alternatives."""
+    if not crossing.alternatives:
+        return change(crossing)
     return replace(change(crossing), alternatives=tuple(map(change, crossing.alternatives)))
 
 
@@ -136,27 +150,30 @@ def _descend(
     if module.links:
         firsts = run_starts(group, module_start)
         lengths = run_lengths(firsts, len(group))
-        sends = outbound | np.repeat(start[firsts] != start[firsts + lengths - 1], lengths)
-        if sends.any():
-            subgroup = np.repeat(np.arange(len(firsts)), lengths)
+        sends = outbound | (start[firsts] != start[firsts + lengths - 1]).repeat(lengths)
+        if senders := np.count_nonzero(sends):
+            # As a rule every PE sends, and a slice copies nothing.
+            kept = slice(None) if senders == len(sends) else sends
             traffic = Traffic(
                 module,
                 group_size=size,
-                group=group[sends],
-                subgroup=subgroup[sends],
-                module_start=module_start[sends],
-                member=slots.number[sends],
-                start=start[sends],
-                offset=(position - start)[sends],
-                member_size=slots.size[sends],
-                outbound=outbound[sends],
+                group=group[kept],
+                subgroup=np.arange(len(firsts)).repeat(lengths)[kept],
+                module_start=module_start[kept],
+                member=slots.number[kept],
+                start=start[kept],
+                offset=(position - start)[kept],
+                member_size=slots.size[kept],
+                outbound=outbound[kept],
             )
             crossing = _cross(traffic)
             if level:
                 crossing = _with_alternatives(crossing, partial(replace, level=level))
-            own = [(crossing, group[sends])]
+            own = [(crossing, traffic.group)]
             outbound = sends & (not crossing.direct)
-    if module.inner:
+    if module.inner and len(module.runs) == 1:
+        yield from _descend(module.inner[0], size, group, position, start, outbound, level + 1)
+    elif module.inner:
         kinds = module.run_kinds[slots.run]
         for sound, faulty in module.faulty_pairs:
             # Data crosses a faulty module and its sound copies at once, so they count as one kind.
@@ -188,6 +205,8 @@ def on_best_kind(found: Sequence[Crossing]) -> Crossing:
 
     Links of one kind work together, and a collective runs on one kind.
     """
+    if len(found) == 1:
+        return _through_host(found[0])
     kinds = ([crossing for crossing in found if crossing.link.kind is kind] for kind in LinkKind)
     usable = map(_through_host, map(_aggregated, filter(None, kinds)))
     fastest, *alternatives = sorted(usable, key=lambda c: -c.bytes_per_s)

@@ -8,6 +8,9 @@ import numpy as np
 from sonic.core.census import Flags, Floats, Ints
 from sonic.topologies.tree import Link, Module, Topology
 
+_MOST_BINS_EACH = 16
+"""Values that spread over more bins than this for each entry are ranked before they are counted."""
+
 
 @dataclass(frozen=True)
 class Crossing:
@@ -114,12 +117,13 @@ class Traffic:
         return int(np.bincount(self.group[self.segments[self.subgroups]], hops).max())
 
 
-def run_starts(*keys: Ints) -> Ints:
+def run_starts(first: Ints, *others: Ints) -> Ints:
     """Returns the indices at which any of the keys changes, starting with 0."""
-    changes = np.zeros(len(keys[0]), dtype=np.bool_)
+    changes = np.empty(len(first), dtype=np.bool_)
     changes[:1] = True
-    for key in keys:
-        changes[1:] |= key[1:] != key[:-1]
+    later = np.not_equal(first[1:], first[:-1], out=changes[1:])
+    for key in others:
+        later |= key[1:] != key[:-1]
     return changes.nonzero()[0]
 
 
@@ -132,7 +136,7 @@ def run_lengths(starts: Ints, total: int) -> Ints:
 
 
 def multiplicity(keys: Ints) -> Ints:
-    """Returns how often each entry's value occurs among all the entries."""
-    ordered = np.sort(keys)
-    each: Ints = ordered.searchsorted(keys, "right") - ordered.searchsorted(keys, "left")
-    return each
+    """Returns how often each entry's value occurs among all the entries. None is negative."""
+    if keys.max() > _MOST_BINS_EACH * len(keys):
+        keys = np.sort(keys).searchsorted(keys)
+    return np.bincount(keys)[keys]
