@@ -155,7 +155,7 @@ def _scatter(one: GroupCollective, ranks: Communicator, mine: Tensor, batch: int
     if ranks.index == 0:
         blocks = (mine[one.group.slices(member, batch)] for member in range(len(one.pes)))
         pieces = [_to_slot(block, len(slot)) for block in blocks]
-    ranks.call(dist.scatter, slot, pieces, ranks.root)
+    ranks.call_pairwise(dist.scatter, slot, pieces, ranks.root)
     return _from_slot(slot, one.group.shape(ranks.index, batch))
 
 
@@ -178,10 +178,10 @@ def _reduce_scatter(one: GroupCollective, ranks: Communicator, mine: Tensor, bat
 def _gather(one: GroupCollective, ranks: Communicator, mine: Tensor, batch: int) -> Tensor:
     own = _to_slot(mine, one.group.slot(batch))
     if ranks.index:
-        ranks.call(dist.gather, own, None, ranks.root)
+        ranks.call_pairwise(dist.gather, own, None, ranks.root)
         return own
     slots = own.new_empty(len(one.pes), len(own))
-    ranks.call(dist.gather, own, list(slots), ranks.root)
+    ranks.call_pairwise(dist.gather, own, list(slots), ranks.root)
     return one.joined_slots(slots, batch)
 
 
@@ -215,7 +215,7 @@ def _all_gather_directly(
 def _all_to_all(one: GroupCollective, ranks: Communicator, mine: Tensor, batch: int) -> Tensor:
     """Swaps equal parts of one row, which is all that a compressed sum needs."""
     received = torch.empty_like(mine)
-    ranks.call(dist.all_to_all_single, received.view(-1), mine.view(-1))
+    ranks.call_pairwise(dist.all_to_all_single, received.view(-1), mine.view(-1))
     return received
 
 
@@ -243,7 +243,7 @@ def all_to_all_rows(
     """Sends each member so many of the `rows` in turn, and returns the rows that all have sent."""
     received = rows.new_empty(sum(incoming), rows.shape[1])
     if rows.shape[1]:
-        ranks.call(dist.all_to_all_single, received, rows, incoming, outgoing)
+        ranks.call_pairwise(dist.all_to_all_single, received, rows, incoming, outgoing)
     return received
 
 

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import Store  # type: ignore[attr-defined]
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.rendezvous import rendezvous as find_store
@@ -30,6 +31,8 @@ _groups: WeakKeyDictionary[object, dict[str | _Key, Any]] = WeakKeyDictionary()
 """For each job: the caller's groups by name, and Sonic's own by backend and ranks."""
 _asked: WeakKeyDictionary[object, dict[Ranks, set[_Key]]] = WeakKeyDictionary()
 """For each job, the process groups that each group of only some ranks has asked for."""
+_paired: WeakKeyDictionary[object, set[tuple[object, int]]] = WeakKeyDictionary()
+"""For each process group, the collectives and roots for which NCCL has connected pairs of ranks."""
 _names: dict[str, str] = {}
 """torch's name for each group that `connect` has made, by the `repr` of its key."""
 
@@ -115,6 +118,24 @@ class Communicator:
                 "make the same call. Look in their output for the first error, and start the job "
                 f"again. torch says: {first_line(error)}"
             ) from error
+
+    def call_pairwise(self, collective: Callable[..., object], own: Tensor, *args: object) -> None:
+        """Calls a scatter, a gather or an all-to-all, which NCCL makes of sends and receives.
+
+        NCCL connects two ranks at their first message. That can deadlock with the collectives that
+        are queued around it, as NCCL 2.28 does over sockets once a CUDA graph has used the group.
+        So the first call runs alone on its stream.
+        """
+        paired = _paired.setdefault(self.group, set())
+        use = collective, self.root
+        if use in paired or not own.is_cuda or torch.cuda.is_current_stream_capturing():
+            self.call(collective, own, *args)
+            return
+        stream = torch.cuda.current_stream(own.device)
+        stream.synchronize()
+        self.call(collective, own, *args)
+        stream.synchronize()
+        paired.add(use)
 
 
 def is_rank() -> bool:
