@@ -23,6 +23,7 @@ def few_sizes(monkeypatch):
     monkeypatch.setattr(suite, "SMOKE", FEW)
 
 
+@pytest.mark.slow
 def test_a_smoke_run_writes_records_from_which_plots_are_redrawn(sonic_command, tmp_path):
     summary = json.loads(sonic_command(f"bench alignment --smoke --json -o {tmp_path}").out)
     folder = Path(summary["folder"])

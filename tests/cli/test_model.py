@@ -93,6 +93,7 @@ def check_fidelity(sonic_command, tmp_path):
     return check
 
 
+@pytest.mark.slow
 def test_a_pruned_model_in_a_folder_keeps_its_logits_and_tokens_on_one_process_and_on_two(
     check_fidelity, tmp_path
 ):

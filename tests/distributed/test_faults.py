@@ -128,7 +128,7 @@ if os.environ["RANK"] == "1":
     [
         "Ctrl-C",
         pytest.param("stalled rank", marks=pytest.mark.slow),
-        "stalled rank and killed parent",
+        pytest.param("stalled rank and killed parent", marks=pytest.mark.slow),
     ],
 )
 def test_sonic_run_leaves_no_process_behind(tmp_path, fault):

@@ -44,7 +44,12 @@ def layers(request):
 @pytest.mark.filterwarnings("ignore::sonic.SonicWarning")
 @pytest.mark.parametrize(
     ("data", "tolerance"),
-    [("all", 2e-2), ("one", 2e-2), (("sharded", "all"), 2e-2), ("one", 1e-2)],
+    [
+        ("all", 2e-2),
+        pytest.param("one", 2e-2, marks=pytest.mark.slow),
+        pytest.param(("sharded", "all"), 2e-2, marks=pytest.mark.slow),
+        pytest.param("one", 1e-2, marks=pytest.mark.slow),
+    ],
 )
 def test_every_layer_is_within_the_tolerance_despite_its_outliers(layers, data, tolerance):
     machine, plans, errors = two_nodes(ethernet="100 Mb/s"), {}, {}

@@ -54,12 +54,9 @@ def test_the_parts_of_a_gradient_are_summed_before_they_are_rounded(planner, dat
     with_torch.check_cancelling_gradient(planner, data, device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "compiled",
-    [
-        pytest.param(["rows in chunks"], id="sample"),
-        pytest.param(list(with_torch.PLANS), id="all", marks=pytest.mark.slow),
-    ],
+    "compiled", [["rows in chunks"], list(with_torch.PLANS)], ids=["sample", "all"]
 )
 def test_the_same_holds_among_ranks(compiled, device, tmp_path):
     (tmp_path / "to-compile").write_text("\n".join(compiled))

@@ -84,6 +84,7 @@ def test_a_kill_at_any_step_leaves_the_old_model_or_the_new(names, tmp_path):
     assert min(found.count(1), found.count(2)) > 3
 
 
+@pytest.mark.slow
 def test_kills_in_a_row_leave_one_whole_model_and_no_pile_of_data(tmp_path):
     save(tmp_path, last := 0)
     for number in count(1):
