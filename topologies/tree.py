@@ -51,6 +51,8 @@ class LinkCalibration:
     protocols: NcclProtocols
     error: float
     """The relative error that about four measurements in five stay within."""
+    local_copy_scale: float = 1.0
+    """The time that a PE takes to copy its own share in a collective, over the typical time."""
 
 
 HOST_BYTES_PER_S = 63e9

@@ -25,7 +25,7 @@ from sonic.topologies.tree import (
     Run,
 )
 
-_LINK_KEYS = (*NcclProtocols._fields, "in_switch_reduction")
+_LINK_KEYS = (*NcclProtocols._fields, "in_switch_reduction", "local_copy_scale")
 _PE_KEYS = ("compute_scale", "launch_scale")
 _LEAST = 1e-9
 _MOST = 1e9
@@ -101,11 +101,13 @@ def _calibrated_link(link: Link, entry: Cursor) -> Link:
     sums = link.in_switch_reduction
     if sums is None and entry["in_switch_reduction"].given:
         sums = entry["in_switch_reduction"].flag()
+    copy = entry["local_copy_scale"]
+    copy_scale = _number(copy, least=0) if copy.given else 1.0
     return replace(
         link,
         bytes_per_s=link.bytes_per_s * _scale(entry["bandwidth_scale"]),
         in_switch_reduction=sums,
-        calibration=LinkCalibration(protocols, _number(entry["error"], least=0)),
+        calibration=LinkCalibration(protocols, _number(entry["error"], least=0), copy_scale),
     )
 
 

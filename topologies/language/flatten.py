@@ -35,6 +35,8 @@ def _calibrations(root: Module) -> Iterator[tuple[str, Data]]:
 
 def _link_calibration(calibration: LinkCalibration) -> Data:
     data: Data = {"error": calibration.error}
+    if calibration.local_copy_scale != 1:
+        data["local_copy_scale"] = calibration.local_copy_scale
     for name, (start_s, hops, efficiency, gap) in calibration.protocols._asdict().items():
         data[name] = {"start": start_s, "hop_latencies": hops, "efficiency": efficiency}
         data[name] |= _nonempty(gap_latencies=gap)

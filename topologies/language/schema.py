@@ -212,6 +212,7 @@ class CalibrationSection(Section):
     medium: ProtocolSection | None = _about("Of a link.")
     bulk: ProtocolSection | None = _about("Of a link, for the largest messages.")
     in_switch_reduction: Flag = _about("Of a link that does not say.")
+    local_copy_scale: Factor = _about("Of NVLink: multiplies a PE's time to copy its own share.")
     compute_scale: ScalesSection | None = _about("Multiplies a PE's dense and 2:4 rates.")
     launch_scale: Factor = _about("Multiplies a PE's launch latency.")
 
@@ -232,13 +233,17 @@ class MachineFile(Section):
     calibration: dict[str, CalibrationSection] | None = _about("By link, as node.link, or by PE.")
 
 
+_KEYS_OF_VERSION_3 = ("peer_to_peer", "gap_latencies", "local_copy_scale")
+
+
 def least_version(keys: Mapping[str, Any]) -> int:
     """Returns the version for a file that Sonic writes: the oldest that has all of these keys."""
     modules = keys.get("modules", {}).values()
     links = (link for m in modules for link in (m.get("link", {}), *m.get("links", {}).values()))
     entries = keys.get("calibration", {}).values()
     protocols = (entry.get(name, ()) for entry in entries for name in NcclProtocols._fields)
-    if any("peer_to_peer" in one for one in links) or any("gap_latencies" in p for p in protocols):
+    sections = (*links, *entries, *protocols)
+    if any(key in section for section in sections for key in _KEYS_OF_VERSION_3):
         return 3
     pes = keys.get("pe_types", {}).values()
     owners = [owner for pe in pes for owner in (pe, *pe.get("compute", {}).values())]

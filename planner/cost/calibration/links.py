@@ -44,7 +44,9 @@ _CLEARLY_BETTER_RATIO = 0.95
 _MAX_SPURIOUS_EFFICIENCY = 1.1
 """An efficiency above this is no artefact of the fit: the link is faster than its file says."""
 _MAX_RING_EFFICIENCY = 0.9
-"""An all-reduce that seems to get more of a link than this was summed in its switch."""
+"""No ring gets more of NVLink. One that seems to was summed in the switch, or copied less."""
+_QUICKER_LOCAL_COPIES = (0.75, 0.5, 0.25, 0.0)
+"""The shares of the typical local copy that are tried, in turn, where the times rule it out."""
 _LATENCY_BOUND_BYTES = 1 << 16
 """A collective of at most this size shows a link's latency."""
 _BANDWIDTH_BOUND_BYTES = 1 << 24
@@ -163,6 +165,8 @@ class LinkFit:
 
     protocols: NcclProtocols
     """The fitted protocols. An efficiency above 1 means that the link is faster than described."""
+    local_copy_scale: float = 1.0
+    """The time that a PE took to copy its own share, over the typical time."""
     rings_only: bool = False
     """Whether the times show that a switch which could run NVLS did not."""
     error: float = 0.0
@@ -306,11 +310,23 @@ class _LeastSquares:
     fitted: Fits
     prior: _Prior
     rings_only: Collection[LinkId] = ()
+    local_copy_scale: float = 1.0
 
     def solve(self) -> tuple[float, Fits]:
-        """Returns the cost and the fits, solving again if an efficiency is only just above 1."""
+        """Returns the cost and the fits. An efficiency above 1 stays only if nothing else fits.
+
+        The local copy is up to a third of a pair's time on NVLink, so a quicker one may be the
+        cause. Otherwise it stays typical, which predicts unmeasured collectives better than a fit.
+        """
         cost, fits = self._solve(max_efficiency=math.inf)
-        if 1 < _best_efficiency(fits) < _MAX_SPURIOUS_EFFICIENCY:
+        if _best_efficiency(fits) <= 1:
+            return cost, fits
+        if all(link.kind is LinkKind.NVLINK for link in self.links.values()):
+            for scale in _QUICKER_LOCAL_COPIES:
+                own_cost, own_fits = replace(self, local_copy_scale=scale)._solve(math.inf)
+                if own_cost < cost and _best_efficiency(own_fits) < _MAX_RING_EFFICIENCY:
+                    return own_cost, own_fits
+        if _best_efficiency(fits) < _MAX_SPURIOUS_EFFICIENCY:
             return self._solve(max_efficiency=1)
         return cost, fits
 
@@ -345,7 +361,11 @@ class _LeastSquares:
         factors = np.exp(log_factors).reshape(-1, 3, _FIGURES)
         factors[:, LL, _HOP] *= self.prior.ll_hop_factor
         return {
-            link_id: LinkFit(_scaled(link, own, max_efficiency), link_id in self.rings_only)
+            link_id: LinkFit(
+                _scaled(link, own, max_efficiency),
+                self.local_copy_scale,
+                link_id in self.rings_only,
+            )
             for (link_id, link), own in zip(self.links.items(), factors, strict=True)
         }
 
@@ -376,7 +396,8 @@ def _predicted(times: CollectiveTimes, found: tuple[Route, ...], fits: Fits) -> 
         fit = fits.get(LinkId.of(crossing))
         if fit is None:
             return crossing
-        link = replace(crossing.link, calibration=LinkCalibration(fit.protocols, fit.error))
+        calibration = LinkCalibration(fit.protocols, fit.error, fit.local_copy_scale)
+        link = replace(crossing.link, calibration=calibration)
         return replace(crossing, link=link, reduces=crossing.reduces and not fit.rings_only)
 
     return times.predicted_on(tuple(tuple(map(refitted, route)) for route in found))

@@ -189,6 +189,12 @@ def _link_notes(name: str, fit: LinkFit) -> Iterator[str]:
             "bandwidth is scaled by that. Check its bandwidth and ports, and that this is the "
             "machine measured."
         )
+    if fit.local_copy_scale != 1:
+        yield (
+            f"{name} was too fast for the usual time that a PE takes to copy its own share, so "
+            f"{fit.local_copy_scale:.0%} of that is assumed. If its bandwidth is higher than the "
+            "machine's file says, correct that and calibrate again."
+        )
     if fit.rings_only:
         yield f"{name} shows no reduction in its switch, so none is assumed."
     if fit.departure and (fit.departure.ratio > 1 or fit.bandwidth_scale == 1):
@@ -208,6 +214,8 @@ def _link_entry(fit: LinkFit) -> Entry:
         entry["bandwidth_scale"] = _rounded(fit.bandwidth_scale)
     if fit.rings_only:
         entry["in_switch_reduction"] = False
+    if fit.local_copy_scale != 1:
+        entry["local_copy_scale"] = fit.local_copy_scale
     for name, protocol in zip(PROTOCOL_NAMES, fit.protocols, strict=True):
         figures = {
             "start": f"{_rounded(protocol.start_s * 1e6):g} us",

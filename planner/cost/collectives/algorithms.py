@@ -302,7 +302,10 @@ def _round_trip_steps(crossing: Crossing, domain: _Domain) -> int:
 
 
 def _local_copy_steps(crossing: Crossing) -> float:
-    return _LOCAL_COPY_STEPS if crossing.link.kind is LinkKind.NVLINK else 0.0
+    link = crossing.link
+    if link.kind is not LinkKind.NVLINK:
+        return 0.0
+    return _LOCAL_COPY_STEPS * (link.calibration.local_copy_scale if link.calibration else 1)
 
 
 def _tree_hops(crossing: Crossing, domain: _Domain) -> int:

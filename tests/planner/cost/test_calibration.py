@@ -16,6 +16,7 @@ from sonic.core.dtypes import DType
 from sonic.planner.cost.accuracy import device_accuracy, link_accuracy
 from sonic.planner.cost.calibration.machine import calibrate
 from sonic.planner.cost.calibration.measurements import CollectiveTimes, MatmulTimes
+from sonic.planner.cost.collectives import bus_factor
 from sonic.planner.ir.steps import Op
 from sonic.topologies.definition import define
 from sonic.topologies.language.document import Document
@@ -127,6 +128,40 @@ def test_a_link_faster_than_its_file_is_scaled_and_remarked_on(fit):
     assert "carried 2.5 times" in result.notes[0]
     assert result.error_after < 0.02
     assert 0.8 * 900e9 < result.machine.bandwidth(0, 1) < 900e9
+
+
+def pair_at(bus_bytes_per_s, op):
+    """A pair of GPUs that nears this bus bandwidth at large sizes."""
+    seconds = tuple(12e-6 + size * bus_factor(op, 2) / bus_bytes_per_s for size in SIZES)
+    return CollectiveTimes("run.log", op, ((0, 1),), SIZES, seconds)
+
+
+@pytest.mark.parametrize("name", ["dgx-a100", "hgx-b200"])
+@pytest.mark.parametrize(
+    ("op", "share"), [(Op.ALL_GATHER, 0.7), (Op.REDUCE_SCATTER, 0.85), (Op.ALL_REDUCE, 0.83)]
+)
+def test_a_pair_within_its_links_rate_is_fitted_without_a_faster_link(fit, name, op, share):
+    rate = Machine.load(name).bandwidth(0, 1)
+    times = pair_at(share * rate, op)
+    result = fit(name, times)
+    assert times.predicted(result.machine.root)[-1] == pytest.approx(times.seconds[-1], rel=0.02)
+    assert result.machine.bandwidth(0, 1) == rate
+    assert not result.in_doubt
+    assert "copy its own share" in result.notes[0]
+    assert "version: 3" in result.text
+
+
+def test_a_quicker_local_copy_is_kept_in_a_saved_plan(fit, tmp_path):
+    machine = fit("hgx-b200", pair_at(700e9, Op.ALL_GATHER)).machine
+    sonic.plan(sonic.Workload.matmul((8192, 8192)), machine, shards=2).save(tmp_path / "plan.json")
+    loaded = sonic.Plan.load(tmp_path / "plan.json").machine
+    assert timed(loaded, Op.ALL_GATHER, (0, 1)) == timed(machine, Op.ALL_GATHER, (0, 1))
+
+
+def test_times_that_allow_the_typical_local_copy_keep_it(fit):
+    result = fit("hgx-b200", pair_at(500e9, Op.ALL_GATHER))
+    assert "local_copy_scale" not in result.text
+    assert "version: 1" in result.text
 
 
 def test_the_datasheet_stays_and_what_if_still_works(fit):
