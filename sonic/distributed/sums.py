@@ -75,7 +75,7 @@ def reduce_scatter(ranks: Communicator, slots: Tensor) -> Tensor:
     if backend_of(ranks.group, slots.device) == "gloo":
         # gloo's own is a whole all-reduce, which sends twice as much.
         received = torch.empty_like(slots)
-        ranks.call_pairwise(dist.all_to_all_single, received, slots)
+        ranks.call(dist.all_to_all_single, received, slots)
         return received.view(ranks.size, -1).sum(0)
     share = slots.new_empty(len(slots) // ranks.size)
     ranks.call(on_one_buffer(Op.REDUCE_SCATTER), share, slots)
