@@ -113,6 +113,12 @@ def _identify(run: LoggedRun, path: Path, root: Module) -> tuple[CollectiveTimes
             f"this run may be {' or '.join([op, *others])}, and is taken for {op}. "
             "If it is not, put the collective in the file's name."
         )
+    # The bus bandwidth of any other collective has confirmed the number of ranks.
+    if run.is_elided and bus_factor(op, 2) == bus_factor(op, 3):
+        doubts.append(
+            f"an ellipsis follows this run's Rank lines, which show {len(ranks)} ranks. "
+            "If it had more, its times are of another link: give the whole log."
+        )
     devices = list(dict.fromkeys(root.device_at(pe) for group in groups for pe in group))
     doubts += [
         f"this ran on {short(model, 60)}, and the machine has {devices[0].name}. Check --machine."
@@ -146,6 +152,11 @@ def _ranks(run: LoggedRun) -> list[LoggedRank]:
         )
     ranks = [run.ranks[number] for number in range(len(run.ranks))]
     sizes = set(Counter(rank.group for rank in ranks).values())
+    if run.members > len(ranks):
+        raise SonicError(
+            f"NCCL counted {run.members} ranks in this run, and its Rank lines show {len(ranks)}. "
+            "Give the whole log."
+        )
     if sizes == {1}:
         raise SonicError("this run has one rank to a group, so it used no link. Run it on more.")
     if len(sizes) > 1:

@@ -29,9 +29,10 @@ _ELEMENT_BYTES = {
     **dict.fromkeys(("int32", "uint32", "float"), 4),
     **dict.fromkeys(("int64", "uint64", "double"), 8),
 }
+_SET_TO = r"""(?:=["']?| set by environment to )"""
 _OVERRIDE = re.compile(
-    r"(NCCL_(?:ALGO|PROTO)|NCCL_(?:P2P|IB)_DISABLE(?=(?:=| set by environment to )1))"
-    r"(?:=| set by environment to )([\w^,;:]{1,60})"
+    rf"(NCCL_(?:ALGO|PROTO|(?:P2P|SHM|IB)_DISABLE(?={_SET_TO}1)|(?:NVLS|MNNVL)_ENABLE(?={_SET_TO}0)))"
+    rf"{_SET_TO}([\w^,;:]{{1,60}})"
 )
 """Matches the variables that force NCCL's choice of method or link, as set or as logged."""
 
@@ -83,6 +84,10 @@ class LoggedRun:
     """The settings, such as "NCCL_ALGO=Ring", that forced NCCL's choices."""
     nodes: int = 0
     """How many nodes NCCL's own messages counted, if the log has them."""
+    members: int = 0
+    """How many ranks NCCL's own messages counted in a group, if the log has them."""
+    is_elided: bool = False
+    """Whether an ellipsis follows a Rank line, so that further ranks may have been cut out."""
     ranks: dict[int, LoggedRank] = field(default_factory=dict)
     models: set[str] = field(default_factory=set)
     columns: tuple[str, ...] = ()
@@ -123,6 +128,8 @@ _TAG = re.compile(r"\[\d+,\d+\]<std(?:out|err)>:")
 _MESSAGE = re.compile(r"[A-Za-z][\w.-]{0,63}+:\d+:\d+ \[-?\d+\] (?:\S+ ){0,2}NCCL [A-Z]+ ")
 
 _NODES = re.compile(r"nRanks \d+ nNodes (\d+)")
+_MEMBERS = re.compile(r"\bn[rR]anks (\d+)")
+_ELLIPSIS = re.compile(r"\.\.\.|\N{HORIZONTAL ELLIPSIS}")
 _PROGRAM = re.compile(r"Collective\s+test\s+(starting|concluded):\s+(\S+)")
 _LAUNCH = re.compile(r"nThread\s+\d+\s+nGpus\s+(\d+)")
 _AGGREGATED = re.compile(r"agg\s+iters:\s*(\d+)")
@@ -181,14 +188,16 @@ class _TextParser:
     interrupted: re.Match[str] | None = None
     """The start of a row that other output broke off before its figures."""
     overrides: set[str] = field(default_factory=set)
-    """The settings in the commands that were pasted since the last run began."""
+    """The settings in the commands and messages that were pasted before the next run."""
 
     def read(self, number: int, line: str, message: str) -> None:
         if "NCCL_" in line:
-            self.overrides.update(map("=".join, _OVERRIDE.findall(line)))
+            self.overrides.update(_overrides_in(line))
         # A message after a run's end is of the next run, whose heading may be held in a buffer.
         if message and self.runs and not self.runs[-1].finished:
             _read_message(self.runs[-1], message)
+        elif message:
+            self.overrides.update(_overrides_in(message))
         elif line and not self._read_heading(number, line):
             self._read_results(number, line)
 
@@ -227,6 +236,8 @@ class _TextParser:
             # A terminal wraps the long line of options.
             if self.runs and not last.ranks:
                 self._read_options(line)
+            elif last.ranks and not (last.columns or has_table):
+                last.is_elided |= bool(_ELLIPSIS.search(line))
             return False
         return True
 
@@ -259,9 +270,15 @@ class _TextParser:
 
 def _read_message(run: LoggedRun, message: str) -> None:
     """Notes what one of NCCL's debug messages says of a run."""
-    run.overrides.update(map("=".join, _OVERRIDE.findall(message)))
+    run.overrides.update(_overrides_in(message))
     if nodes := _NODES.search(message):
         run.nodes = max(run.nodes, int(nodes[1]))
+    if members := _MEMBERS.search(message):
+        run.members = max(run.members, int(members[1]))
+
+
+def _overrides_in(text: str) -> set[str]:
+    return set(map("=".join, _OVERRIDE.findall(text)))
 
 
 def _add_row(run: LoggedRun, labels: re.Match[str], figures: re.Match[str]) -> None:
@@ -297,6 +314,7 @@ class _JsonConfig(BaseModel):
     ngpus: int = Field(default=1, ge=1, le=_MOST_GPUS_PER_PROCESS)
     aggregated_iterations: int = 1
     blocking_collectives: bool = False
+    maximum_bytes: int = 0
     devices: list[_JsonDevice]
 
 
@@ -318,6 +336,11 @@ class _JsonResult(BaseModel):
     in_place: _JsonFigures | None = None
 
 
+class _JsonFooter(BaseModel):
+    count: int = 0
+    """How many results were wrong."""
+
+
 class _JsonReport(BaseModel):
     """The file that -J writes. New versions add keys, so unknown ones are allowed."""
 
@@ -326,6 +349,7 @@ class _JsonReport(BaseModel):
     config: _JsonConfig
     results: list[object]
     """The rows are validated one by one, since an interrupted run ends in half a row."""
+    out_of_bounds: _JsonFooter | None = None
 
 
 def _parse_json_run(text: str, path: Path) -> LoggedRun:
@@ -345,15 +369,18 @@ def _parse_json_run(text: str, path: Path) -> LoggedRun:
         aggregated=config.aggregated_iterations,
         blocking=config.blocking_collectives,
         overrides={found[0] for found in map(_OVERRIDE.match, report.env) if found},
+        wrong_results=bool(report.out_of_bounds and report.out_of_bounds.count),
         ranks=_json_ranks(config, path),
         models={device.device_info for device in config.devices},
-        finished=True,
     )
     for result in report.results:
         try:
             _add_json_row(run, _JsonResult.model_validate(result))
         except ValidationError:
             run.broken_rows += 1
+    # An interrupted run still closes its JSON, but writes no footer.
+    reaches_end = any(row.nbytes >= config.maximum_bytes for row in run.rows)
+    run.finished = report.out_of_bounds is not None or reaches_end
     return run
 
 

@@ -229,13 +229,34 @@ def test_what_is_not_the_time_of_one_collective_is_refused(read, text, message):
         (with_options("\n# Blocking Enabled: wait"), "without -z"),
         (json_report(blocking_collectives="true"), "without -z"),
         (with_options("graph: 0 unalign: 1"), "misaligned"),
+        (json_report(maximum_bytes=2 * max(SIZES)), "cut short"),
+        (json_report()[:-1] + ', "out_of_bounds": {"count": 2}}', "wrong results"),
+        (log("broadcast").replace("#   size", "[...]\n#   size"), "ellipsis"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_lost_rows_and_disturbed_runs_put_a_sweep_in_doubt(read, text, message):
     logs = read(text)
     assert message in " ".join(logs.notes)
     assert logs.measured[0].in_doubt
+
+
+def test_json_with_a_footer_or_its_largest_size_is_whole(read):
+    assert_whole(read(json_report(maximum_bytes=max(SIZES))))
+    stepped_past = json_report(maximum_bytes=max(SIZES) + 1)
+    assert_whole(read(stepped_past[:-1] + ', "out_of_bounds": {"count": 0}}'))
+
+
+def test_an_ellipsis_is_harmless_where_the_bus_bandwidth_confirms_the_ranks(read):
+    assert_whole(read(log().replace("#   size", "...\n#   size")))
+
+
+@pytest.mark.parametrize("op", ["broadcast", "send_recv"])
+def test_a_run_with_fewer_rank_lines_than_nccl_counted_is_refused(read, op):
+    said = "gpu0:7:7 [0] NCCL INFO comm 0x5 rank 0 nranks {} cudaDev 0 - Init COMPLETE\n#   size"
+    assert_whole(read(log(op).replace("#   size", said.format(8))), op)
+    with pytest.raises(SonicError, match=r"counted 16 ranks .* show 8"):
+        read(log(op).replace("#   size", said.format(16)))
 
 
 def test_settings_that_force_nccl_are_remarked_on(read):
@@ -250,7 +271,20 @@ def test_settings_that_force_nccl_are_remarked_on(read):
 def test_settings_in_the_command_above_a_log_are_remarked_on(read):
     [note] = read("$ mpirun -x NCCL_P2P_DISABLE=1 -x NCCL_ALGO=Tree ./perf\n" + log()).notes
     assert "NCCL_ALGO=Tree and NCCL_P2P_DISABLE=1" in note
-    assert_whole(read("export NCCL_IB_DISABLE=0\n" + log()))
+    assert_whole(read("export NCCL_IB_DISABLE=0 NCCL_NVLS_ENABLE=1\n" + log()))
+
+
+@pytest.mark.parametrize(
+    ("above", "setting"),
+    [
+        ('export NCCL_ALGO="Ring"', "NCCL_ALGO=Ring"),
+        ("export NCCL_SHM_DISABLE='1'", "NCCL_SHM_DISABLE=1"),
+        ("gpu0:7:7 [0] NCCL INFO NCCL_NVLS_ENABLE set by environment to 0.", "NCCL_NVLS_ENABLE=0"),
+    ],
+)
+def test_a_setting_above_a_log_may_be_quoted_or_logged(read, above, setting):
+    [note] = read(f"{above}\n{log()}").notes
+    assert setting in note
 
 
 def on_one_host_name(gpus):

@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sonic.core.census import Floats
 from sonic.planner.cost.accuracy import typical_error
 from sonic.planner.cost.calibration.measurements import (
     MAX_LOG_FACTOR,
-    POOR_FIT_ERROR,
     CollectiveTimes,
-    error_at_largest,
+    poor_fit,
     relative_errors,
     robust_residuals,
     stated_error,
@@ -50,7 +50,9 @@ _QUICKER_LOCAL_COPIES = (0.75, 0.5, 0.25, 0.0)
 _LATENCY_BOUND_BYTES = 1 << 16
 """A collective of at most this size shows a link's latency."""
 _BANDWIDTH_BOUND_BYTES = 1 << 24
-"""A collective of at least this size shows a link's bandwidth."""
+"""A collective of at least this size shows a link's bandwidth, if it also lasts long enough."""
+_BANDWIDTH_BOUND_S = 4e-4
+"""A collective that lasts this long takes about ten times as long as Simple's start."""
 _FAR_BANDWIDTH_FACTOR = 1.9
 """A fit is far from the datasheet if large collectives differ by more than this factor.
 
@@ -191,6 +193,7 @@ def fit_links(root: Module, stage: FitStage, fitted: Fits) -> Fits:
     """Fits the links of one stage, while those `fitted` in earlier stages stay fixed.
 
     Where a switch could sum, the fit is tried without NVLS too, since the run may not have used it.
+    Only an all-reduce that shows the bandwidth can tell.
     """
     routed = [(times, times.routes(root)) for times in stage.measured]
     crossings = (crossing for _, found in routed for route in found for crossing in route)
@@ -198,18 +201,16 @@ def fit_links(root: Module, stage: FitStage, fitted: Fits) -> Fits:
     summary = _summarised(routed)
     problem = _LeastSquares(stage.links, summary, fitted, _prior(root, stage))
     cost, fits = problem.solve()
-    if may_sum & set(stage.links) and any(times.op is Op.ALL_REDUCE for times in stage.measured):
+    sums = (times for times in stage.measured if times.op is Op.ALL_REDUCE)
+    if may_sum & set(stage.links) and any(_shows_bandwidth(times).any() for times in sums):
         ring_cost, ring_fits = replace(problem, rings_only=may_sum).solve()
         is_plausible = _best_efficiency(ring_fits) < _MAX_RING_EFFICIENCY
         if is_plausible and ring_cost < _CLEARLY_BETTER_RATIO * cost:
             fits = ring_fits
     after = {**fitted, **fits}
-    errors = [relative_errors(_predicted(times, found, after), times) for times, found in routed]
-    error = stated_error(errors)
-    in_doubt = any(
-        times.in_doubt or max(float(np.median(own)), error_at_largest(own, times)) > POOR_FIT_ERROR
-        for times, own in zip(stage.measured, errors, strict=True)
-    )
+    predictions = [(_predicted(times, found, after), times) for times, found in routed]
+    error = stated_error([relative_errors(own, times) for own, times in predictions])
+    in_doubt = any(times.in_doubt or poor_fit(own, times) for own, times in predictions)
     # The typical protocols are NCCL's, so a link between CPUs has no nominal time to depart from.
     departures = list(_departures(summary, fitted, after)) if root.devices[0].kind == "gpu" else []
     return {
@@ -281,8 +282,14 @@ def _spans_all_sizes(measured: Sequence[CollectiveTimes]) -> bool:
     """Tells whether there are sizes that show the latency, the bandwidth, and what lies between."""
     sizes = np.concatenate([times.nbytes for times in measured])
     is_small = sizes <= _LATENCY_BOUND_BYTES
-    is_large = sizes >= _BANDWIDTH_BOUND_BYTES
+    is_large = np.concatenate(list(map(_shows_bandwidth, measured)))
     return bool(is_small.any() and is_large.any() and not (is_small | is_large).all())
+
+
+def _shows_bandwidth(times: CollectiveTimes) -> NDArray[np.bool_]:
+    """Tells for each size whether its time is almost all transfer."""
+    is_large = np.greater_equal(times.nbytes, _BANDWIDTH_BOUND_BYTES)
+    return is_large & np.greater_equal(times.seconds, _BANDWIDTH_BOUND_S)
 
 
 def _best_efficiency(fits: Fits) -> float:

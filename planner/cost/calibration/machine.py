@@ -11,15 +11,13 @@ import numpy as np
 
 from sonic.core.census import Floats
 from sonic.core.errors import SonicError, SonicWarning
-from sonic.core.formatting import format_bytes
 from sonic.planner.cost.calibration.devices import DeviceFit, fit_device
 from sonic.planner.cost.calibration.links import FitStage, LinkFit, LinkId, fit_links, fit_stages
 from sonic.planner.cost.calibration.measurements import (
-    POOR_FIT_ERROR,
     CollectiveTimes,
     MatmulTimes,
     Times,
-    error_at_largest,
+    poor_fit,
     relative_errors,
 )
 from sonic.planner.cost.collectives.protocols import PROTOCOL_NAMES, typical_protocols
@@ -100,13 +98,14 @@ def calibrate(machine: Machine, measured: Sequence[Times], out: Path) -> Calibra
     entries = {names[link_id]: _link_entry(fit) for link_id, fit in fits.items()}
     text = with_least_version(text, least_version({"calibration": entries}))
     fitted = Machine(_read(text, out))
-    left = [relative_errors(times.predicted(fitted.root), times) for times in measured]
+    after = [(times.predicted(fitted.root), times) for times in measured]
     scores = tuple(
-        SeriesError(times, _median_error(times, root), float(np.median(errors)))
-        for times, errors in zip(measured, left, strict=True)
+        SeriesError(times, _median_error(times.predicted(root), times), _median_error(own, times))
+        for own, times in after
     )
     notes = [note for link_id, fit in fits.items() for note in _link_notes(names[link_id], fit)]
-    notes += dict.fromkeys(_poor_fit_notes(scores, left))
+    poor = (poor_fit(own, times) for own, times in after if isinstance(times, CollectiveTimes))
+    notes += dict.fromkeys(filter(None, poor))
     in_doubt = {names[link]: _rounded(fit.error) for link, fit in fits.items() if fit.in_doubt}
     result = CalibrationResult(text, fitted, (*matmuls, *entries), scores, tuple(notes), in_doubt)
     if result.error_after <= result.error_before:
@@ -160,26 +159,8 @@ def _origin(measured: Sequence[Times]) -> str:
     return ", ".join(dict.fromkeys(Path(times.source).name for times in measured))
 
 
-def _median_error(times: Times, root: Module) -> float:
-    return float(np.median(relative_errors(times.predicted(root), times)))
-
-
-def _poor_fit_notes(scores: Sequence[SeriesError], left: Sequence[Floats]) -> Iterator[str]:
-    """Yields a note on each sweep that is still far off, given the errors `left` at each size."""
-    for (times, _, after), errors in zip(scores, left, strict=True):
-        if not isinstance(times, CollectiveTimes):
-            continue
-        at_largest = error_at_largest(errors, times)
-        if after > POOR_FIT_ERROR:
-            yield (
-                f"{times.title} is still {after:.0%} off. The machine may have a bottleneck that "
-                "its file lacks, such as a shared PCIe switch, or the sweeps may differ in set-up."
-            )
-        elif at_largest > POOR_FIT_ERROR:
-            yield (
-                f"{times.title} is still {at_largest:.0%} off at its largest size, "
-                f"{format_bytes(max(times.nbytes))}. Measure it again on an idle machine."
-            )
+def _median_error(predicted: Floats, times: Times) -> float:
+    return float(np.median(relative_errors(predicted, times)))
 
 
 def _link_notes(name: str, fit: LinkFit) -> Iterator[str]:

@@ -10,6 +10,7 @@ from sonic.core.census import Blocks, Floats
 from sonic.core.cost.matmul import kernel_seconds
 from sonic.core.device import Device
 from sonic.core.dtypes import DType
+from sonic.core.formatting import counted, format_bytes
 from sonic.core.matmul import Matmul, Storage
 from sonic.core.precision import Precision
 from sonic.planner.cost.collectives import sweep_seconds
@@ -23,8 +24,10 @@ _UNMEASURED_ERROR = 0.1
 """The relative error that is added for kernels, collectives and groups that were not measured."""
 _OUTLIER_LOG_RATIO = 0.05
 """A misfit beyond about 5% costs a fit in proportion to its size, and not to its square."""
-POOR_FIT_ERROR = 0.25
+_POOR_FIT_ERROR = 0.25
 """A fit is poor if it leaves a sweep, or the sweep's largest size, further off than this."""
+_IGNORED_FACTOR = 2.5
+"""A fit in effect drops a size that it leaves further off. NCCL's own tuning costs up to 2."""
 MAX_LOG_FACTOR = math.log(1e4)
 """A fit scales no figure by more than 10,000, up or down."""
 _MOST_PREDICTED_SIZES = 1024
@@ -114,9 +117,32 @@ def stated_error(errors: Sequence[Floats]) -> float:
     return math.hypot(np.quantile(np.concatenate(errors), _ERROR_QUANTILE), _UNMEASURED_ERROR)
 
 
-def error_at_largest(errors: Floats, times: CollectiveTimes) -> float:
-    """Returns the error at a sweep's largest size, which a fit may have taken for an outlier."""
-    return float(np.median(errors[np.equal(times.nbytes, max(times.nbytes))]))
+def poor_fit(predicted: Floats, times: CollectiveTimes) -> str | None:
+    """Says how a fit fails a sweep, if it does. It may have taken some sizes for outliers."""
+    from scipy.ndimage import median
+
+    error = np.median(relative_errors(predicted, times))
+    if error > _POOR_FIT_ERROR:
+        return (
+            f"{times.title} is still {error:.0%} off. The machine may have a bottleneck that "
+            "its file lacks, such as a shared PCIe switch, or the sweeps may differ in set-up."
+        )
+    sizes, labels = np.unique(times.nbytes, return_inverse=True)
+    ratios = np.asarray(median(predicted / times.seconds, labels, np.arange(len(sizes))))
+    if abs(ratios[-1] - 1) > _POOR_FIT_ERROR:
+        return (
+            f"{times.title} is still {abs(ratios[-1] - 1):.0%} off at its largest size, "
+            f"{format_bytes(sizes[-1])}. Measure it again on an idle machine."
+        )
+    factors = np.maximum(ratios, 1 / ratios)
+    if factors.max() > _IGNORED_FACTOR:
+        ignored = counted(int(np.sum(factors > _IGNORED_FACTOR)), "size")
+        return (
+            f"{times.title} has {ignored} that the fit does not follow, and is {factors.max():.1f} "
+            f"times off at {format_bytes(sizes[factors.argmax()])}. "
+            "Measure it again on an idle machine."
+        )
+    return None
 
 
 def relative_errors(predicted: Floats, times: Times) -> Floats:

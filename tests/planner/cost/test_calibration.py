@@ -130,6 +130,26 @@ def test_a_link_faster_than_its_file_is_scaled_and_remarked_on(fit):
     assert 0.8 * 900e9 < result.machine.bandwidth(0, 1) < 900e9
 
 
+@pytest.mark.parametrize("factor", [4, 0.2])
+@pytest.mark.parametrize("rows", [[3], [9, 10]])
+def test_sizes_that_a_fit_does_not_follow_put_the_link_in_doubt(fit, rows, factor):
+    clean = timed(Machine.load("dgx-h100"))
+    seconds = np.array(clean.seconds)
+    seconds[rows] *= factor
+    result = fit("dgx-h100", replace(clean, seconds=tuple(seconds)))
+    assert f"has {len(rows)} size" in " ".join(result.notes)
+    assert result.in_doubt["node.link"] >= 0.25
+
+
+@pytest.mark.parametrize("sizes", [slice(9), slice(8, 9)])
+def test_sizes_too_small_to_show_the_bandwidth_leave_nvls_on(fit, sizes):
+    clean = timed(Machine.load("dgx-h100"))
+    seconds = tuple(1.1 * np.array(clean.seconds[sizes]))
+    result = fit("dgx-h100", replace(clean, nbytes=SIZES[sizes], seconds=seconds))
+    assert "in_switch_reduction: false" not in result.text
+    assert link_accuracy(result.machine.root.links[0]).error >= 0.25
+
+
 def pair_at(bus_bytes_per_s, op):
     """A pair of GPUs that nears this bus bandwidth at large sizes."""
     seconds = tuple(12e-6 + size * bus_factor(op, 2) / bus_bytes_per_s for size in SIZES)
