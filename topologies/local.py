@@ -14,7 +14,7 @@ from sonic.topologies.definition import Definition, define
 from sonic.topologies.importers import gpu_models
 from sonic.topologies.importers.draft import Draft, describe_node, rate_text
 from sonic.topologies.importers.gpu_models import GpuModel
-from sonic.topologies.importers.host import Host, PcieLevel, fewest_switch_links, pcie_tree
+from sonic.topologies.importers.host import Host, PcieLevel, on_switch, pcie_tree
 from sonic.topologies.language.document import parse_document
 
 _DESCRIPTION = "this computer"
@@ -122,7 +122,7 @@ def _host(gpus: Sequence[CudaDevice], assumptions: list[str]) -> Host:
     if not links or any(" MIG " in gpu.name for gpu in gpus):
         return Host(models, tree)
     direct = {(a, b): links[a].to_gpus[b] for a, b in pairs if links[a].to_gpus[b]}
-    switched = fewest_switch_links([each.to_switch for each in links], assumptions)
+    switched = on_switch([each.to_switch for each in links], assumptions)
     return Host(models, tree, direct, switched)
 
 

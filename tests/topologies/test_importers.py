@@ -367,6 +367,151 @@ def test_what_cannot_be_read_for_certain_is_refused(imported, content, message):
         imported(content)
 
 
+T400 = "NVIDIA T400 4GB"
+NVL = "NVIDIA H100 NVL"
+RTX_5090 = "NVIDIA GeForce RTX 5090"
+A6000 = ("NVIDIA RTX A6000", 49140)
+A4000 = ("NVIDIA RTX A4000", 16376)
+
+
+def host(gpus, links=None, cell="PHB"):
+    """Returns `nvidia-smi -L` and a matrix, in which `links` has the cells of some pairs."""
+    count = range(len(gpus))
+    cells = {(a, a): "X" for a in count} | (links or {})
+    rows = (" ".join(cells.get((min(a, b), max(a, b)), cell) for b in count) for a in count)
+    return "".join(f"GPU {n}: {gpu} (UUID: GPU-0)\n" for n, gpu in enumerate(gpus)) + table(*rows)
+
+
+def status(*gpus):
+    row = "|   {}  {}    On |\n| 1MiB / {}MiB |\n"
+    return "".join(row.format(n, *gpu) for n, gpu in enumerate(gpus))
+
+
+def job(*devs, kind='sm="86"'):
+    pci = '<pci busid="{0}" class="0x0302"><gpu dev="{0}" rank="{1}" {2}/></pci>'
+    gpus = "".join(pci.format(dev, rank, kind) for rank, dev in enumerate(devs))
+    return f"<system><cpu>{gpus}</cpu></system>\n"
+
+
+def mebibytes(machine):
+    return [pe.memory_bytes >> 20 for pe in machine.pes]
+
+
+@pytest.mark.parametrize(
+    ("display", "pe"),
+    [
+        (T400, "t4"),
+        ("NVIDIA DGX Display", "t4"),
+        ("NVIDIA GeForce RTX 3050", "rtx-3090"),
+        ("NVIDIA Unheard Of", "a100-pcie"),
+    ],
+)
+def test_a_display_card_costs_the_others_neither_their_names_nor_their_links(imported, display, pe):
+    machine = imported(host([display, *[NVL] * 4], {(1, 2): "NV12", (3, 4): "NV12"}))
+    assert names(machine) == [pe, *["h100-nvl"] * 4]
+    assert [machine.bandwidth(1, other) for other in (2, 3)] == [300e9, 63e9]
+    assert machine.bandwidth(0, 1) < 63e9
+    assert f'"{display}"' in remarks(machine)
+
+
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_display_card_is_not_put_on_the_nvswitch(imported, place):
+    others = [gpu for gpu in range(5) if gpu != place]
+    gpus = [T400 if gpu == place else "NVIDIA H200" for gpu in range(5)]
+    machine = imported(host(gpus, dict.fromkeys(combinations(others, 2), "NV18")))
+    assert [machine.bandwidth(4, gpu) for gpu in (1, place)] == [450e9, 15.75e9]
+
+
+def test_each_bridge_has_the_rate_of_its_own_gpus(imported):
+    gpus = ["NVIDIA GeForce RTX 3090", NVL] * 2
+    machine = imported(host(gpus, {(0, 2): "NV4", (1, 3): "NV12"}))
+    assert [machine.bandwidth(0, 2), machine.bandwidth(1, 3)] == [56e9, 300e9]
+
+
+def test_a_display_card_does_not_slow_the_link_between_sockets(imported):
+    machine = imported(host([T400, RTX_5090, RTX_5090], {(0, 1): "PHB"}, "SYS"))
+    assert machine.bandwidth(1, 2) == 31.5e9
+
+
+def test_an_unknown_gpu_with_many_links_is_still_named(imported):
+    machine = imported(host(["NVIDIA Z900"] * 2, cell="NV18"))
+    assert names(machine) == ["h100-sxm"] * 2
+    assert '"NVIDIA Z900"' in remarks(machine)
+
+
+@pytest.mark.parametrize(
+    ("before", "row"),
+    [
+        ("", "|   {0}  {1}    On |\n| 1MiB / {2}MiB |"),
+        ("name, memory.free [MiB], memory.total [MiB]", "{1}, 4000 MiB, {2} MiB\r"),
+        ("$ nvidia-smi --query-gpu=index,name,memory.total --format=csv,nounits", "{0}, {1}, {2}"),
+        ("", "{1}, {2} MiB"),
+        ("", "    Product Name  : {1}\n    FB Memory Usage\n        Total  : {2} MiB"),
+    ],
+)
+def test_each_gpu_has_its_own_pasted_memory(imported, before, row):
+    rows = (row.format(n, *gpu) for n, gpu in enumerate([A4000, (RTX_5090, 32000)]))
+    machine = imported("\n".join([before, *rows, switched(2, "PHB")]))
+    assert (names(machine), mebibytes(machine)) == (["a10", "rtx-5090"], [16376, 32000])
+
+
+def test_one_gpus_memory_is_not_given_to_another(imported):
+    assert mebibytes(imported(host([T400, "Tesla T4"]))) == [4096, 15360]
+    machine = imported(status((T400, 4096)) + host([T400, RTX_5090]))
+    assert mebibytes(machine) == [4096, 32607]
+    assert "only some GPUs" in remarks(machine)
+
+
+def test_the_gpus_of_a_job_get_the_memory_that_nvidia_smi_shows_for_them(imported):
+    pasted = status((T400, 4096), A6000, A4000)
+    assert mebibytes(imported(job(2, 1) + pasted)) == [16376, 49140]
+    assert mebibytes(imported(job(0, kind='sm="90"') + pasted)) == [81559]
+
+
+@pytest.mark.parametrize(
+    ("content", "pe", "size", "other"),
+    [
+        (status(("NVIDIA H20-3e", 143771)) + switched(1), "h20", 143771, "NVIDIA H20-3e"),
+        (job(0) + status(A6000), "rtx-3090", 49140, "NVIDIA RTX A6000"),
+        (XML + status(*[("NVIDIA L40S", 46068)] * 3), "h100-sxm", 81559, "l40s"),
+        (job(0, kind='sm="100"'), "h100-sxm", 81559, "sm_100"),
+    ],
+)
+def test_the_pe_that_is_asked_for_meets_what_the_source_says(imported, content, pe, size, other):
+    machine = imported(content, pe)
+    assert (names(machine)[0], mebibytes(machine)[0]) == (pe, size)
+    assert f"as asked, but the source names {other}." in remarks(machine)
+
+
+@pytest.mark.parametrize(
+    "topology", [amd("0", lambda a, b: "PCIE", gpus=2), job(0, 1, kind='gcn="gfx1100"')]
+)
+@pytest.mark.parametrize(
+    "about",
+    [
+        "GPU[{0}] : Card Series: {1}\nGPU[{0}] : VRAM Total Memory (B): 25753026560\n",
+        "GPU: {0}\n  MARKET_NAME: {1}\n  VRAM:\n    TYPE: GDDR6\n    SIZE: 24560 MB\n",
+    ],
+)
+def test_a_radeon_is_named_and_has_its_own_memory(imported, topology, about):
+    name = "AMD Radeon RX 7900 XTX"
+    machine = imported(topology + about.format(0, name) + about.format(1, name))
+    assert (names(machine), mebibytes(machine)) == (["mi250x"] * 2, [24560] * 2)
+    assert f'nearest to "{name}"' in remarks(machine)
+
+
+@pytest.mark.parametrize(
+    ("content", "pe"),
+    [
+        ("VGA compatible controller: AMD [Radeon RX 6400]\n" + switched(2), "h100-sxm"),
+        ("1 NVIDIA CUDA install, on 2xB200\n" + switched(2), "b200"),
+        ("GPU[0] : Card Series: AMD Radeon Graphics\nOur MI325X:\n" + XGMI, "mi325x"),
+    ],
+)
+def test_what_only_looks_like_the_gpus_name_is_passed_over(imported, content, pe):
+    assert set(names(imported(content))) == {pe}
+
+
 PUBLIC = {
     "astra-sim/FullyConnected.yml": (16, 50, 50),
     "astra-sim/HGX-H100-validated.yml": (8, 400, 400),

@@ -157,6 +157,20 @@ def test_only_visible_gpus_count(local, monkeypatch, visible, kinds):
     assert [pe.kind for pe in local(H100, H100, H100).pes] == kinds
 
 
+@pytest.mark.parametrize("visible", ["0,1,2", "1,0,2", "1,2,0"])
+@pytest.mark.parametrize(
+    ("ends", "rate"),
+    [((["switch"] * 18,) * 2, 450e9), (([2] * 12, [1] * 12), 300e9), (([], []), 63e9)],
+)
+def test_a_display_card_does_not_slow_the_others(local, monkeypatch, visible, ends, rate):
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    display = gpu("NVIDIA GeForce RTX 3050", 86, 8000, 20)
+    machine = local(display, *(H100 | {"nvlinks": each} for each in ends))
+    weak, first, second = map(visible.split(",").index, "012")
+    assert (machine.bandwidth(first, second), machine.bandwidth(weak, first)) == (rate, 31.5e9)
+
+
 def test_visible_gpus_keep_their_own_links_in_the_order_given(local, monkeypatch):
     pairs = [H100 | {"nvlinks": [bus ^ 1] * 12, "socket": bus // 2} for bus in range(4)]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,0,2")

@@ -55,17 +55,19 @@ def read_amd_tables(text: str, source: str, pe: str | None) -> Host:
     counts = {pair: _xgmi_links(pair, matrices) for pair in on_xgmi}
     direct = {pair: count for pair, count in counts.items() if count}
 
-    clues = read_clues(text, gpus)
     # Each two GPUs of an MI300's board have one link, and the dies of an MI250 have none to four.
-    architecture = clues.architecture or ("gfx90a" if set(counts.values()) - {1} else "gfx942")
-    guess = GpuModel(gpu_models.nearest(architecture), "the tables do not name the GPU")
+    likely = "gfx90a" if set(counts.values()) - {1} else "gfx942"
+    clues = read_clues(text, range(gpus), amd=likely)
+    said = f"say only {clues.architecture}" if clues.architecture else "do not name the GPU"
+    guess = GpuModel(gpu_models.nearest(clues.architecture or likely), f"the tables {said}")
     models, assumptions = clues.settle(pe, guess)
-    peers = max(sum(gpu in pair for pair in direct) for gpu in range(gpus))
-    if peers > models[0].generation.fabric_links:
-        raise SonicError(
-            f"{source}: a GPU has links to {peers} others, which is more than {models[0].pe} can "
-            "have. If the GPUs are partitioned, give the topology in SPX mode."
-        )
+    for gpu, model in enumerate(models):
+        peers = sum(gpu in pair for pair in direct)
+        if peers > model.generation.fabric_links:
+            raise SonicError(
+                f"{source}: a GPU has links to {peers} others, which is more than {model.pe} can "
+                "have. If the GPUs are partitioned, give the topology in SPX mode."
+            )
     if direct and not matrices[_Matrix.BANDWIDTHS]:
         assumptions.append(
             "GPUs on xGMI are taken to have one link between them. To count the links, add the "

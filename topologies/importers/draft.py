@@ -5,12 +5,12 @@ A host is written as nested modules where its GPUs allow, and otherwise as one m
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count, groupby
+from itertools import combinations, count, groupby
 
 from sonic.core.formatting import counted
 from sonic.topologies.definition import define
-from sonic.topologies.importers.gpu_models import GpuModel
-from sonic.topologies.importers.host import Host, PcieLevel, PcieNode, nested, simplified
+from sonic.topologies.importers.gpu_models import GpuGeneration, GpuModel
+from sonic.topologies.importers.host import Host, Pair, PcieLevel, PcieNode, nested, simplified
 from sonic.topologies.language.document import parse_document
 from sonic.topologies.language.schema import least_version
 from sonic.topologies.language.yaml_text import Commented, block
@@ -92,12 +92,17 @@ def _network(host: Host) -> Keys:
 
 
 def _slot_bytes_per_s(host: Host) -> float:
-    """Returns the bandwidth of the slowest GPU's PCIe link, or else that of its generation."""
+    """Returns the bandwidth of the slowest PCIe link among the GPUs of the newest generation.
+
+    An older GPU beside them, such as a display card, says nothing of the host.
+    """
+    usual = [model.generation.pcie_bytes_per_s for model in host.models]
     leaves = (
         c for branch in _inner_nodes(host.tree) for c in branch.children if c.level is PcieLevel.GPU
     )
-    known = (leaf.bytes_per_s for leaf in leaves if leaf.bytes_per_s)
-    return min(known, default=host.models[0].generation.pcie_bytes_per_s)
+    newest = max(usual)
+    known = (leaf.bytes_per_s for leaf in leaves if leaf.bytes_per_s and usual[leaf.gpu] == newest)
+    return min(known, default=newest)
 
 
 class _HostWriter:
@@ -106,30 +111,49 @@ class _HostWriter:
     def __init__(self, host: Host, draft: Draft) -> None:
         self._host = host
         self._draft = draft
-        self._generation = host.models[0].generation
+        self._generations = [model.generation for model in host.models]
+        self._slot_bytes_per_s = _slot_bytes_per_s(host)
         names = {model: self._pe(model) for model in dict.fromkeys(host.models)}
         self._pes = [names[model] for model in host.models]
 
     def write(self) -> None:
         host = self._host
-        tree = simplified(self._host.tree)
-        if host.switched:
-            node = _members(self._pes) | {"link": self._fabric("switch", host.switched)}
+        if len(host.switched) == len(host.models):
+            self._draft.modules["node"] = _members(self._pes) | {"link": self._island(0, 1)}
+            return
+        tree = simplified(host.tree)
+        through_switch = {pair: host.switched[pair[0]] for pair in combinations(host.switched, 2)}
+        hierarchy = nested(tree, {**host.direct, **through_switch})
+        if hierarchy is None or any(map(self._is_uneven, _inner_nodes(hierarchy))):
+            self._draft.modules["node"] = self._wired(tree)
         else:
-            hierarchy = nested(tree, host.direct)
-            node = self._wired(tree) if hierarchy is None else self._module(hierarchy)
-        self._draft.modules["node"] = node
+            self._draft.modules["node"] = self._module(hierarchy)
 
     def _pe(self, model: GpuModel) -> object:
         """Returns what `of` should say for a GPU, and adds a PE type if the catalog's differs."""
         if model.guess:
             self._draft.assumptions.append(f"The GPU is taken to be {model.pe}; {model.guess}.")
         own = _own_figures(model)
-        if own:
-            return _add_definition(
-                self._draft.pe_types, model.name or model.pe, {"like": model.pe} | own
-            )
-        return assumed(model.pe, "give --pe, or correct it") if model.guess else model.pe
+        if not own:
+            return assumed(model.pe, "give --pe, or correct it") if model.guess else model.pe
+        name = model.name or model.pe
+        # A type hides the catalog's PE of its name, which another GPU may need.
+        if any(other.pe == name and not _own_figures(other) for other in self._host.models):
+            name += "-variant"
+        return _add_definition(self._draft.pe_types, name, {"like": model.pe} | own)
+
+    def _is_uneven(self, branch: PcieNode) -> bool:
+        """Tells whether one PCIe rate for all of a node's children would slow some two GPUs."""
+        rates = sorted(self._uplink_bytes_per_s(branch, child) for child in branch.children)
+        # Below the root, the fastest child also sends to GPUs outside the node.
+        fastest = rates[-2] if len(branch.gpus) == len(self._pes) else rates[-1]
+        return branch.level is not PcieLevel.ISLAND and rates[0] < fastest
+
+    def _uplink_bytes_per_s(self, branch: PcieNode, child: PcieNode) -> float:
+        """Returns the bandwidth from a child to its node: the dump's, or else its fastest GPU's."""
+        usual = max(self._generations[gpu].pcie_bytes_per_s for gpu in child.gpus)
+        own = child.bytes_per_s or usual
+        return min(own, self._slot_bytes_per_s / 2) if branch.level is PcieLevel.HOST else own
 
     def _module(self, branch: PcieNode) -> Keys:
         """Returns the keys of the module for one node of a nested tree."""
@@ -137,8 +161,7 @@ class _HostWriter:
             return _members([self._pes[branch.gpu]])
         members = _members([self._member(child) for child in branch.children])
         if branch.level is PcieLevel.ISLAND:
-            first, second, *_ = branch.gpus
-            return members | {"link": self._fabric("full", self._host.direct[first, second])}
+            return members | {"link": self._island(*branch.gpus[:2])}
         link = {"topology": "switch"} | self._pcie(branch, branch.children)
         ports = min(child.ports for child in branch.children)
         if branch.level < PcieLevel.HOST and ports > 1:
@@ -155,15 +178,28 @@ class _HostWriter:
 
     def _wired(self, tree: PcieNode) -> Keys:
         """Returns the keys of one module that has every fabric and PCIe link as explicit wires."""
-        links: list[Keys] = []
-        if self._host.direct:
-            wires = []
-            for ports in sorted(set(self._host.direct.values())):
-                pairs = sorted(pair for pair, n in self._host.direct.items() if n == ports)
-                sources, targets = zip(*pairs, strict=True)
-                wires.append({"from": sources, "to": targets, "ports": ports})
-            links.append(self._fabric(None, 1) | {"wires": wires})
+        host = self._host
+        fabrics: dict[GpuGeneration, list[Keys]] = {}
+        bundles: dict[tuple[int, GpuGeneration], list[Pair]] = {}
+        for pair, ports in sorted(host.direct.items(), key=lambda item: (item[1], item[0])):
+            bundles.setdefault((ports, self._generations[pair[0]]), []).append(pair)
+        for (ports, generation), pairs in bundles.items():
+            sources, targets = zip(*pairs, strict=True)
+            fabrics.setdefault(generation, []).append(
+                {"from": sources, "to": targets, "ports": ports}
+            )
         switches = {b: f"{b.level.name.lower()}{n}" for n, b in enumerate(_inner_nodes(tree))}
+        names = tuple(switches.values())
+        if host.switched:
+            first = min(host.switched)
+            fan = {
+                "broadcast": "nvswitch",
+                "to": tuple(host.switched),
+                "ports": host.switched[first],
+            }
+            fabrics.setdefault(self._generations[first], []).append(fan)
+            names += ("nvswitch",)
+        links = [self._fabric(each, 1) | {"wires": wires} for each, wires in fabrics.items()]
         tiers: dict[tuple[tuple[str, object], ...], dict[str, list[object]]] = {}
         for branch, switch in switches.items():
             for child in branch.children:
@@ -172,37 +208,43 @@ class _HostWriter:
         for figures, fans in tiers.items():
             fanned = [{"broadcast": switch, "to": tuple(ends)} for switch, ends in fans.items()]
             links.append(dict(figures) | {"wires": fanned})
-        others = {f"pcie{n}" if n > 1 else "pcie": link for n, link in enumerate(links[1:], 1)}
-        keys = {"switches": tuple(switches.values()), "link": links[0], "links": others}
+        others = {
+            f"{link['kind']}{n if n > 1 else ''}": link for n, link in enumerate(links[1:], 1)
+        }
+        keys = {"switches": names, "link": links[0], "links": others}
         return _members(self._pes) | {key: value for key, value in keys.items() if value}
 
-    def _fabric(self, topology: str | None, links: int) -> Keys:
+    def _island(self, first: int, second: int) -> Keys:
+        """Returns the keys of the fabric that joins these two GPUs, and others in the same way."""
+        switched = self._host.switched.get(first)
+        fabric = self._fabric(
+            self._generations[first], switched or self._host.direct[first, second]
+        )
+        return {"topology": "switch" if switched else "full"} | fabric
+
+    def _fabric(self, generation: GpuGeneration, links: int) -> Keys:
         """Returns the keys of a link that bundles this many NVLinks or xGMI links."""
-        each = self._generation.fabric_bytes_per_s
+        each = generation.fabric_bytes_per_s
         self._draft.assumptions.append(f"A link between GPUs is taken to carry {rate_text(each)}.")
         bandwidth = assumed(
             rate_text(links * each), f"{counted(links, 'link')} of {rate_text(each)}"
         )
-        keys: Keys = {"topology": topology} if topology else {}
-        latency = assumed(f"{self._generation.fabric_latency_us:g} us")
-        return keys | {"kind": "nvlink", "bandwidth": bandwidth, "latency": latency}
+        latency = assumed(f"{generation.fabric_latency_us:g} us")
+        return {"kind": "nvlink", "bandwidth": bandwidth, "latency": latency}
 
     def _pcie(self, branch: PcieNode, children: Sequence[PcieNode]) -> Keys:
         """Returns the keys of the PCIe link from these children to their node."""
         known = [child.bytes_per_s for child in children if child.bytes_per_s]
-        bandwidth: object
+        slowest = rate_text(min(self._uplink_bytes_per_s(branch, child) for child in children))
+        bandwidth: object = slowest
         if branch.level is PcieLevel.HOST:
-            half = rate_text(_slot_bytes_per_s(self._host) / 2)
-            self._draft.assumptions.append(f"Between NUMA nodes, GPUs are taken to get {half}.")
-            bandwidth = assumed(half, "between NUMA nodes, half of a GPU's PCIe link")
+            self._draft.assumptions.append(f"Between NUMA nodes, GPUs are taken to get {slowest}.")
+            bandwidth = assumed(slowest, "between NUMA nodes, half of a GPU's PCIe link")
         elif len(known) < len(children):
-            usual = rate_text(min([self._generation.pcie_bytes_per_s, *known]))
-            self._draft.assumptions.append(f"PCIe is taken to carry {usual}.")
-            bandwidth = assumed(usual, "the x16 link of this GPU's generation")
+            self._draft.assumptions.append(f"PCIe is taken to carry {slowest}.")
+            bandwidth = assumed(slowest, "the x16 link of this GPU's generation")
         elif len(set(known)) > 1:
-            bandwidth = assumed(rate_text(min(known)), "the slowest of the members' links, for all")
-        else:
-            bandwidth = rate_text(known[0])
+            bandwidth = assumed(slowest, "the slowest of the members' links, for all")
         return {"kind": "pcie", "bandwidth": bandwidth, "latency": _PCIE_LATENCY}
 
 

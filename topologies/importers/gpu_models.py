@@ -47,6 +47,8 @@ _BY_NAME = {
 _BY_FAMILY = {
     r"V100|P100|P40|GTX|TITAN [VX]": "v100-sxm",
     r"RTX 20[678]0|Quadro RTX|TITAN RTX|T\d{3}": "t4",
+    # These only drive a display, so they get the weakest PE.
+    r"DGX Display|GT \d|NVS \d|Quadro [KMP]\d{3}\b": "t4",
     r"A[18]00.*40GB": "a100-sxm-40gb",
     r"A[18]00(.*PCI| 80G$)|A30": "a100-pcie",
     r"A[18]00": "a100-sxm",
@@ -64,7 +66,7 @@ _BY_FAMILY = {
     r"RTX 50[5-9]0": "rtx-5090",
     r"RTX PRO|RTX 6000D": "rtx-pro-6000",
     r"RTX \d{4}": "rtx-6000-ada",
-    r"MI[12]\d\d": "mi250x",
+    r"MI[12]\d\d|RX |(AI )?PRO [RVW]|VII": "mi250x",
     r"MI30\d": "mi300x",
     r"MI35\d": "mi355x",
 }
@@ -153,6 +155,8 @@ class GpuModel:
     pe: str
     guess: str = ""
     """Why this PE was chosen, if the source does not name it."""
+    listed_as: str = ""
+    """The name that the source gives it, if the catalog has no GPU of that name."""
     name: str | None = None
     architecture: str | None = None
     memory_bytes: int | None = None
@@ -185,6 +189,12 @@ def is_unlike(name: str, architecture: str | None) -> bool:
     return pe is not None and architecture not in (None, catalog.architecture(pe))
 
 
+def suits(pe: str, architecture: str | None) -> bool:
+    """Tells whether a PE has this architecture, or else the catalog's nearest to it."""
+    wanted = catalog.architecture(nearest(architecture))
+    return architecture is None or catalog.architecture(pe) == wanted
+
+
 def with_pci_id(device: int | None) -> str | None:
     """Returns the catalog PE that has this PCI device id, if there is one."""
     return _BY_PCI_ID.get(device or 0)
@@ -197,7 +207,8 @@ def nearest(architecture: str | None, *, beside_grace: bool = False) -> str:
     if architecture in _GENERATIONS:
         return _GENERATIONS[architecture].pe
     if architecture and architecture.startswith("gfx"):
-        return "mi300x" if architecture >= "gfx94" else "mi250x"
+        # A Radeon, from gfx1010 on, is nearer to one die of an MI250X than to any later Instinct.
+        return "mi300x" if re.match("gfx9[4-9]", architecture) else "mi250x"
     capability = compute_capability(architecture)
     if not capability:
         return UNKNOWN

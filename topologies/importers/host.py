@@ -1,6 +1,6 @@
 """One computer as a topology dump shows it, and how its PCIe tree is reduced to modules."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
@@ -55,19 +55,28 @@ class Host:
     tree: PcieNode
     direct: Mapping[Pair, int] = field(default_factory=dict)
     """The number of NVLinks or xGMI links between each two GPUs that have any."""
-    switched: int = 0
-    """The number of NVLinks from each GPU to a switch that joins them all."""
+    switched: Mapping[int, int] = field(default_factory=dict)
+    """The number of NVLinks to a switch, for each GPU that the switch joins."""
     nics: int = 0
     """The number of NICs that are fast enough, or near enough to a GPU, to serve collectives."""
     nic_bytes_per_s: float | None = None
     assumptions: tuple[str, ...] = ()
 
 
-def fewest_switch_links(counts: Collection[int], assumptions: list[str]) -> int:
-    """Returns the NVLinks to a switch that every GPU has, and says so if some have more."""
-    if len(set(counts)) > 1:
-        assumptions.append(f"The GPUs differ in links to the switch; each is given {min(counts)}.")
-    return min(counts)
+def on_switch(counts: Sequence[int], assumptions: list[str]) -> dict[int, int]:
+    """Returns the GPUs that a switch joins, each with the fewest NVLinks that any of them has."""
+    linked = {gpu: count for gpu, count in enumerate(counts) if count}
+    if len(linked) < 2:
+        return {}
+    fewest = min(linked.values())
+    if fewest < max(counts):
+        assumptions.append(f"The GPUs differ in links to the switch; each is given {fewest}.")
+    assumptions += [
+        f"GPU{gpu} shows no NVLink to the switch, so it is reached over PCIe."
+        for gpu, count in enumerate(counts)
+        if not count
+    ]
+    return dict.fromkeys(linked, fewest)
 
 
 def pcie_tree(gpus: int, level_of: Callable[[int, int], PcieLevel]) -> PcieNode:

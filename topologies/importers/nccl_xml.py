@@ -7,13 +7,13 @@ hosts of a job that share an NVLink domain, such as the trays of an NVL72.
 import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from xml.etree.ElementTree import Element, ParseError, fromstring
 from xml.parsers.expat import ErrorString
 
 from sonic.core.errors import SonicError
-from sonic.topologies import catalog
 from sonic.topologies.importers import gpu_models
-from sonic.topologies.importers.clues import read_clues
+from sonic.topologies.importers.clues import Clues, read_clues
 from sonic.topologies.importers.gpu_models import GpuModel
 from sonic.topologies.importers.host import (
     MOST_GPUS,
@@ -21,12 +21,13 @@ from sonic.topologies.importers.host import (
     Pair,
     PcieLevel,
     PcieNode,
-    fewest_switch_links,
+    on_switch,
 )
 
 _GPU_CLASSES = ("0x03", "0x12")
 """These PCI classes are those of display controllers and of accelerators."""
-_GPU_VENDORS = (None, 0, 0x10DE, 0x1002)
+_AMD = 0x1002
+_GPU_VENDORS = (None, 0, 0x10DE, _AMD)
 """A GPU's PCI vendor is NVIDIA or AMD, or else is not given."""
 _NIC_CLASS = "0x02"
 _NOT_SWITCH_CLASSES = (*_GPU_CLASSES, "0x068001")
@@ -54,7 +55,7 @@ def read_xml(text: str, source: str, pe: str | None) -> Host:
         )
     direct, switched, assumptions = _fabric(gpus, hosts, source)
     host_count = len({hosts[gpu] for gpu in gpus} - {None})
-    if host_count > 1 and not switched:
+    if host_count > 1 and len(switched) < len(gpus):
         raise SonicError(
             f"{source}: describes several hosts that no NVSwitch joins. Give the topology of one."
         )
@@ -70,9 +71,8 @@ def read_xml(text: str, source: str, pe: str | None) -> Host:
             "The source lists only PCI devices, so it would not show NVLink. If the GPUs have "
             "it, import a dump made with NCCL_TOPO_DUMP_FILE, or the output of nvidia-smi topo -m."
         )
-    named = read_clues(text, len(gpus)).models or (None,) * len(gpus)
-    found = tuple(GpuModel(pe) if pe else _model(*each) for each in zip(gpus, named, strict=True))
-    return Host(found, tree, direct, switched, *_nics(system, hosts), tuple(assumptions))
+    models, remarks = _clues(text, gpus).settle(pe, GpuModel(gpu_models.UNKNOWN))
+    return Host(models, tree, direct, switched, *_nics(system, hosts), (*assumptions, *remarks))
 
 
 def _parse(text: str, source: str) -> Element:
@@ -154,7 +154,7 @@ def _pcie_bytes_per_s(pci: Element) -> float | None:
 
 def _fabric(
     gpus: list[Element], hosts: _HostHashes, source: str
-) -> tuple[dict[Pair, int], int, list[str]]:
+) -> tuple[dict[Pair, int], dict[int, int], list[str]]:
     """Returns each pair's direct links, each GPU's links to an NVSwitch, and the assumptions."""
     numbers = {(hosts[gpu], _address(gpu)): number for number, gpu in enumerate(gpus)}
     sides: Counter[Pair] = Counter()
@@ -174,28 +174,52 @@ def _fabric(
             elif other is not None and count:
                 sides[number, other] += count
     direct = {(min(pair), max(pair)): max(n, sides[pair[::-1]]) for pair, n in sides.items()}
-    each = fewest_switch_links(switched, assumptions) if len(gpus) > 1 else 0
-    return direct, each, assumptions
+    return direct, on_switch(switched, assumptions), assumptions
 
 
-def _model(pci: Element, named: GpuModel | None) -> GpuModel:
+def _clues(text: str, gpus: list[Element]) -> Clues:
+    """Returns what the XML and the text around it say of the GPUs. The XML goes first."""
+    # A job may use only some GPUs, in any order. "dev" is the number that nvidia-smi gives each.
+    devs = (_number(_details(gpu), "dev") for gpu in gpus)
+    numbers = [place if dev is None else dev for place, dev in enumerate(devs)]
+    architecture = _architecture(gpus[0])
+    vendor = _number(gpus[0], "vendor")
+    if architecture:
+        is_amd = architecture.startswith("gfx")
+    else:
+        is_amd = vendor == _AMD if vendor else "Instinct" in text
+    clues = read_clues(text, numbers, amd=(architecture or "gfx942") if is_amd else None)
+    pasted = zip(gpus, clues.models or (None,) * len(gpus), clues.sizes, strict=True)
+    models = tuple(_model(*each) for each in pasted)
+    return replace(clues, models=models, architecture=architecture, sizes=(None,) * len(gpus))
+
+
+def _model(pci: Element, named: GpuModel | None, memory_bytes: int | None) -> GpuModel:
     """Finds a GPU's catalog PE by its PCI id, the text around the XML, or its architecture."""
     pe = gpu_models.with_pci_id(_number(pci, "device"))
-    if pe:
-        return GpuModel(pe)
+    architecture = _architecture(pci)
+    like = gpu_models.nearest(architecture, beside_grace=_details(pci).find("c2c") is not None)
+    if named and named.listed_as and not gpu_models.resembling(named.listed_as):
+        named = replace(named, pe=like)
+    if named and not gpu_models.suits(named.pe, architecture):
+        # The text is of some other GPU, and so is any memory that it lists.
+        is_mention = named.guess and not named.listed_as
+        memory_bytes = memory_bytes if is_mention else None
+        named = None
+    said = f"says only {architecture}" if architecture else "does not name the GPU"
+    model = GpuModel(pe) if pe else named or GpuModel(like, f"the source {said}")
+    return replace(model, memory_bytes=memory_bytes or model.memory_bytes)
+
+
+def _architecture(pci: Element) -> str | None:
+    """Returns the architecture that a device's <gpu> element states, if it states one."""
     gpu = _details(pci)
-    architecture = None
     gcn = gpu.get("gcn", "").partition(":")[0]
     if gcn:
         # Older files give gfx90a as 910, with the last digit in decimal.
-        architecture = "gfx90a" if gcn == "910" else f"gfx{gcn.removeprefix('gfx')}"
-    elif capability := _number(gpu, "sm"):
-        architecture = f"sm_{capability}"
-    if named and architecture in (None, catalog.architecture(named.pe)):
-        return named
-    said = f"says only {architecture}" if architecture else "does not name the GPU"
-    like = gpu_models.nearest(architecture, beside_grace=gpu.find("c2c") is not None)
-    return GpuModel(like, f"the source {said}")
+        return "gfx90a" if gcn == "910" else f"gfx{gcn.removeprefix('gfx')}"
+    capability = _number(gpu, "sm")
+    return f"sm_{capability}" if capability else None
 
 
 def _nics(system: Element, hosts: _HostHashes) -> tuple[int, float | None]:

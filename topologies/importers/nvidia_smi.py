@@ -150,12 +150,11 @@ def read_topo_matrix(text: str, source: str, pe: str | None) -> Host:
     pairs = list(combinations(range(len(rows)), 2))
     cells = {(a, b): rows[a].cells[b] for a, b in pairs}
     links = {pair: int(cell[2:]) for pair, cell in cells.items() if cell.startswith("NV")}
-    clues = read_clues(text, len(rows))
-    most = max(links.values(), default=0)
-    if any(model.guess and model.generation.fabric_links < most for model in clues.models):
-        clues = replace(clues, models=())  # What the paste mentions cannot have these links.
-    models, assumptions = clues.settle(pe, _guess(rows, links, clues))
-    switched = _links_to_switch(links, models, assumptions)
+    clues = read_clues(text, range(len(rows)))
+    guess = _guess(rows, links, clues)
+    clues = replace(clues, models=_able_to_link(clues.models, links, guess))
+    models, assumptions = clues.settle(pe, guess)
+    switched = _links_to_switch(links, models, clues.models or models, assumptions)
     if pairs and not links:
         assumptions += _remarks_on_pcie(plain)
     if not all(row.has_cpus for row in rows):
@@ -165,24 +164,48 @@ def read_topo_matrix(text: str, source: str, pe: str | None) -> Host:
     return Host(models, tree, {} if switched else links, switched, nics, None, tuple(assumptions))
 
 
+def _able_to_link(
+    models: Sequence[GpuModel], links: dict[Pair, int], guess: GpuModel
+) -> tuple[GpuModel, ...]:
+    """Puts `guess` in place of each uncertain model that cannot have the NVLinks of its GPU."""
+    replaced = {}
+    for pair, count in links.items():
+        for model in (models[gpu] for gpu in pair if models):
+            if model.guess and model.generation.fabric_links < count:
+                why = f'its links suggest this one for "{model.listed_as}"'
+                named = replace(model, pe=guess.pe, guess=why)
+                replaced[model] = named if model.listed_as else guess
+    return tuple(replaced.get(model, model) for model in models)
+
+
 def _links_to_switch(
-    links: dict[Pair, int], models: Sequence[GpuModel], assumptions: list[str]
-) -> int:
-    """Returns each GPU's NVLinks to a switch, or 0 if the links join GPUs directly."""
+    links: dict[Pair, int],
+    models: Sequence[GpuModel],
+    pasted: Sequence[GpuModel],
+    assumptions: list[str],
+) -> dict[int, int]:
+    """Returns each GPU's NVLinks to a switch, or nothing if the links join GPUs directly.
+
+    `pasted` has the models that the source names, which `--pe` may have replaced in `models`.
+    """
     linked = {gpu for pair in links for gpu in pair}
     if not _all_alike(links, len(linked)):
-        return 0
+        return {}
     each = min(links.values())
     # Only a switch lets every pair have more links than one GPU can share out.
     if each * (len(linked) - 1) <= models[min(linked)].generation.fabric_links:
-        return 0
-    assumptions.append(f"NV{each} between all the GPUs is taken to be a switch.")
+        return {}
+    # A GPU of another kind, such as a display card, never was on the switch.
+    kinds = {pasted[gpu] for gpu in linked}
+    members = [gpu for gpu, model in enumerate(pasted) if model in kinds]
+    which = "all" if len(members) == len(models) else f"{len(members)} of"
+    assumptions.append(f"NV{each} between {which} the GPUs is taken to be a switch.")
     assumptions += [
         f"GPU{gpu} shows no NVLink, unlike the others. It is given theirs, as if it were repaired."
-        for gpu in range(len(models))
+        for gpu in members
         if gpu not in linked
     ]
-    return each
+    return dict.fromkeys(members, each)
 
 
 def _is_pcie_only(text: str) -> bool:
