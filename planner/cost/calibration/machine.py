@@ -7,9 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from sonic.core.census import Floats
 from sonic.core.errors import SonicError, SonicWarning
 from sonic.planner.cost.calibration.devices import DeviceFit, fit_device
 from sonic.planner.cost.calibration.links import FitStage, LinkFit, LinkId, fit_links, fit_stages
@@ -17,8 +14,8 @@ from sonic.planner.cost.calibration.measurements import (
     CollectiveTimes,
     MatmulTimes,
     Times,
+    median_error,
     poor_fit,
-    relative_errors,
 )
 from sonic.planner.cost.collectives.protocols import PROTOCOL_NAMES, typical_protocols
 from sonic.topologies.definition import Definition, define
@@ -100,7 +97,7 @@ def calibrate(machine: Machine, measured: Sequence[Times], out: Path) -> Calibra
     fitted = Machine(_read(text, out))
     after = [(times.predicted(fitted.root), times) for times in measured]
     scores = tuple(
-        SeriesError(times, _median_error(times.predicted(root), times), _median_error(own, times))
+        SeriesError(times, median_error(times.predicted(root), times), median_error(own, times))
         for own, times in after
     )
     notes = [note for link_id, fit in fits.items() for note in _link_notes(names[link_id], fit)]
@@ -157,10 +154,6 @@ def _read(text: str, out: Path) -> Definition:
 def _origin(measured: Sequence[Times]) -> str:
     """Lists the file names that some measurements came from."""
     return ", ".join(dict.fromkeys(Path(times.source).name for times in measured))
-
-
-def _median_error(predicted: Floats, times: Times) -> float:
-    return float(np.median(relative_errors(predicted, times)))
 
 
 def _link_notes(name: str, fit: LinkFit) -> Iterator[str]:

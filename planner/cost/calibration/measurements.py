@@ -121,7 +121,7 @@ def poor_fit(predicted: Floats, times: CollectiveTimes) -> str | None:
     """Says how a fit fails a sweep, if it does. It may have taken some sizes for outliers."""
     from scipy.ndimage import median
 
-    error = np.median(relative_errors(predicted, times))
+    error = median_error(predicted, times)
     if error > _POOR_FIT_ERROR:
         return (
             f"{times.title} is still {error:.0%} off. The machine may have a bottleneck that "
@@ -143,6 +143,10 @@ def poor_fit(predicted: Floats, times: CollectiveTimes) -> str | None:
             "Measure it again on an idle machine."
         )
     return None
+
+
+def median_error(predicted: Floats, times: Times) -> float:
+    return float(np.median(relative_errors(predicted, times)))
 
 
 def relative_errors(predicted: Floats, times: Times) -> Floats:
