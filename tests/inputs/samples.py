@@ -19,7 +19,7 @@ from sonic.topologies.importers.detect import import_machine
 from tests.io.test_sparse_files import MARKET, SMTX
 from tests.nccl_logs import log
 from tests.stored.originals import FILES, ramp
-from tests.topologies.test_importers import ASTRA, PAIRS, XML
+from tests.topologies.dumps import ASTRA, PAIRS, XML
 
 NODE = sonic.Machine.load("dgx-h100")
 MATRIX = ramp(3, 4, torch.float32)

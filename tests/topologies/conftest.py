@@ -1,6 +1,7 @@
 import pytest
 
 from sonic import Machine
+from sonic.topologies.importers.detect import import_machine
 
 TWO_NODES = """\
 version: 1
@@ -28,3 +29,14 @@ def load(tmp_path):
         return Machine.load(path)
 
     return load
+
+
+@pytest.fixture
+def imported(tmp_path):
+    def imported(content, pe=None, encoding="utf-8"):
+        source = tmp_path / "dump"
+        source.write_bytes(content.encode(encoding))
+        (tmp_path / "out.yaml").write_text(import_machine(source, pe=pe))
+        return Machine.load(tmp_path / "out.yaml")
+
+    return imported
